@@ -1,0 +1,53 @@
+"""Every error that a user can cause: a `BrazeError`, and also the fitting built-in."""
+
+import warnings
+
+
+class BrazeError(Exception):
+    """The base of all errors that Braze raises on purpose."""
+
+
+class ArgumentError(BrazeError, ValueError):
+    """An argument has the wrong shape, dtype, layout or value."""
+
+
+class ArgumentTypeError(BrazeError, TypeError):
+    """An argument is the wrong kind of object."""
+
+
+class SettingError(BrazeError, ValueError):
+    """A setting has a value that it does not allow, or changed after it was fixed."""
+
+
+class DeviceError(BrazeError, RuntimeError):
+    """A device or backend is absent, or cannot do what was asked."""
+
+
+class ModelError(BrazeError, ValueError):
+    """A checkpoint is damaged, or describes a model that Braze does not run."""
+
+
+class MissingFileError(BrazeError, FileNotFoundError):
+    """A model, or one of its files, cannot be found."""
+
+
+class OutOfMemoryError(BrazeError, MemoryError):
+    """Something needs more memory than is free."""
+
+
+class StateError(BrazeError, RuntimeError):
+    """An object was used when it could not be: after closing, or after an abort."""
+
+
+class BrazeWarning(UserWarning):
+    """Braze went on, but more slowly or otherwise than was asked."""
+
+
+_warned: set[str] = set()
+
+
+def warn_once(message: str) -> None:
+    """Issue a `BrazeWarning`, unless this process has issued the same one before."""
+    if message not in _warned:
+        _warned.add(message)
+        warnings.warn(message, BrazeWarning, stacklevel=2)
