@@ -1,0 +1,31 @@
+"""Fast PyTorch inference, with kernels written in Python and compiled in-process.
+
+Importing this package does nothing: each name loads on first use.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+__all__ = ["LLM", "BrazeError", "SamplingParams", "__version__", "ops", "runtime", "settings"]
+
+__version__ = "0.1.0"
+
+_SUBMODULES = {"ops", "runtime", "settings"}
+_HOMES = {"LLM": "llm", "SamplingParams": "llm", "BrazeError": "errors"}
+
+if TYPE_CHECKING:
+    from braze import ops, runtime, settings
+    from braze.errors import BrazeError
+    from braze.llm import LLM, SamplingParams
+else:  # Hidden from type checkers, which would otherwise accept any name.
+
+    def __getattr__(name: str) -> object:
+        if name in _SUBMODULES:
+            return importlib.import_module(f"braze.{name}")
+        if name in _HOMES:
+            globals()[name] = getattr(importlib.import_module(f"braze.{_HOMES[name]}"), name)
+            return globals()[name]
+        raise AttributeError(f"module 'braze' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted(__all__)

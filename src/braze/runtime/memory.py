@@ -1,0 +1,129 @@
+"""Aligned buffers, on huge pages where the system has them."""
+
+import contextlib
+import ctypes
+import math
+import mmap
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Sequence
+
+import torch
+
+from braze.errors import ArgumentError, OutOfMemoryError
+
+ALIGNMENT = 64
+HUGE_PAGE = 2 << 20
+# Each chunk wastes the end of one huge page, and lives as long as any piece of it.
+_CHUNK = 32 * HUGE_PAGE
+
+
+def allocate(
+    shape: Sequence[int], dtype: torch.dtype, device: str | torch.device = "cpu"
+) -> torch.Tensor:
+    """Return an aligned, uninitialised tensor. On the CPU, what is never written costs nothing."""
+    nbytes = _nbytes(shape, dtype)
+    if nbytes >= HUGE_PAGE and torch.device(device).type == "cpu":
+        return _Mapping(nbytes).tensor(0, nbytes, dtype).view(tuple(shape))
+    try:
+        return torch.empty(tuple(shape), dtype=dtype, device=device)
+    except torch.OutOfMemoryError as error:
+        raise OutOfMemoryError(f"Cannot allocate {nbytes:,} bytes on {device}.") from error
+
+
+def allocate_resident(nbytes: int) -> torch.Tensor:
+    """Return page-aligned CPU bytes that will all be used for a long time, such as weights.
+
+    Successive pieces lie side by side, so that small ones share huge pages.
+    """
+    if not 0 < nbytes < _CHUNK:
+        return allocate((nbytes,), torch.uint8)
+    return _chunks.carve(nbytes)
+
+
+class Arena:
+    """One buffer from which a step takes its tensors, to give them all back at once."""
+
+    def __init__(self, nbytes: int, device: str | torch.device = "cpu") -> None:
+        self._buffer = allocate((nbytes,), torch.uint8, device)
+        self._used = 0
+
+    def take(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        """Return an aligned, uninitialised tensor, which is valid until `reset`."""
+        nbytes, capacity = _nbytes(shape, dtype), self._buffer.numel()
+        if nbytes == 0:
+            return allocate(shape, dtype, self._buffer.device)
+        start = _round_up(self._used, ALIGNMENT)
+        if start + nbytes > capacity:
+            raise OutOfMemoryError(
+                f"The arena is full: {tuple(shape)} of {dtype} needs {nbytes:,} bytes, "
+                f"and {max(capacity - start, 0):,} of {capacity:,} are left."
+            )
+        self._used = start + nbytes
+        return self._buffer[start : self._used].view(dtype).view(tuple(shape))
+
+    def reset(self) -> None:
+        """Start again. The same sequence of `take` calls then gives the same addresses."""
+        self._used = 0
+
+
+class _Mapping(mmap.mmap):
+    """Private anonymous memory that starts on a huge page, and is unmapped with its last tensor."""
+
+    _start: int
+
+    def __new__(cls, nbytes: int) -> "_Mapping":
+        private = {} if sys.platform == "win32" else {"flags": mmap.MAP_PRIVATE}
+        try:
+            self = super().__new__(cls, -1, nbytes + HUGE_PAGE, **private)
+        except (OSError, OverflowError) as error:
+            raise OutOfMemoryError(f"Cannot allocate {nbytes:,} bytes on cpu: {error}") from error
+        self._start = -ctypes.addressof(ctypes.c_char.from_buffer(self)) % HUGE_PAGE
+        if hasattr(mmap, "MADV_HUGEPAGE"):
+            with contextlib.suppress(OSError):  # The kernel may be built without them.
+                # Whole huge pages only: a short tail must not cost a full one.
+                self.madvise(mmap.MADV_HUGEPAGE, self._start, nbytes - nbytes % HUGE_PAGE)
+        return self
+
+    def tensor(self, offset: int, nbytes: int, dtype: torch.dtype) -> torch.Tensor:
+        count = nbytes // dtype.itemsize
+        return torch.frombuffer(self, dtype=dtype, count=count, offset=self._start + offset)
+
+
+class _Chunks:
+    """Hands out consecutive pieces of the newest chunk."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._lock = threading.Lock()
+        self._newest: weakref.ref[_Mapping] | None = None  # Weak: only its pieces keep it alive.
+        self._used = 0
+
+    def carve(self, nbytes: int) -> torch.Tensor:
+        with self._lock:
+            chunk = self._newest() if self._newest else None
+            if chunk is None or self._used + nbytes > _CHUNK:
+                chunk = _Mapping(_CHUNK)
+                self._newest, self._used = weakref.ref(chunk), 0
+            offset = self._used
+            self._used += _round_up(nbytes, mmap.PAGESIZE)
+        return chunk.tensor(offset, nbytes, torch.uint8)
+
+
+_chunks = _Chunks()
+if hasattr(os, "register_at_fork"):  # Another thread may hold the lock at the fork.
+    os.register_at_fork(after_in_child=_chunks.reset)
+
+
+def _nbytes(shape: Sequence[int], dtype: torch.dtype) -> int:
+    if any(size < 0 for size in shape):
+        raise ArgumentError(f"A size cannot be negative, but the shape is {tuple(shape)}.")
+    return math.prod(shape) * dtype.itemsize
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return size + -size % multiple

@@ -1,0 +1,31 @@
+"""Keeps the tests apart from the user's settings and kernel cache, and from each other."""
+
+import os
+import tempfile
+
+import hypothesis
+import pytest
+
+from braze import errors
+from braze.settings import Settings
+
+hypothesis.settings.register_profile("braze", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("braze")
+
+
+def pytest_configure(config):
+    # Not a fixture: collection already imports modules that read settings.
+    aliases = {alias for name in Settings.model_fields for alias in Settings.about(name).aliases}
+    environment = pytest.MonkeyPatch()
+    for variable in list(os.environ):
+        if variable.startswith("BRAZE_") or variable in aliases:
+            environment.delenv(variable)
+    cache = tempfile.TemporaryDirectory(prefix="braze-kernels-")
+    environment.setenv("BRAZE_CACHE_DIR", cache.name)
+    config.add_cleanup(cache.cleanup)
+    config.add_cleanup(environment.undo)
+
+
+@pytest.fixture(autouse=True)
+def _forget_warnings():
+    errors._warned.clear()
