@@ -1,0 +1,61 @@
+"""Weights packed ahead of time, and the facts of the quantised formats that backends share."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+WeightFormat = Literal["int8", "int4", "none"]
+
+BLOCK = 64
+"""Quantised rows are rotated in blocks of this many values, and padded to a multiple of it."""
+
+INT4_GROUP = 32
+"""This many int4 weights share a scale."""
+
+INT4_LEVELS = (-45, -36, -29, -23, -17, -12, -8, -4, 0, 4, 9, 13, 18, 24, 31, 39)
+"""What the 16 int4 codes stand for. Rotated weights are near Gaussian, so levels crowd at 0."""
+
+INT4_TRIALS = (0.9, 0.97, 1.04, 1.11, -0.9, -1.0)
+"""The scale search maps a group's largest weight to each of these times the first level."""
+
+
+@dataclass(frozen=True, eq=False)
+class PackedWeight(ABC):
+    """A linear layer's [out_features, in_features] matrix in a backend's own layout.
+
+    When `gated`, the first half of the rows is the gate and the second half what it multiplies.
+    `dtype` is that of the matrix that was packed.
+    """
+
+    format: WeightFormat
+    out_features: int
+    in_features: int
+    gated: bool
+    dtype: torch.dtype
+    device: torch.device
+
+    @property
+    def shape(self) -> torch.Size:
+        """The shape of the matrix."""
+        return torch.Size((self.out_features, self.in_features))
+
+    @property
+    @abstractmethod
+    def nbytes(self) -> int:
+        """The memory that the packed form takes."""
+
+    @abstractmethod
+    def unpack(self) -> torch.Tensor:
+        """The matrix that the packed form stands for; float32 if it is quantised."""
+
+
+def rotate(rows: torch.Tensor) -> torch.Tensor:
+    """Multiply each block of `rows` by the orthonormal Hadamard matrix, its own inverse."""
+    step = rows.new_tensor([[1.0, 1.0], [1.0, -1.0]])
+    matrix = step
+    while len(matrix) < BLOCK:
+        matrix = torch.kron(step, matrix)
+    blocks = rows.unflatten(-1, (rows.shape[-1] // BLOCK, BLOCK))
+    return (blocks @ (matrix / BLOCK**0.5)).flatten(-2)

@@ -1,0 +1,59 @@
+"""The table of reference operators, and the backend over it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from braze.backends.base import Backend, PackedWeight, WeightFormat, calls
+from braze.backends.reference import attention, layers, sampling, weights
+from braze.runtime.graph import submit_on_host
+
+_OPERATORS: dict[type[calls.Call], Callable[[Any], Tensor | tuple[Tensor, ...]]] = {
+    calls.Linear: layers.linear,
+    calls.Embedding: layers.embedding,
+    calls.Norm: layers.norm,
+    calls.Rotary: layers.rotary,
+    calls.WriteKv: attention.write_kv,
+    calls.PagedAttention: attention.paged_attention,
+    calls.VarlenAttention: attention.varlen_attention,
+    calls.Sample: sampling.sample,
+}
+
+
+def compute(call: calls.Call) -> tuple[Tensor, ...]:
+    """The results of `call`: differentiable, and not yet rounded to the outputs' dtypes."""
+    results = _OPERATORS[type(call)](call)
+    return results if isinstance(results, tuple) else (results,)
+
+
+class ReferenceBackend(Backend):
+    """Runs every call, on any device, as a host step."""
+
+    name = "reference"
+
+    def describe(self) -> str:
+        """One line for `braze info`."""
+        return "plain PyTorch, on any device"
+
+    def serves(self, device: torch.device) -> bool:
+        """Any device will do."""
+        return True
+
+    def declines(self, call: calls.Call) -> str | None:
+        """Nothing is declined."""
+        return None
+
+    def run(self, call: calls.Call, outs: Sequence[Tensor]) -> None:
+        """Compute the results, and copy them to `outs`."""
+
+        def work() -> None:
+            for out, result in zip(outs, compute(call), strict=True):
+                out.copy_(result)
+
+        submit_on_host(f"reference {type(call).__name__}", work)
+
+    def pack_weight(self, weight: Tensor, format: WeightFormat, gated: bool) -> PackedWeight:
+        """Quantise row by row, with no reordering."""
+        return weights.pack(weight, format, gated)

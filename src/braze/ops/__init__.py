@@ -1,0 +1,27 @@
+"""The public operators. Each checks its arguments, picks a backend and calls it.
+
+All take `out=`, and all can be recorded in a launch graph. When an input needs a gradient, an
+operator runs its reference in plain PyTorch.
+"""
+
+from braze.backends.base import PackedWeight
+from braze.ops.attention import paged_attention, varlen_attention, write_kv
+from braze.ops.matmul import RmsNorm, linear, pack_weight
+from braze.ops.norms import layer_norm, rms_norm
+from braze.ops.sampling import sample
+from braze.ops.tables import embedding, rotary
+
+__all__ = [
+    "PackedWeight",
+    "RmsNorm",
+    "embedding",
+    "layer_norm",
+    "linear",
+    "pack_weight",
+    "paged_attention",
+    "rms_norm",
+    "rotary",
+    "sample",
+    "varlen_attention",
+    "write_kv",
+]

@@ -1,0 +1,84 @@
+"""Argument checks that operators share. Each error names the argument and what it should be."""
+
+import math
+from collections.abc import Sequence
+from numbers import Real
+
+import torch
+from torch import Tensor
+
+from braze.backends.base import PackedWeight
+from braze.errors import ArgumentError, ArgumentTypeError
+
+FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+INDICES = (torch.int32, torch.int64)
+
+Shape = Sequence[int | str]
+"""A size for each dimension, or a name where any size will do."""
+
+
+def tensor(name: str, value: object, dtypes: Sequence[torch.dtype], shape: Shape | None) -> None:
+    """`value` is an ordinary tensor of one of `dtypes`, and has `shape` if that is given."""
+    if not isinstance(value, Tensor):
+        raise ArgumentTypeError(f"{name} must be a tensor, not {type(value).__name__}")
+    if value.layout != torch.strided or value.is_nested:
+        raise ArgumentError(f"{name} must be a dense tensor, not a sparse or nested one")
+    if value.dtype not in dtypes:
+        allowed = ", ".join(map(str, dtypes))
+        raise ArgumentError(f"{name} has dtype {value.dtype}; it must be one of {allowed}")
+    if shape is not None and not _fits(value.shape, shape):
+        wanted = ", ".join(map(str, shape))
+        raise ArgumentError(f"{name} has shape {list(value.shape)}; it must be [{wanted}]")
+
+
+def _fits(actual: Sequence[int], wanted: Shape) -> bool:
+    if len(actual) != len(wanted):
+        return False
+    return all(size == want or type(want) is str for size, want in zip(actual, wanted, strict=True))
+
+
+def floats(name: str, value: object, shape: Shape | None = None) -> None:
+    """`value` is a floating-point tensor."""
+    tensor(name, value, FLOATS, shape)
+
+
+def indices(name: str, value: object, shape: Shape | None = None) -> None:
+    """`value` is an int32 or int64 tensor."""
+    tensor(name, value, INDICES, shape)
+
+
+def rows(name: str, value: Tensor) -> None:
+    """`value` is a floating-point tensor with a last dimension."""
+    floats(name, value)
+    if value.ndim == 0:
+        raise ArgumentError(f"{name} must have at least one dimension")
+
+
+def matrix(name: str, value: Tensor | PackedWeight) -> None:
+    """`value` is a packed weight, or a floating-point matrix."""
+    if not isinstance(value, PackedWeight):
+        floats(name, value, ("rows", "columns"))
+
+
+def within(name: str, values: Tensor, low: float, high: float) -> None:
+    """Every element lies between `low` and `high`, both included."""
+    if values.numel():
+        for extreme in torch.aminmax(values.detach()):
+            if not low <= extreme.item() <= high:
+                raise ArgumentError(f"{name} holds {extreme.item()}, outside {low} to {high}")
+
+
+def number(name: str, value: object, low: float = -math.inf) -> None:
+    """`value` is a finite number, and at least `low`."""
+    if not isinstance(value, Real):
+        raise ArgumentTypeError(f"{name} must be a number, not {type(value).__name__}")
+    if not math.isfinite(value):
+        raise ArgumentError(f"{name} is {value}; it must be finite")
+    if value < low:
+        raise ArgumentError(f"{name} is {value}; it must be at least {low}")
+
+
+def choice(name: str, value: object, allowed: Sequence[object]) -> None:
+    """`value` is one of `allowed`."""
+    if value not in allowed:
+        raise ArgumentError(f"{name} is {value!r}; it must be one of {list(allowed)}")

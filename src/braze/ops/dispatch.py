@@ -1,0 +1,148 @@
+"""Choosing a backend for a call, and giving it outputs that are safe to write."""
+
+import logging
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from braze import settings
+from braze.backends.base import Backend, PackedWeight
+from braze.backends.base.calls import Call
+from braze.backends.reference import ReferenceBackend, compute
+from braze.errors import ArgumentError, DeviceError, SettingError, StateError, warn_once
+from braze.ops import checks, layout
+from braze.runtime.graph import is_recording
+
+_log = logging.getLogger("braze")
+
+
+def _load_cpu() -> Backend:
+    from braze.backends.cpu import CpuBackend  # noqa: PLC0415 (loading LLVM takes a while)
+
+    return CpuBackend()
+
+
+# In order of preference: "auto" takes the first that serves the device.
+_LOADERS: dict[str, Callable[[], Backend]] = {"reference": ReferenceBackend}
+
+
+@cache
+def _backend(name: str) -> Backend:
+    if name not in _LOADERS:
+        allowed = ", ".join(["auto", *_LOADERS])
+        raise SettingError(f"BRAZE_BACKEND is {name!r}; it must be one of {allowed}")
+    return _LOADERS[name]()
+
+
+@cache
+def _choose(name: str, device: torch.device) -> Backend:
+    if name != "auto":
+        if not _backend(name).serves(device):
+            raise DeviceError(f"the {name} backend does not run on {device}")
+        return _backend(name)
+    backend = next(each for each in map(_backend, _LOADERS) if each.serves(device))
+    if backend.name == "reference":
+        warn_once(f"Braze has no tuned kernels for {device.type}; using plain PyTorch there")
+    return backend
+
+
+def backend_for(device: torch.device) -> Backend:
+    """The backend that the settings give this device."""
+    return _choose(settings.current().backend, device)
+
+
+def describe_backends() -> dict[str, str]:
+    """Each backend's description, by name."""
+    return {name: _backend(name).describe() for name in _LOADERS}
+
+
+class Output(NamedTuple):
+    """One result of an operator, and the caller's buffer for it, if any."""
+
+    name: str
+    buffer: Tensor | None
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    backend_shape: tuple[int, ...]
+
+
+def run(call: Call, outputs: Sequence[Output], in_place: Sequence[Tensor] = ()) -> list[Tensor]:
+    """Carry out `call`. A backend may write straight over the inputs listed as `in_place`."""
+    inputs = list(call.tensors())
+    buffers = [output.buffer for output in outputs if output.buffer is not None]
+    for output in outputs:
+        _check_buffer(output)
+    device = _common_device(call, inputs + buffers)
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs + buffers):
+        return _run_with_gradients(call, outputs)
+
+    backend = backend_for(device)
+    if reason := backend.declines(call):
+        warn_once(f"the {backend.name} backend {reason}; using plain PyTorch for such calls")
+        backend = _backend("reference")
+    _log.debug("%s runs on the %s backend", type(call).__name__, backend.name)
+
+    results, targets, detours = [], [], []
+    for output in outputs:
+        buffer = output.buffer
+        target = None if buffer is None else _direct(buffer, output, inputs, in_place)
+        if target is None:
+            dtype = output.dtype if buffer is None else buffer.dtype
+            target = torch.empty(output.backend_shape, dtype=dtype, device=device)
+            if buffer is not None:
+                detours.append((target.view(output.shape), buffer))
+        targets.append(target)
+        results.append(target.view(output.shape) if buffer is None else buffer)
+    backend.run(call, targets)
+    for source, destination in detours:
+        layout.copy(source, destination)
+    # Autograd must learn that values which it may have saved have changed.
+    torch.autograd.graph.increment_version(buffers)
+    return results
+
+
+def _check_buffer(output: Output) -> None:
+    if output.buffer is not None:
+        dtypes = checks.FLOATS if output.dtype.is_floating_point else checks.INDICES
+        checks.tensor(output.name, output.buffer, dtypes, output.shape)
+        if layout.repeats_elements(output.buffer):
+            raise ArgumentError(f"{output.name} has strides that repeat elements")
+
+
+def _common_device(call: Call, tensors: Sequence[Tensor]) -> torch.device:
+    devices = {tensor.device for tensor in tensors}
+    devices.update(each.device for each in vars(call).values() if isinstance(each, PackedWeight))
+    if len(devices) > 1:
+        names = " and ".join(sorted(map(str, devices)))
+        raise ArgumentError(f"the arguments must be on one device, not on {names}")
+    return devices.pop()
+
+
+def _direct(
+    buffer: Tensor, output: Output, inputs: Sequence[Tensor], in_place: Sequence[Tensor]
+) -> Tensor | None:
+    """The view of `buffer` for the backend to write, unless writing could spoil an input."""
+    target = layout.view_as(buffer, output.backend_shape)
+    if target is None:
+        return None
+    written = layout.byte_range(target)
+    for tensor in inputs:
+        if layout.may_overlap(written, layout.byte_range(tensor)) and not (
+            any(tensor is each for each in in_place) and layout.is_same_view(target, tensor)
+        ):
+            return None
+    return target
+
+
+def _run_with_gradients(call: Call, outputs: Sequence[Output]) -> list[Tensor]:
+    if is_recording():
+        raise StateError("a call that needs gradients cannot be recorded; use torch.no_grad()")
+    if any(output.buffer is not None for output in outputs):
+        raise ArgumentError("out= cannot be used when an argument needs a gradient")
+    return [
+        result.reshape(output.shape).to(output.dtype)
+        for output, result in zip(outputs, compute(call), strict=True)
+    ]

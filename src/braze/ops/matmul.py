@@ -1,0 +1,103 @@
+"""Linear layers, and packing their weights."""
+
+from functools import cache
+from typing import NamedTuple, get_args
+
+from torch import Tensor
+
+from braze import expr
+from braze.backends.base import PackedWeight, WeightFormat, calls
+from braze.errors import ArgumentError, ArgumentTypeError
+from braze.ops import checks, dispatch, layout
+from braze.runtime.graph import unobserved
+
+
+class RmsNorm(NamedTuple):
+    """An RMSNorm for `linear` to apply to its input, in the pass that reads it."""
+
+    weight: Tensor
+    eps: float
+
+
+def pack_weight(weight: Tensor, format: WeightFormat, *, gated: bool = False) -> PackedWeight:
+    """Quantise an [out, in] matrix to "int8" or "int4", or just lay it out for speed ("none").
+
+    The result is a copy, for `linear` and `embedding`. Pass the `gated` that `linear` will get.
+    """
+    checks.floats("weight", weight, ("out_features", "in_features"))
+    checks.choice("format", format, get_args(WeightFormat))
+    _check_halves(weight, gated)
+    with unobserved():
+        source = layout.dense(weight.detach())
+        return dispatch.backend_for(weight.device).pack_weight(source, format, bool(gated))
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor | PackedWeight,
+    bias: Tensor | None = None,
+    *,
+    norm: RmsNorm | None = None,
+    activation: str | None = None,
+    gated: bool = False,
+    residual: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`activation(norm(x) @ weight.T + bias) + residual`, for `x` of shape [..., in].
+
+    `activation` is "silu", "gelu", "gelu_tanh" or "relu". With `gated`, the activated first half
+    of the product multiplies the second half, so the result has half as many columns.
+    """
+    checks.rows("x", x)
+    checks.matrix("weight", weight)
+    checks.choice("activation", activation, (None, *expr.ACTIVATIONS))
+    out_features, in_features = weight.shape
+    checks.floats("x", x, (*x.shape[:-1], in_features))
+    _check_halves(weight, gated)
+    if norm is not None:
+        if not isinstance(norm, RmsNorm):
+            raise ArgumentTypeError(f"norm must be an RmsNorm, not {type(norm).__name__}")
+        checks.floats("norm.weight", norm.weight, (in_features,))
+        checks.number("norm.eps", norm.eps, low=0)
+
+    halves = 2 if gated else 1
+    shape = (*x.shape[:-1], out_features // halves)
+    flat = layout.matrix_shape(shape)
+    operands: list[Tensor] = []
+    if bias is not None:
+        checks.floats("bias", bias, (out_features,))
+        operands += (half.expand(flat) for half in layout.dense(bias).tensor_split(halves))
+    if residual is not None:
+        checks.floats("residual", residual, shape)
+        operands.append(layout.dense(residual, flat))
+    if isinstance(weight, Tensor) and not layout.has_dense_rows(weight.T):
+        weight = layout.dense(weight)
+
+    call = calls.Linear(
+        x=layout.dense(x, layout.matrix_shape(x.shape)),
+        weight=weight,
+        gated=bool(gated),
+        norm_gain=None if norm is None else layout.dense(norm.weight),
+        norm_eps=0.0 if norm is None else float(norm.eps),
+        epilogue=_epilogue(halves, bias is not None, activation, residual is not None),
+        operands=tuple(operands),
+    )
+    return dispatch.run(call, [dispatch.Output("out", out, shape, x.dtype, flat)], operands)[0]
+
+
+def _check_halves(weight: Tensor | PackedWeight, gated: bool) -> None:
+    if isinstance(weight, PackedWeight) and weight.gated != bool(gated):
+        raise ArgumentError(f"weight was packed with gated={weight.gated}, but gated is {gated}")
+    if gated and weight.shape[0] % 2:
+        raise ArgumentError(f"a gated weight needs an even number of rows, not {weight.shape[0]}")
+
+
+@cache
+def _epilogue(halves: int, biased: bool, activation: str | None, residual: bool) -> expr.Expr:
+    parts: list[expr.Expr] = [expr.Input(half) for half in range(halves)]
+    if biased:
+        parts = [part + expr.Input(halves + half) for half, part in enumerate(parts)]
+    result = parts[0] if activation is None else expr.Apply(activation, (parts[0],))
+    if halves == 2:
+        result *= parts[1]
+    return result + expr.Input(2 * halves if biased else halves) if residual else result
