@@ -117,9 +117,11 @@ class Schema(BaseSettings):
     def _explain(cls, name: str, values: Mapping[str, object]) -> str:
         allowed, given = cls.allowed(name), cls.given(name)
         if name in values or given is None:
-            return f"{name}={values.get(name)!r} ({variable_of(name)}) is not valid. Allowed: {allowed}."
-        allowed = ", ".join([allowed, *cls.about(name).aliases.get(given.variable, {})])
-        return f"{given.variable}={given.text!r} is not valid. Allowed: {allowed}."
+            culprit = f"{name}={values.get(name)!r} ({variable_of(name)})"
+        else:
+            culprit = f"{given.variable}={given.text!r}"
+            allowed = ", ".join([allowed, *cls.about(name).aliases.get(given.variable, {})])
+        return f"{culprit} is not valid. Allowed: {allowed}."
 
     @field_validator("*", mode="before")
     @classmethod

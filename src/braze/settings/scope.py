@@ -28,7 +28,7 @@ _fixed: Mapping[str, _Fixed] = {}
 
 
 def _raw_environment() -> Any:
-    # Comparing the dict behind os.environ is some fifty times as fast as looking up our names.
+    # Comparing the dict behind os.environ is far faster than looking up our names.
     return getattr(os.environ, "_data", os.environ)
 
 
@@ -48,7 +48,10 @@ class _Scope:
 
 
 class pinned:  # noqa: N801 - used like a function; a class enters faster than a generator.
-    """Make `current()` return a snapshot taken earlier, whatever has changed since."""
+    """Make `current()` return a snapshot taken earlier, whatever has changed since.
+
+    Write `with pinned(snapshot):` each time; one object serves one block.
+    """
 
     def __init__(self, snapshot: Settings) -> None:
         self._snapshot = snapshot
