@@ -1,0 +1,1 @@
+"""Language models: speed, quality, memory and start-up, against other CPU engines."""

@@ -1,0 +1,76 @@
+"""Braze. For decode, this steps the engine as `generate` does, to see where the prefill ends."""
+
+import time
+
+import numpy as np
+
+import braze
+from benchmarks.llm import resident
+from benchmarks.llm.models import checkpoint
+from benchmarks.llm.workloads import Workload
+
+
+def exactly(tokens: int, sampling: dict | None = None) -> braze.SamplingParams:
+    return braze.SamplingParams(
+        max_tokens=tokens, ignore_eos=True, **sampling or {"temperature": 0}
+    )
+
+
+class Engine:
+    peak_bytes = staticmethod(resident.peak_bytes)
+    reset_peak = staticmethod(resident.reset_peak)
+
+    def __init__(self, model: str, format: str) -> None:
+        self.llm = braze.LLM(checkpoint(model), quantization=format, device="cpu")
+
+    def seconds(
+        self, workload: Workload, prompts: list[list[int]], sampling: dict | None = None
+    ) -> float:
+        params = exactly(workload.steps + 1, sampling)
+        if not workload.steps:
+            began = time.perf_counter()
+            self.llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params)
+            return time.perf_counter() - began
+
+        sequences = [self.submit(prompt, params) for prompt in prompts]
+        while not all(sequence.generated for sequence in sequences):
+            self.llm._engine.step()
+        before = sum(sequence.generated for sequence in sequences)
+        began = time.perf_counter()
+        for sequence in sequences:
+            while not sequence.finish_reason:
+                self.llm._engine.step()
+        elapsed = time.perf_counter() - began
+        # If the prefill took several steps, early sequences had some tokens before the clock began.
+        timed = sum(sequence.generated for sequence in sequences) - before
+        return elapsed * workload.timed_tokens / timed
+
+    def logits(self, tokens: list[int], path: str) -> np.ndarray:
+        if path == "prefill":
+            return self.llm.logits(tokens).numpy()
+        # An ordinary request, but each sampled token is replaced by the text's before it is read.
+        sequence = self.submit(tokens[:1], exactly(len(tokens)))
+        rows = []
+        for token in tokens:
+            sequence.token_ids[-1] = token
+            self.llm._engine.step()
+            rows.append(self.llm._engine._runner.logits[0].numpy().copy())
+        return np.stack(rows)
+
+    def submit(self, prompt: list[int], params: braze.SamplingParams) -> object:
+        request = self.llm._request(self.llm._encode({"prompt_token_ids": prompt}), params)
+        self.llm._engine.add(request.sequences)
+        return request.sequences[0]
+
+    def weight_bytes(self) -> int:
+        return self.llm.weight_bytes
+
+    def memory_bandwidth(self) -> float:
+        from braze.ops import limits
+
+        return limits.memory_bandwidth()
+
+    def peak_arithmetic(self) -> float:
+        from braze.ops import limits
+
+        return limits.peak_arithmetic(self.llm.quantization)

@@ -1,0 +1,132 @@
+"""The models under test, and the per-user folder that keeps everything made from them."""
+
+import json
+import math
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import platformdirs
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import LocalEntryNotFoundError
+
+from benchmarks.harness import progress
+
+CACHE = platformdirs.user_cache_path("braze-benchmarks")
+TRAINED = {
+    "135m": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "360m": "HuggingFaceTB/SmolLM2-360M-Instruct",
+}
+WIDE = "wide"
+TITLES = {name: repository.split("/")[1] for name, repository in TRAINED.items()} | {
+    WIDE: "Llama-3-8B's widths, 8 layers, random weights"
+}
+WIDE_CONFIG = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "hidden_act": "silu",
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "num_hidden_layers": 8,
+    "vocab_size": 128256,
+    "max_position_embeddings": 8192,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 500000.0,
+    "tie_word_embeddings": False,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "torch_dtype": "bfloat16",
+}
+
+
+def cached(model: str, name: str, make: Callable[[Path], object]) -> Path:
+    """A file or folder that `make` writes once. An interrupted attempt leaves nothing behind."""
+    path = CACHE / model / name
+    if not path.exists():
+        progress(f"Making {path}")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as staging:
+            make(Path(staging) / name)
+            (Path(staging) / name).rename(path)
+    return path
+
+
+def checkpoint(model: str) -> Path:
+    """The model's folder, in Hugging Face's layout."""
+    if model == WIDE:
+        return cached(model, "checkpoint", write_wide_checkpoint)
+    files = ["*.json", "*.txt", "model.safetensors"]
+    try:
+        folder = Path(
+            snapshot_download(TRAINED[model], allow_patterns=files, local_files_only=True)
+        )
+        if (folder / "model.safetensors").exists():
+            return folder
+    except LocalEntryNotFoundError:
+        pass
+    return Path(snapshot_download(TRAINED[model], allow_patterns=files))
+
+
+def read_config(model: str) -> dict:
+    return json.loads((checkpoint(model) / "config.json").read_text())
+
+
+def head_size(config: dict) -> int:
+    return config["hidden_size"] // config["num_attention_heads"]
+
+
+def layer_shapes(config: dict) -> dict[str, tuple[int, int]]:
+    """The weight matrices of one layer, as (outputs, inputs)."""
+    hidden, inner = config["hidden_size"], config["intermediate_size"]
+    keys = config["num_key_value_heads"] * head_size(config)
+    return {
+        "self_attn.q_proj": (hidden, hidden),
+        "self_attn.k_proj": (keys, hidden),
+        "self_attn.v_proj": (keys, hidden),
+        "self_attn.o_proj": (hidden, hidden),
+        "mlp.gate_proj": (inner, hidden),
+        "mlp.up_proj": (inner, hidden),
+        "mlp.down_proj": (hidden, inner),
+    }
+
+
+def prefill_operations(config: dict, tokens: int) -> int:
+    """Multiplications and additions: the layers, causal attention, and one row of logits."""
+    hidden = config["hidden_size"]
+    linear = 2 * tokens * sum(map(math.prod, layer_shapes(config).values()))
+    attention = 4 * hidden * tokens * (tokens + 1) // 2
+    return config["num_hidden_layers"] * (linear + attention) + 2 * hidden * config["vocab_size"]
+
+
+def kv_bytes(config: dict, tokens: int) -> int:
+    """The size of half-precision keys and values."""
+    width = config["num_key_value_heads"] * head_size(config)
+    return 2 * 2 * width * config["num_hidden_layers"] * tokens
+
+
+def write_wide_checkpoint(folder: Path) -> None:
+    import torch
+    from safetensors.torch import save_file
+
+    generator = torch.Generator().manual_seed(0)
+    hidden, vocabulary = WIDE_CONFIG["hidden_size"], WIDE_CONFIG["vocab_size"]
+    matrices = {"model.embed_tokens": (vocabulary, hidden), "lm_head": (vocabulary, hidden)}
+    norms = ["model.norm"]
+    for index in range(WIDE_CONFIG["num_hidden_layers"]):
+        layer = f"model.layers.{index}"
+        matrices |= {f"{layer}.{name}": shape for name, shape in layer_shapes(WIDE_CONFIG).items()}
+        norms += [f"{layer}.input_layernorm", f"{layer}.post_attention_layernorm"]
+    tensors = {f"{name}.weight": torch.ones(hidden, dtype=torch.bfloat16) for name in norms}
+    for name, shape in matrices.items():
+        tensors[f"{name}.weight"] = (
+            torch.empty(shape).normal_(0, 0.02, generator=generator).bfloat16()
+        )
+    folder.mkdir()
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(WIDE_CONFIG, indent=2))
+    # Prompts are token ids, so any tokenizer will do.
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(checkpoint("135m") / name, folder / name)
