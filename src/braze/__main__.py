@@ -1,0 +1,5 @@
+"""`python -m braze`."""
+
+from braze.cli import main
+
+main()

@@ -1,0 +1,78 @@
+"""Printing answers as they are generated."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from typing import TYPE_CHECKING
+
+from braze.errors import ArgumentError
+
+if TYPE_CHECKING:
+    from braze import LLM, SamplingParams
+
+Message = dict[str, str]
+
+
+def user_message(text: str) -> Message:
+    # Inside a chat template, an empty prompt would not look empty to the engine.
+    if not text.strip():
+        raise ArgumentError("the prompt is empty")
+    return {"role": "user", "content": text}
+
+
+def answer(llm: "LLM", prompt: str | list[Message], params: "SamplingParams") -> str:
+    """Print the answer and its speed, and return it."""
+    start = first = time.perf_counter()
+    tokens_at_first = 0
+    with closing(llm.stream(prompt, params)) as stream:
+        for piece in stream:
+            if not tokens_at_first:
+                first = time.perf_counter()
+                tokens_at_first = len(stream.result().outputs[0].token_ids)
+            print(piece, end="", flush=True)
+    end = time.perf_counter()
+    print(flush=True)
+
+    result = stream.result()
+    output, prompt_tokens = result.outputs[0], len(result.prompt_token_ids)
+    figures = [f"prompt: {prompt_tokens} tokens", f"answer: {len(output.token_ids)} tokens"]
+    if tokens_at_first:
+        figures[0] += f", {prompt_tokens / (first - start):.1f} tokens/s"
+        if later := len(output.token_ids) - tokens_at_first:
+            figures[1] += f", {later / (end - first):.1f} tokens/s"
+    if output.finish_reason == "length":
+        limit = (
+            "--max-tokens" if len(output.token_ids) == params.max_tokens else "the context's end"
+        )
+        figures.append(f"cut off by {limit}")
+    print(" | ".join(figures), file=sys.stderr)
+    return output.text
+
+
+def converse(llm: "LLM", params: "SamplingParams") -> None:
+    """Answer each line of stdin. A turn that is interrupted or refused is forgotten."""
+    history: list[Message] = []
+    for line in _lines():
+        if line == "/clear":
+            history = []
+            continue
+        asked = [*history, user_message(line)]
+        try:
+            history = [*asked, {"role": "assistant", "content": answer(llm, asked, params)}]
+        except KeyboardInterrupt:
+            print(flush=True)
+        except ArgumentError as error:
+            print(f"braze: error: {error}; /clear starts a new conversation", file=sys.stderr)
+
+
+def _lines() -> Iterator[str]:
+    interactive = sys.stdin.isatty() and sys.stdout.isatty()
+    if interactive:
+        with suppress(ImportError):
+            import readline  # noqa: F401 - gives `input` editing and history.
+        print("Ctrl-C stops an answer, /clear forgets, Ctrl-D leaves.", file=sys.stderr)
+    with suppress(EOFError):
+        while True:
+            if line := input("> " if interactive else "").strip():
+                yield line

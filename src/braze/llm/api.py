@@ -1,0 +1,194 @@
+"""`LLM`: checks what the caller gives, and hands it to the engine."""
+
+import os
+from collections import abc
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+
+from braze import settings
+from braze.errors import ArgumentError, ArgumentTypeError
+from braze.llm.hub import locate
+from braze.llm.loader import load
+from braze.llm.outputs import RequestOutput
+from braze.llm.request import Prompt, Request, Stream, checked_token_ids
+from braze.llm.sampling_params import SamplingParams
+from braze.llm.sequence import Sequence
+from braze.runtime.devices import resolve_device
+
+if TYPE_CHECKING:
+    from braze.llm.chat_template import ChatTemplate
+
+PromptInput = str | abc.Mapping[str, Any]
+Conversation = abc.Sequence[abc.Mapping[str, Any]]
+ParamsInput = SamplingParams | abc.Sequence[SamplingParams] | None
+
+
+class LLM:
+    """A language model, ready to generate. Several threads may share one.
+
+    Args:
+        model: A name on the Hugging Face hub, or a folder.
+        quantization: "int8", "int4" or "none". By default, the setting.
+        device: "auto", "cpu", or another PyTorch device. By default, the setting.
+        max_model_len: The most tokens in a prompt and its output. By default, the model's limit.
+        kv_cache_tokens: The tokens that the KV cache holds, over all sequences.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        quantization: str | None = None,
+        device: str | torch.device | None = None,
+        max_model_len: int | None = None,
+        kv_cache_tokens: int | None = None,
+    ) -> None:
+        if not isinstance(model, str | os.PathLike):
+            raise ArgumentTypeError(f"model must be a hub name or a folder, not {model!r:.80}")
+        _check_count("max_model_len", max_model_len)
+        _check_count("kv_cache_tokens", kv_cache_tokens)
+        given = {"quantization": quantization, "device": None if device is None else str(device)}
+        overrides = {name: value for name, value in given.items() if value is not None}
+        with settings.override(**overrides), torch.inference_mode():
+            self.quantization: str = settings.current().quantization
+            self.device = resolve_device(settings.current().device)
+            self._folder = locate(model)
+            loaded = load(self._folder, self.device, max_model_len, kv_cache_tokens)
+        self._engine, self._tokenizer, self.config = loaded.engine, loaded.tokenizer, loaded.config
+        self.max_model_len = loaded.max_model_len
+        self.weight_bytes = loaded.weight_bytes
+        self._warm_up()
+
+    def generate(
+        self, prompts: PromptInput | abc.Iterable[PromptInput], sampling_params: ParamsInput = None
+    ) -> list[RequestOutput]:
+        """Continue each prompt: a string, or `{"prompt_token_ids": [...]}`."""
+        if isinstance(prompts, str | abc.Mapping) or not isinstance(prompts, abc.Iterable):
+            prompts = [prompts]
+        return self._complete([self._encode(prompt) for prompt in prompts], sampling_params)
+
+    def chat(
+        self,
+        messages: Conversation | abc.Sequence[Conversation],
+        sampling_params: ParamsInput = None,
+    ) -> list[RequestOutput]:
+        """Answer a conversation (a list of `{"role": ..., "content": ...}`), or a list of them."""
+        several = isinstance(messages, list | tuple) and any(
+            isinstance(item, list | tuple) for item in messages
+        )
+        conversations: abc.Sequence[Any] = messages if several else [messages]
+        return self._complete([self._render(each) for each in conversations], sampling_params)
+
+    def stream(
+        self, prompt: PromptInput | Conversation, sampling_params: SamplingParams | None = None
+    ) -> Stream:
+        """Iterate over pieces of the text that `generate` gives, or `chat` for a conversation."""
+        chat = isinstance(prompt, list | tuple)
+        request = self._request(
+            self._render(prompt) if chat else self._encode(prompt), sampling_params
+        )
+        if len(request.sequences) > 1:
+            raise ArgumentError(f"stream gives one completion, but n is {len(request.sequences)}")
+        return Stream(self._engine, request)
+
+    def logits(self, token_ids: abc.Iterable[int]) -> torch.Tensor:
+        """The float32 logits that follow each token, as [tokens, vocabulary]."""
+        prompt = self._checked_prompt(token_ids, room=0)
+        sequence = Sequence(
+            prompt, SamplingParams(max_tokens=1), self._tokenizer, self.max_model_len
+        )
+        shape = len(prompt), self.config.vocab_size
+        sequence.prompt_logits = torch.empty(shape, dtype=torch.float32, device=self.device)
+        self._finish([sequence])
+        return sequence.prompt_logits
+
+    def close(self) -> None:
+        """Free the weights and the KV cache. Requests still running raise `StateError`."""
+        self._engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _warm_up(self) -> None:
+        """Launch every kernel once, so that no request waits for the compiler."""
+        params = SamplingParams(max_tokens=2, ignore_eos=True)
+        prompt = [0, 0][: self.max_model_len]
+        self._finish([Sequence(prompt, params, self._tokenizer, self.max_model_len)])
+
+    def _encode(self, prompt: object) -> Prompt:
+        if isinstance(prompt, abc.Mapping) and prompt.keys() == {"prompt_token_ids"}:
+            return Prompt(None, self._checked_prompt(prompt["prompt_token_ids"]))
+        if isinstance(prompt, abc.Mapping) and prompt.keys() == {"prompt"}:
+            prompt = prompt["prompt"]
+        if not isinstance(prompt, str):
+            raise ArgumentTypeError(
+                f"a prompt is a string or {{'prompt_token_ids': [...]}}, not {prompt!r:.80}"
+            )
+        token_ids = self._tokenizer.encode(prompt, add_special_tokens=True) if prompt else []
+        return Prompt(prompt, self._checked_prompt(token_ids))
+
+    @cached_property
+    def _chat_template(self) -> "ChatTemplate":
+        from braze.llm.chat_template import ChatTemplate  # Plain prompts need no Jinja.
+
+        return ChatTemplate(self._folder)
+
+    def _render(self, messages: Any) -> Prompt:
+        text = self._chat_template.render(messages)
+        # The template writes the special tokens itself.
+        token_ids = self._tokenizer.encode(text, add_special_tokens=False)
+        return Prompt(text, self._checked_prompt(token_ids))
+
+    def _checked_prompt(self, values: object, room: int = 1) -> list[int]:
+        token_ids = checked_token_ids(values, self.config.vocab_size, "the prompt")
+        if not token_ids:
+            raise ArgumentError("the prompt is empty")
+        if len(token_ids) + room > self.max_model_len:
+            raise ArgumentError(
+                f"the prompt has {len(token_ids)} tokens, but the context holds "
+                f"{self.max_model_len} (max_model_len){', the output included' if room else ''}"
+            )
+        return token_ids
+
+    def _request(self, prompt: Prompt, params: object) -> Request:
+        params = SamplingParams() if params is None else params
+        if not isinstance(params, SamplingParams):
+            raise ArgumentTypeError(f"expected SamplingParams, not {params!r:.80}")
+        checked_token_ids(params.stop_token_ids, self.config.vocab_size, "stop_token_ids")
+        sequences = [
+            Sequence(prompt.token_ids, params, self._tokenizer, self.max_model_len, index)
+            for index in range(params.n)
+        ]
+        return Request(prompt, sequences)
+
+    def _complete(self, prompts: list[Prompt], params: ParamsInput) -> list[RequestOutput]:
+        each = params if isinstance(params, list | tuple) else [params] * len(prompts)
+        if len(each) != len(prompts):
+            raise ArgumentError(f"{len(each)} SamplingParams were given for {len(prompts)} prompts")
+        requests = [self._request(*pair) for pair in zip(prompts, each, strict=True)]
+        self._finish([sequence for request in requests for sequence in request.sequences])
+        return [request.output() for request in requests]
+
+    def _finish(self, sequences: list[Sequence]) -> None:
+        try:
+            self._engine.add(sequences)
+            for sequence in sequences:
+                while not sequence.finish_reason:
+                    self._engine.step()
+        finally:
+            for sequence in sequences:
+                sequence.cancel()
+
+
+def _check_count(name: str, value: object) -> None:
+    if value is None:
+        return
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise ArgumentTypeError(f"{name} must be an integer or None, not {value!r}")
+    if value < 1:
+        raise ArgumentError(f"{name} must be at least 1, not {value}")

@@ -1,0 +1,119 @@
+"""The loop of generation: schedule, run, record the new tokens."""
+
+import os
+import threading
+import weakref
+from collections.abc import Iterable
+
+import torch
+
+from braze import settings
+from braze.errors import StateError
+from braze.llm.runner import Runner
+from braze.llm.sampler import top_logprobs
+from braze.llm.scheduler import Chunk, Scheduler
+from braze.llm.sequence import Sequence
+from braze.llm.tokenizer import Tokenizer
+
+_RECHECK_SECONDS = 0.05
+
+
+class Engine:
+    """Has no thread of its own: whoever waits for a sequence steps for everyone.
+
+    Any thread may add or cancel sequences at any time, and they join or leave at the next step.
+    """
+
+    def __init__(
+        self, runner: Runner, scheduler: Scheduler, tokenizer: Tokenizer, pinned: settings.Settings
+    ) -> None:
+        self.scheduler = scheduler
+        self._runner: Runner | None = runner
+        self._tokenizer = tokenizer
+        self._settings = pinned
+        self._stepping = threading.Lock()
+        self._stepped = threading.Condition()
+        self._in_step = False  # Still set after a step that was cut short.
+        _engines.add(self)
+
+    def add(self, sequences: Iterable[Sequence]) -> None:
+        self._open_runner()
+        self.scheduler.queue.extend(sequences)
+
+    def step(self) -> None:
+        """Advance the queue by a step, or wait for the step that another thread is taking."""
+        if self._stepping.locked():
+            # Locks are not fair: queueing for this one could outlast our own sequence.
+            with self._stepped:
+                self._stepped.wait(_RECHECK_SECONDS)
+            return
+        with self._stepping, settings.pinned(self._settings), torch.inference_mode():
+            runner = self._open_runner()
+            if self._in_step:
+                self._recover()
+            self._in_step = True
+            self._compute(runner, self.scheduler.schedule())
+            self._in_step = False
+        with self._stepped:
+            self._stepped.notify_all()
+
+    def close(self) -> None:
+        """Let go of the weights and the KV cache. A step under way finishes first."""
+        self._runner = None
+
+    def _open_runner(self) -> Runner:
+        runner = self._runner
+        if runner is None:
+            raise StateError("this LLM has been closed")
+        return runner
+
+    def _compute(self, runner: Runner, chunks: list[Chunk]) -> None:
+        generating = []
+        for chunk in chunks:
+            sequence, start, end = chunk
+            if sequence.prompt_logits is None:
+                generating.append(chunk)
+                continue
+            runner.score(chunk, sequence.prompt_logits[start:end])
+            if end == sequence.prompt_length:
+                sequence.finish_reason = "length"
+        if generating:
+            for row, token in enumerate(runner.sample(generating)):
+                self._append(generating[row].sequence, token, runner, row)
+        for sequence, _, end in chunks:
+            sequence.computed = end
+            if sequence.finish_reason:
+                self.scheduler.retire(sequence)
+
+    def _append(self, sequence: Sequence, token: int, runner: Runner, row: int) -> None:
+        count = sequence.params.logprobs
+        if count is not None:
+            logprobs = top_logprobs(runner.logits[row], token, count, self._tokenizer)
+            # Replaces the entry of a step that was interrupted before it added the token.
+            sequence.logprobs[sequence.generated :] = [logprobs]
+        sequence.token_ids.append(token)
+        sequence.settle()
+
+    def _recover(self) -> None:
+        """Ctrl-C or a fork can cut a step short anywhere. The tokens survive; redo the rest."""
+        sequences = list(self.scheduler.queue)
+        self.scheduler.pool.release_all(sequences)
+        for sequence in sequences:
+            sequence.settle()
+
+    def _after_fork(self) -> None:
+        # A thread that held these does not exist in the child.
+        self._stepping = threading.Lock()
+        self._stepped = threading.Condition()
+
+
+_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for engine in _engines:
+        engine._after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,96 @@
+"""Builds an engine from a model folder, sized to the memory that is free."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from braze import settings
+from braze.errors import ArgumentError, OutOfMemoryError, warn_once
+from braze.llm.checkpoint import Checkpoint
+from braze.llm.config import ModelConfig
+from braze.llm.engine import Engine
+from braze.llm.kv_cache import PAGE_SIZE, bytes_per_token, pages_for
+from braze.llm.models import read_config
+from braze.llm.page_pool import PagePool
+from braze.llm.progress import progress_bar
+from braze.llm.runner import Runner
+from braze.llm.scheduler import MAX_STEP_SEQUENCES, Scheduler
+from braze.llm.tokenizer import Tokenizer
+from braze.llm.weights import WeightLoader, check_fits
+from braze.runtime.devices import free_bytes
+
+_DEFAULT_CACHE_TOKENS = 2**17
+
+
+class Loaded(NamedTuple):
+    engine: Engine
+    tokenizer: Tokenizer
+    config: ModelConfig
+    max_model_len: int
+    weight_bytes: int
+
+
+def load(
+    folder: Path, device: torch.device, max_model_len: int | None, kv_cache_tokens: int | None
+) -> Loaded:
+    """The engine keeps the settings that are current now."""
+    current = settings.current()
+    family, config = read_config(folder)
+    context = _context_length(config, max_model_len, kv_cache_tokens)
+    checkpoint = Checkpoint(folder)
+    check_fits(checkpoint, current.quantization, device)
+    tokenizer = Tokenizer(folder)
+
+    with progress_bar("Loading", sum(count for count, _ in checkpoint.sizes())) as advance:
+        model = family(
+            config, WeightLoader(checkpoint, current.quantization, device, advance), context
+        )
+
+    pages = pages_for(_cache_tokens(config, device, context, max_model_len, kv_cache_tokens))
+    if pages * PAGE_SIZE < context:
+        context = pages * PAGE_SIZE
+        warn_once(f"free memory limits the context to {context} tokens; see kv_cache_tokens")
+    runner = Runner(model, pages, context, device)
+    scheduler = Scheduler(PagePool(pages, paged=current.paged_kv))
+    engine = Engine(runner, scheduler, tokenizer, current)
+    return Loaded(engine, tokenizer, config, context, model.weight_bytes)
+
+
+def _context_length(
+    config: ModelConfig, max_model_len: int | None, kv_cache_tokens: int | None
+) -> int:
+    """The cache must hold any one sequence, or that sequence could never finish."""
+    longest, rope = config.max_position_embeddings, config.rope
+    if rope.rope_type == "yarn":  # Its users add it to a config without raising the maximum.
+        longest = max(longest, int(rope.original_max_position_embeddings * rope.factor))
+    if max_model_len is None:
+        return min(longest, kv_cache_tokens or longest)
+    if max_model_len > longest:
+        raise ArgumentError(f"max_model_len is {max_model_len}, but the model's limit is {longest}")
+    if kv_cache_tokens is not None and kv_cache_tokens < max_model_len:
+        raise ArgumentError(
+            f"kv_cache_tokens ({kv_cache_tokens}) must be at least max_model_len ({max_model_len})"
+        )
+    return max_model_len
+
+
+def _cache_tokens(
+    config: ModelConfig,
+    device: torch.device,
+    context: int,
+    max_model_len: int | None,
+    kv_cache_tokens: int | None,
+) -> int:
+    each, free = bytes_per_token(config), free_bytes(device)
+    required = kv_cache_tokens or max_model_len or PAGE_SIZE
+    if required * each > free:
+        raise OutOfMemoryError(
+            f"a KV cache of {required} tokens needs {required * each / 1e6:,.1f} MB, "
+            f"but {device} has {free / 1e6:,.1f} MB free beside the weights"
+        )
+    if kv_cache_tokens:
+        return kv_cache_tokens
+    useful = pages_for(context) * PAGE_SIZE * MAX_STEP_SEQUENCES
+    wanted = max(context, min(useful, _DEFAULT_CACHE_TOKENS))
+    return max(required, min(wanted, free // 2 // each))

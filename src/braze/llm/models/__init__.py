@@ -1,0 +1,49 @@
+"""The families of models that Braze runs."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from braze.errors import ModelError
+from braze.llm.config import ModelConfig
+from braze.llm.files import read_json
+from braze.llm.models.base import Model
+from braze.llm.models.llama import Llama
+
+FAMILIES: dict[str, type[Model]] = {"llama": Llama}  # by config.json's model_type
+
+
+def read_config(folder: Path) -> tuple[type[Model], ModelConfig]:
+    """The family that runs the checkpoint in `folder`, and its checked config."""
+    path = folder / "config.json"
+    fields = read_json(path)
+    family = _find_family(path, fields)
+    if scheme := fields.get("quantization_config") or fields.get("quantization"):
+        method = scheme.get("quant_method", scheme) if isinstance(scheme, dict) else scheme
+        raise ModelError(
+            f"{path}: the checkpoint is already quantised ({method}), in a format that Braze "
+            "does not read; use the original, which Braze quantises as it loads"
+        )
+    try:
+        return family, family.config_type.model_validate(fields)
+    except ValidationError as error:
+        first = error.errors()[0]
+        name = ".".join(map(str, first["loc"]))
+        value = "" if isinstance(first["input"], dict) else f" is {first['input']!r}"
+        reason = first["msg"].removeprefix("Value error, ")
+        raise ModelError(f"{path}: {name}{value}{': ' if name else ''}{reason}") from None
+
+
+def _find_family(path: Path, fields: dict[str, Any]) -> type[Model]:
+    model_type, architectures = fields.get("model_type"), fields.get("architectures")
+    family = FAMILIES.get(str(model_type))
+    names = architectures if isinstance(architectures, list) else [architectures]
+    if family and (not architectures or family.architecture in names):
+        return family
+    known = ", ".join(f"{family.architecture} ({name})" for name, family in FAMILIES.items())
+    remote = " Code that comes with a model is never run." if "auto_map" in fields else ""
+    raise ModelError(
+        f"{path}: unknown architecture {architectures!r} with model_type {model_type!r}. "
+        f"Braze runs {known}.{remote}"
+    )

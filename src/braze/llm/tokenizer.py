@@ -1,0 +1,63 @@
+"""A model's tokenizer.json, and the tokens that end its answers."""
+
+from pathlib import Path
+
+import tokenizers
+
+from braze.errors import ArgumentError, ModelError
+from braze.llm.files import read_json, read_text
+
+
+def special_tokens(folder: Path) -> dict[str, str]:
+    """The text of `bos_token`, `eos_token` and the like."""
+    fields = read_json(folder / "special_tokens_map.json", optional=True)
+    fields |= read_json(folder / "tokenizer_config.json", optional=True)
+    texts = {
+        name: value.get("content") if isinstance(value, dict) else value
+        for name, value in fields.items()
+        if name.endswith("_token")
+    }
+    return {name: text for name, text in texts.items() if isinstance(text, str)}
+
+
+def _listed_eos_ids(path: Path) -> list[int]:
+    value = read_json(path, optional=True).get("eos_token_id")
+    ids = [] if value is None else value if isinstance(value, list) else [value]
+    if not all(type(token) is int for token in ids):
+        raise ModelError(f"{path}: eos_token_id must be an integer or a list of them: {value!r}")
+    return ids
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        path = folder / "tokenizer.json"
+        text = read_text(path)
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_str(text)
+        except Exception as error:  # The library raises nothing narrower.
+            raise ModelError(f"{path} is damaged: {error}") from None
+        # Left over from training in some files; they would change prompts silently.
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+
+        # Chat models often name their end-of-turn token in only one of these places.
+        ids = _listed_eos_ids(folder / "config.json")
+        ids += _listed_eos_ids(folder / "generation_config.json")
+        named = self._tokenizer.token_to_id(special_tokens(folder).get("eos_token", ""))
+        self.eos_ids = frozenset(ids if named is None else [*ids, named])
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ArgumentError(f"the prompt is not valid Unicode: {error}") from None
+        ids: list[int] = self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+        return ids
+
+    def decode(self, token_ids: list[int]) -> str:
+        text: str = self._tokenizer.decode(token_ids, skip_special_tokens=True)
+        return text
+
+    def token_text(self, token_id: int) -> str:
+        text: str = self._tokenizer.decode([token_id], skip_special_tokens=False)
+        return text
