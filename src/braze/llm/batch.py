@@ -48,7 +48,7 @@ class BatchBuffers:
         sizes |= {"query_starts": sequences + 1, "page_table": sequences * max_pages}
 
         def fields(block: torch.Tensor) -> dict[str, torch.Tensor]:
-            parts = dict(zip(sizes, block.split(list(sizes.values())), strict=True))
+            parts = dict(zip(sizes, block.split_with_sizes(list(sizes.values())), strict=True))
             floats = ("temperature", "top_p", "min_p", "uniform")
             return parts | {name: parts[name].view(torch.float32) for name in floats}
 

@@ -46,6 +46,8 @@ class Checkpoint:
         self._folder = folder
         files = [_open(path) for path in weight_files(folder)]
         self._files = {name: file for file in files for name in file.keys()}  # noqa: SIM118
+        # Older checkpoints store the rotary frequencies, and some a copy of a tied head.
+        self.unread = {n for n in self._files if not n.endswith(("inv_freq", "lm_head.weight"))}
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
@@ -73,5 +75,6 @@ class Checkpoint:
             raise ModelError(
                 f"{name} has shape {header.get_shape()}, but config.json implies {list(shape)}"
             )
+        self.unread.discard(name)
         tensor: torch.Tensor = self._files[name].get_tensor(name)
         return tensor

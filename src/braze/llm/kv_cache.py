@@ -30,8 +30,8 @@ def allocate_cache(config: ModelConfig, pages: int, device: torch.device) -> lis
     memory = allocate((pages, config.num_hidden_layers, 2, heads, PAGE_SIZE * size), _DTYPE, device)
     return [
         LayerCache(
-            keys=layer[:, 0].unflatten(-1, (size, PAGE_SIZE)),
-            values=layer[:, 1].unflatten(-1, (PAGE_SIZE, size)),
+            keys=layer[:, 0].view(pages, heads, size, PAGE_SIZE),
+            values=layer[:, 1].view(pages, heads, PAGE_SIZE, size),
         )
         for layer in memory.unbind(1)
     ]

@@ -47,6 +47,12 @@ def load(
             config, WeightLoader(checkpoint, current.quantization, device, advance), context
         )
 
+    if checkpoint.unread:
+        warn_once(
+            f"config.json leaves {len(checkpoint.unread)} tensors in {folder} unused, "
+            f"such as {min(checkpoint.unread)}"
+        )
+
     pages = pages_for(_cache_tokens(config, device, context, max_model_len, kv_cache_tokens))
     if pages * PAGE_SIZE < context:
         context = pages * PAGE_SIZE

@@ -1,5 +1,8 @@
 """Runs the model on a step's chunks."""
 
+import time
+from dataclasses import dataclass
+
 import torch
 
 from braze import ops, runtime
@@ -10,6 +13,19 @@ from braze.llm.sampler import has_penalties, penalized
 from braze.llm.scheduler import MAX_STEP_SEQUENCES, Chunk
 from braze.runtime.memory import allocate
 
+# Python sees Ctrl-C only between native calls, so a step that takes more seconds than this
+# calls its operators one by one. Beside so much work, that costs little.
+_LONGEST_REPLAY = 0.8
+
+
+@dataclass(slots=True)
+class _Decode:
+    """The decode step for one batch size."""
+
+    graph: runtime.LaunchGraph
+    sampled: torch.Tensor
+    seconds: float = 0.0  # that it took last time
+
 
 class Runner:
     def __init__(self, model: Model, pages: int, max_model_len: int, device: torch.device) -> None:
@@ -18,7 +34,7 @@ class Runner:
         self._buffers = BatchBuffers(pages_for(max_model_len), device)
         self._tokens = torch.zeros(MAX_STEP_SEQUENCES, dtype=torch.int64, device=device)
         # One for each batch size seen, since padding a batch costs a CPU real time.
-        self._decode_graphs: dict[int, tuple[runtime.LaunchGraph, torch.Tensor]] = {}
+        self._decodes: dict[int, _Decode] = {}
         # Row i belongs to chunk i of the latest step.
         self.logits = allocate((MAX_STEP_SEQUENCES, model.config.vocab_size), torch.float32, device)
 
@@ -48,14 +64,18 @@ class Runner:
         return self._buffers.write(chunks)
 
     def _decode(self, sequences: int) -> torch.Tensor:
-        if sequences in self._decode_graphs:
-            graph, sampled = self._decode_graphs[sequences]
-            graph.replay()
-        else:
+        start = time.perf_counter()
+        decode = self._decodes.get(sequences)
+        if decode is None:
             with runtime.record() as graph:
                 sampled = self._run(sequences, sequences, sequences)
-            self._decode_graphs[sequences] = graph, sampled
-        return sampled
+            decode = self._decodes[sequences] = _Decode(graph, sampled)
+        elif decode.seconds < _LONGEST_REPLAY:
+            decode.graph.replay()
+        else:
+            self._run(sequences, sequences, sequences)
+        decode.seconds = time.perf_counter() - start
+        return decode.sampled
 
     def _run(self, tokens: int, sequences: int, outputs: int) -> torch.Tensor:
         logits, sampled = self.logits[:outputs], self._tokens[:outputs]

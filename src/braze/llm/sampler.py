@@ -33,7 +33,7 @@ def penalized(logits: torch.Tensor, sequence: Sequence) -> torch.Tensor:
     result, seen = logits.clone(), logits[tokens]
     penalty = params.repetition_penalty
     result[tokens] = torch.where(seen > 0, seen / penalty, seen * penalty).nan_to_num()
-    output, counts = tokens[sequence.prompt_length :].unique(return_counts=True)
+    output, counts = torch.unique(tokens[sequence.prompt_length :], return_counts=True)
     result[output] -= params.presence_penalty + params.frequency_penalty * counts
     return result
 

@@ -64,7 +64,7 @@ class Attention:
     head_dim: int
 
     def attend(self, x: Activations, batch: Batch, cache: LayerCache) -> None:
-        """Attended = attention(norm(hidden)), adding the step's keys and values to the cache."""
+        """Fill `attended` from `hidden`, adding the step's keys and values to the cache."""
         ops.linear(x.hidden, self.qkv.weight, self.qkv.bias, norm=self.norm, out=x.qkv)
         heads = x.qkv.view(len(x.qkv), -1, self.head_dim)
         first_value = self.heads + cache.keys.shape[1]
@@ -82,7 +82,7 @@ class Attention:
         )
 
     def project(self, x: Activations) -> None:
-        """Hidden += output(attended)"""
+        """Add the projection of `attended` to `hidden`."""
         ops.linear(
             x.attended, self.output.weight, self.output.bias, residual=x.hidden, out=x.hidden
         )
@@ -100,7 +100,7 @@ class GatedMlp:
     activation: Activation
 
     def __call__(self, x: Activations) -> None:
-        """Hidden += down(activation(gate(norm(hidden))) * up(norm(hidden)))."""
+        """Add the block's result to `hidden`."""
         ops.linear(
             x.hidden,
             self.gate_up.weight,

@@ -1,0 +1,144 @@
+import gc
+import io
+import json
+import os
+import re
+import subprocess
+import sys
+import warnings
+
+import pytest
+
+from braze import LLM, SamplingParams
+from braze.cli import main
+from braze.llm.hub import locate
+from braze.llm.request import Stream
+from tests.llm.checkpoints import REAL_MODEL, write_checkpoint
+
+GREEDY = SamplingParams(max_tokens=8, temperature=0)
+OPTIONS = ["--max-tokens", "8", "--temperature", "0", "--quantization", "none"]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("model"), max_position_embeddings=96)
+
+
+@pytest.fixture(scope="module")
+def llm(folder):
+    return LLM(folder, quantization="none")
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """Run a command in this process. Returns its exit value, stdout and stderr."""
+
+    def run(*arguments, stdin=""):
+        monkeypatch.setattr(sys, "argv", ["braze", *map(str, arguments)])
+        monkeypatch.setattr(sys, "stdin", io.StringIO(stdin))
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        return stopped.value.code, *capsys.readouterr()
+
+    monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)
+    yield run
+    gc.unfreeze()
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def reply(llm, *messages):
+    return llm.chat(messages, GREEDY)[0].outputs[0].text
+
+
+def test_generate_puts_text_on_stdout_and_figures_on_stderr(run, folder, llm):
+    code, out, err = run("generate", folder, "Hi", *OPTIONS)
+    assert (code, out) == (0, reply(llm, user("Hi")) + "\n")
+    assert re.search(r"answer: 8 tokens, [\d.]+ tokens/s \| cut off by --max-tokens", err)
+
+
+def test_generate_raw_from_stdin(run, folder, llm):
+    _, out, _ = run("generate", folder, "-", "--raw", *OPTIONS, stdin="Once upon")
+    assert out == llm.generate("Once upon", GREEDY)[0].outputs[0].text + "\n"
+
+
+def test_chat_remembers_forgets_and_outlives_a_refused_turn(run, folder, llm):
+    first = reply(llm, user("One"))
+    second = reply(llm, user("One"), {"role": "assistant", "content": first}, user("Two"))
+    lines = ["One", "", "too long " * 20, "Two", "/clear", "One"]
+    code, out, err = run("chat", folder, *OPTIONS, stdin="\n".join(lines))
+    assert (code, out) == (0, f"{first}\n{second}\n{first}\n")
+    assert "context holds 96" in err
+
+
+def test_ctrl_c_ends_generate_but_only_a_turn_of_chat(run, folder, llm, monkeypatch):
+    interrupts, advance = [KeyboardInterrupt] * 2, Stream.__next__
+
+    def interrupted(stream):
+        if interrupts:
+            raise interrupts.pop()
+        return advance(stream)
+
+    monkeypatch.setattr(Stream, "__next__", interrupted)
+    assert run("generate", folder, "Hi", *OPTIONS)[0] == 130
+    code, out, _ = run("chat", folder, *OPTIONS, stdin="One\nTwo\n")
+    assert (code, out) == (0, f"\n{reply(llm, user('Two'))}\n")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([""], "the prompt is empty"),
+        (["Hi", "--temperature", "-1"], "temperature must be"),
+        (["Hi", "--quantization", "int3"], "int8, int4, none"),
+    ],
+)
+def test_an_error_is_one_message(run, folder, arguments, message):
+    code, out, _ = run("generate", folder, *arguments)
+    assert re.fullmatch(f"braze: error: .*{message}.*", code)
+    assert not out
+
+
+def test_info_says_where_each_setting_came_from(run, monkeypatch):
+    monkeypatch.setenv("VLLM_BR_QUANT_METHOD", "int4")
+    facts = json.loads(run("info", "--json")[1])
+    [setting] = [each for each in facts["settings"] if each["name"] == "quantization"]
+    assert (setting["value"], setting["source"]) == ("int4", "VLLM_BR_QUANT_METHOD")
+    assert facts["devices"][0]["name"] == "cpu"
+    assert "reference" in facts["backends"]
+    assert re.search(r"BRAZE_QUANTIZATION +int4 +VLLM_BR_QUANT_METHOD", run("info")[1])
+
+
+def test_bench_shows_speeds_limits_and_kernels(run, folder, monkeypatch):
+    monkeypatch.setenv("BRAZE_DEVICE", "cpu")
+    code, out, _ = run("bench", folder)
+    assert code == 0
+    assert re.search(r"Prefill, 95 tokens +[\d.]+ +[\d.]+ GOP/s +[\d.]+ GOP/s +\d+%", out)
+    assert re.search(r"Decode, 95 tokens +[\d.]+ +[\d.]+ GB/s +[\d.]+ GB/s +\d+%", out)
+    assert re.search(r"attention\S* +[\d.]+ +[\d.]+% +[\d.]+ +[\d.]+%", out, re.IGNORECASE)
+
+
+def run_without(module, *arguments, **environment):
+    """Run a command in a new process, where `module` cannot be imported."""
+    code = f"import sys, runpy; sys.modules[{module!r}] = None; runpy.run_module('braze')"
+    command = [sys.executable, "-c", code, *arguments]
+    environment = os.environ | environment
+    return subprocess.run(
+        command, env=environment, capture_output=True, text=True, timeout=300, check=False
+    )
+
+
+def test_help_needs_no_torch():
+    result = run_without("torch", "generate", "--help")
+    assert "--max-tokens" in result.stdout, result.stderr
+
+
+@pytest.mark.model
+def test_a_cached_model_answers_with_no_compiler_transformers_or_network():
+    locate(REAL_MODEL)
+    arguments = "generate", REAL_MODEL, "What is the capital of France?", "--max-tokens", "16"
+    result = run_without("transformers", *arguments, PATH="", HF_HUB_OFFLINE="1")
+    assert result.returncode == 0, result.stderr
+    assert "Paris" in result.stdout
