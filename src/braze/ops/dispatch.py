@@ -10,7 +10,7 @@ from torch import Tensor
 
 from braze import settings
 from braze.backends.base import Backend, PackedWeight
-from braze.backends.base.calls import Call
+from braze.backends.base.calls import Call, VarlenAttention
 from braze.backends.reference import ReferenceBackend, compute
 from braze.errors import ArgumentError, DeviceError, SettingError, StateError, warn_once
 from braze.ops import checks, layout
@@ -20,13 +20,13 @@ _log = logging.getLogger("braze")
 
 
 def _load_cpu() -> Backend:
-    from braze.backends.cpu import CpuBackend  # noqa: PLC0415 (loading LLVM takes a while)
+    from braze.backends.cpu import CpuBackend  # Loading LLVM takes a while.
 
     return CpuBackend()
 
 
 # In order of preference: "auto" takes the first that serves the device.
-_LOADERS: dict[str, Callable[[], Backend]] = {"reference": ReferenceBackend}
+_LOADERS: dict[str, Callable[[], Backend]] = {"cpu": _load_cpu, "reference": ReferenceBackend}
 
 
 @cache
@@ -47,6 +47,11 @@ def _choose(name: str, device: torch.device) -> Backend:
     if backend.name == "reference":
         warn_once(f"Braze has no tuned kernels for {device.type}; using plain PyTorch there")
     return backend
+
+
+def packer_for(weight: Tensor) -> Backend:
+    """The backend that lays out this matrix."""
+    return _backend("reference") if weight.dtype == torch.float64 else backend_for(weight.device)
 
 
 def backend_for(device: torch.device) -> Backend:
@@ -80,8 +85,10 @@ def run(call: Call, outputs: Sequence[Output], in_place: Sequence[Tensor] = ()) 
         return _run_with_gradients(call, outputs)
 
     backend = backend_for(device)
-    if reason := backend.declines(call):
+    if backend.name != "reference" and (reason := _declines(backend, call, inputs + buffers)):
         warn_once(f"the {backend.name} backend {reason}; using plain PyTorch for such calls")
+        backend = _backend("reference")
+    elif isinstance(call, VarlenAttention) and settings.current().varlen_attention == "sdpa":
         backend = _backend("reference")
     _log.debug("%s runs on the %s backend", type(call).__name__, backend.name)
 
@@ -102,6 +109,13 @@ def run(call: Call, outputs: Sequence[Output], in_place: Sequence[Tensor] = ()) 
     # Autograd must learn that values which it may have saved have changed.
     torch.autograd.graph.increment_version(buffers)
     return results
+
+
+def _declines(backend: Backend, call: Call, tensors: Sequence[Tensor]) -> str | None:
+    for tensor in tensors:
+        if tensor.dtype == torch.float64:
+            return "computes in float32, not float64"
+    return backend.declines(call)
 
 
 def _check_buffer(output: Output) -> None:

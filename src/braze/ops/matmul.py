@@ -29,7 +29,7 @@ def pack_weight(weight: Tensor, format: WeightFormat, *, gated: bool = False) ->
     _check_halves(weight, gated)
     with unobserved():
         source = layout.dense(weight.detach())
-        return dispatch.backend_for(weight.device).pack_weight(source, format, bool(gated))
+        return dispatch.packer_for(weight).pack_weight(source, format, bool(gated))
 
 
 def linear(

@@ -13,6 +13,7 @@ from braze.backends.base.weights import (
     INT4_TRIALS,
     PackedWeight,
     WeightFormat,
+    column_balance,
     rotate,
 )
 
@@ -22,34 +23,35 @@ class RowMajorWeight(PackedWeight):
     """`values` are the weights, or their codes as [out, groups, bytes] with a scale per group."""
 
     values: Tensor
-    scales: Tensor | None
+    scales: Tensor | None = None
+    balance: Tensor | None = None
 
     @property
     def nbytes(self) -> int:
-        """The values and their scales."""
-        return self.values.nbytes + (0 if self.scales is None else self.scales.nbytes)
+        parts = self.values, self.scales, self.balance
+        return sum(part.nbytes for part in parts if part is not None)
 
     def unpack(self) -> Tensor:
         """Scale the codes and rotate them back."""
-        if self.scales is None:
+        if self.scales is None or self.balance is None:
             return self.values
         levels = self.values
         if self.format == "int4":
             codes = torch.cat((levels & 15, levels >> 4), -1)
             levels = self.scales.new_tensor(INT4_LEVELS)[codes.int()]
-        return rotate((levels * self.scales).flatten(1))[:, : self.in_features]
+        return rotate((levels * self.scales).flatten(1))[:, : self.in_features] * self.balance
 
 
 def pack(weight: Tensor, format: WeightFormat, gated: bool) -> RowMajorWeight:
     """Quantise `weight`, or copy it if the format is "none"."""
     rows, columns = weight.shape
-    values: Tensor
+    facts = format, rows, columns, gated, weight.dtype, weight.device
     if format == "none":
-        values, scales = weight.clone(), None
-    else:
-        rotated = rotate(F.pad(weight.float(), (0, -columns % BLOCK)))
-        values, scales = _int8(rotated) if format == "int8" else _int4(rotated)
-    return RowMajorWeight(format, rows, columns, gated, weight.dtype, weight.device, values, scales)
+        return RowMajorWeight(*facts, weight.clone())
+    balance = column_balance(weight)
+    rotated = rotate(F.pad(weight.float() / balance, (0, -columns % BLOCK)))
+    values, scales = _int8(rotated) if format == "int8" else _int4(rotated)
+    return RowMajorWeight(*facts, values, scales, balance)
 
 
 def _groups(rows: Tensor, size: int) -> Tensor:

@@ -1,0 +1,57 @@
+"""The table of CPU kernels, and the backend over it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from braze import settings
+from braze.backends.base import Backend, PackedWeight, WeightFormat, calls
+from braze.backends.cpu.kernels import norm, sampling, tables
+from braze.backends.cpu.kernels.attention import paged, varlen
+from braze.backends.cpu.kernels.matmul import linear, weights
+from braze.backends.cpu.target import current_target
+from braze.runtime.processor import compute_units
+
+
+def _linear(call: calls.Linear, outs: Sequence[Tensor]) -> None:
+    threshold = settings.current().gemv_threshold
+    linear.launch(call, outs, 2 if threshold is None else threshold)
+
+
+_LAUNCHERS: dict[type[calls.Call], Callable[[Any, Sequence[Tensor]], None]] = {
+    calls.Linear: _linear,
+    calls.Embedding: tables.launch_embedding,
+    calls.Norm: norm.launch,
+    calls.Rotary: tables.launch_rotary,
+    calls.WriteKv: paged.launch_write,
+    calls.PagedAttention: paged.launch,
+    calls.VarlenAttention: varlen.launch,
+    calls.Sample: sampling.launch,
+}
+
+
+class CpuBackend(Backend):
+    """Kernels compiled by LLVM for this processor."""
+
+    name = "cpu"
+
+    def describe(self) -> str:
+        return f"LLVM kernels for {current_target().name}, on {compute_units()} threads"
+
+    def serves(self, device: torch.device) -> bool:
+        return device.type == "cpu"
+
+    def declines(self, call: calls.Call) -> str | None:
+        for value in vars(call).values():
+            if isinstance(value, PackedWeight) and not isinstance(value, weights.PanelWeight):
+                return "cannot read weights that another backend packed"
+        return None
+
+    def run(self, call: calls.Call, outs: Sequence[Tensor]) -> None:
+        if not outs or outs[0].numel():
+            _LAUNCHERS[type(call)](call, outs)
+
+    def pack_weight(self, weight: Tensor, format: WeightFormat, gated: bool) -> PackedWeight:
+        return weights.pack_weight(weight, format, gated)

@@ -1,0 +1,271 @@
+"""The attention core: online softmax for a block of queries that share one head of keys.
+
+A row is one query head of one token, so the heads of a group share each read of a key. A row's
+state is its weighted sum of values, then its largest score and its total weight.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from braze.backends.cpu.kernels.attention.keys import PIECE, Keys
+from braze.backends.cpu.kernels.outer_product import Tile
+from braze.backends.cpu.language import (
+    Array,
+    Int,
+    Kernel,
+    Lanes,
+    Value,
+    Var,
+    constant,
+    fma,
+    maximum,
+    minimum,
+    where,
+)
+from braze.backends.cpu.language.maths import LOG2_E, exp2_nonpositive, tanh
+
+BLOCK_ROWS = 192
+"""The most rows in a block."""
+
+# The largest score of a row that has seen no key. It is finite, so differences are never NaN.
+_NO_SCORE = -1e37
+
+
+@dataclass(frozen=True)
+class Heads:
+    """What attention is compiled for. `group` query heads share a key head."""
+
+    group: int
+    key_size: int
+    value_size: int
+    causal: bool
+    capped: bool
+
+    @property
+    def state_size(self) -> int:
+        return self.value_size + 16
+
+
+class Scoring(NamedTuple):
+    """What attention reads at run time. With no window, `window` is longer than any sequence."""
+
+    scale: Value
+    window: Value
+    soft_cap: Value
+
+
+class Block:
+    """`count` rows from `first_row` on, of a sequence with `queries` tokens and `keys` keys."""
+
+    def __init__(
+        self,
+        heads: Heads,
+        scoring: Scoring,
+        first_row: Value,
+        count: Value,
+        queries: Value,
+        keys: Value,
+    ) -> None:
+        self.heads, self.scoring, self.first_row, self.count = heads, scoring, first_row, count
+        self._lag, self._keys = keys - queries, keys
+
+    def locate(self, row: Value) -> tuple[Value, Value]:
+        """A row's token within the sequence, and its head within the group."""
+        number = self.first_row + row
+        return number // self.heads.group, number % self.heads.group
+
+    def visible(self, first: Int, last: Int) -> tuple[Value, Value]:
+        """The range of keys that rows `first` to `last` see between them."""
+        earliest, latest = (
+            (self.first_row + row) // self.heads.group + self._lag for row in (first, last)
+        )
+        reach = 1 if self.heads.causal else self.scoring.window
+        start = maximum(earliest - self.scoring.window + 1, 0)
+        return start, maximum(minimum(latest + reach, self._keys), start)
+
+    def pieces(self) -> tuple[Value, Value]:
+        """The range of pieces that the block sees."""
+        start, stop = self.visible(0, self.count - 1)
+        return start // PIECE, where(start < stop, (stop + PIECE - 1) // PIECE, 0)
+
+
+class States:
+    """The running results of a block's rows."""
+
+    def __init__(self, k: Kernel, heads: Heads) -> None:
+        self._k, self._size = k, heads.value_size
+        self.rows = k.scratch(torch.float32, BLOCK_ROWS, heads.state_size)
+
+    def clear(self, row: Value) -> None:
+        for i in self._k.vectors(self._size):
+            self.rows[row, i] = 0.0
+        self.rows[row, self._size], self.rows[row, self._size + 1] = _NO_SCORE, 0.0
+
+    def merge(self, row: Value, piece: Array) -> None:
+        """Take in a row's state over one more piece. Into a clear state, that is an exact copy."""
+        k, state, peak, total = self._k, self.rows.at(row), self._size, self._size + 1
+        highest = maximum(state[peak], piece[peak])
+        old, new = (exp2_nonpositive(each[peak] - highest) for each in (state, piece))
+        for i in k.vectors(self._size):
+            state[i] = fma(piece[i], new, state[i] * old)
+        state[peak], state[total] = highest, fma(piece[total], new, state[total] * old)
+
+    def write(self, row: Value, out: Array) -> None:
+        """Write a finished row's result."""
+        total = self.rows[row, self._size + 1]
+        scale = where(total == 0.0, 0.0, 1.0 / total)
+        for i in self._k.vectors(self._size):
+            out[i] = self.rows[row, i] * scale
+
+
+def attend(
+    k: Kernel,
+    block: Block,
+    query_at: Callable[[Value, Value], Array],
+    keys: Keys,
+    first_piece: Value,
+    stop_piece: Value,
+    states: States,
+) -> None:
+    """Set `states` to the block's results over a range of pieces.
+
+    `query_at(token, head)` gives a query, by the numbers of `Block.locate`.
+    """
+    heads, tallest = block.heads, k.target.tile_rows
+    queries = k.scratch(torch.float32, BLOCK_ROWS + tallest, heads.key_size)
+    scale = block.scoring.scale * (1.0 / block.scoring.soft_cap if heads.capped else LOG2_E)
+    with k.loop(block.count) as row:
+        query = query_at(*block.locate(row))
+        for i in k.vectors(heads.key_size):
+            queries[row, i] = query[i] * scale
+        states.clear(row)
+    # The last tile may hang over the block. Its extra rows are computed and dropped.
+    with k.loop(block.count, block.count + tallest - 1) as row:
+        for i in k.vectors(heads.key_size):
+            queries[row, i] = 0.0
+
+    # Decoding has one token's rows, so the short tile is made to fit a group.
+    shortest = heads.group % tallest
+    start, stop = block.visible(0, block.count - 1)
+    with k.loop(first_piece * PIECE, stop_piece * PIECE, PIECE) as base:
+        keys.open(base, _within_piece(start, base), _within_piece(stop, base))
+        done = Var(0)
+        with k.repeat(lambda: block.count - done.value > shortest):
+            _Tile(k, block, keys, base, done.value, tallest).run(queries, states)
+            done.value += tallest
+        if shortest:
+            with k.when(done.value < block.count):
+                _Tile(k, block, keys, base, done.value, shortest).run(queries, states)
+
+
+def _within_piece(key: Value, base: Value) -> Value:
+    return minimum(maximum(key - base, 0), PIECE)
+
+
+class _Tile:
+    """`height` rows from row `top` on, against the piece of keys at `base`."""
+
+    def __init__(
+        self, k: Kernel, block: Block, keys: Keys, base: Value, top: Value, height: int
+    ) -> None:
+        self.k, self.block, self.keys = k, block, keys
+        self.base, self.top, self.height = base, top, height
+        self.rows = minimum(block.count - top, height)
+        # A short tile leaves registers for more columns, and needs them to keep the adders busy.
+        widen = 2 if 2 * height <= k.target.tile_rows else 1
+        self.vectors = widen * k.target.tile_vectors
+        self.first, self.stop = self._visible(top, top + self.rows - 1)
+        # Scores are made for whole tiles of keys: this range, rounded outward.
+        width = self.vectors * k.lanes
+        self.scored = self.first - self.first % width, (self.stop + width - 1) // width * width
+        self.scores = k.scratch(torch.float32, height, PIECE + 16)
+        self.results = k.scratch(torch.float32, height, block.heads.state_size)
+
+    def _visible(self, first_row: Value, last_row: Value) -> tuple[Value, Value]:
+        start, stop = self.block.visible(first_row, last_row)
+        return _within_piece(start, self.base), _within_piece(stop, self.base)
+
+    def run(self, queries: Array, states: States) -> None:
+        k = self.k
+        with k.when(self.first < self.stop):
+            self._score(queries.offset(self.top))
+            with k.loop(self.rows) as row:
+                self._mask(row)
+                self._find_peak(row)
+            with k.loop(self.rows) as row:
+                self._exponentiate(row)
+            self._weigh_values()
+            with k.loop(self.rows) as row:
+                states.merge(self.top + row, self.results.at(row))
+
+    def _score(self, queries: Array) -> None:
+        k, heads = self.k, self.block.heads
+        with k.loop(*self.scored, self.vectors * k.lanes) as key:
+            starts = [key + vector * k.lanes for vector in range(self.vectors)]
+            columns = [self.keys.key_columns(start) for start in starts]
+            upcoming = self.keys.upcoming(key)
+            tile = Tile(k, self.height, self.vectors)
+            unroll = math.gcd(heads.key_size, 4)
+            with k.loop(0, heads.key_size, unroll) as first:
+                for offset in range(unroll):
+                    for memory in upcoming:
+                        memory.offset(first).prefetch(offset)
+                    tile.add(
+                        [queries.offset(0, first)[row, offset] for row in range(self.height)],
+                        [each.offset(first)[offset, Lanes(0, k.lanes)] for each in columns],
+                    )
+            for row in range(self.height):
+                for vector, start in enumerate(starts):
+                    self.scores[row, Lanes(start, k.lanes)] = tile[row, vector]
+
+    def _mask(self, row: Value) -> None:
+        """Cap the row's scores if asked, and hide those of keys that it does not see."""
+        k, scores = self.k, self.scores.at(row)
+        if self.block.heads.capped:
+            with k.loop(*self.scored, k.lanes) as key:
+                i = Lanes(key, k.lanes)
+                scores[i] = tanh(scores[i]) * (self.block.scoring.soft_cap * LOG2_E)
+        first, stop = self._visible(self.top + row, self.top + row)
+        for edge in ((self.scored[0], first), (stop - stop % k.lanes, self.scored[1])):
+            with k.loop(*edge, k.lanes) as key:
+                i = Lanes(key, k.lanes)
+                seen = (i.indices >= first.to(torch.int32)) & (i.indices < stop.to(torch.int32))
+                scores[i] = where(seen, scores[i], -math.inf)
+
+    def _find_peak(self, row: Value) -> None:
+        k, width = self.k, self.vectors * self.k.lanes
+        peak = Var(constant(_NO_SCORE, torch.float32, width))
+        with k.loop(*self.scored, width) as key:
+            peak.value = maximum(peak.value, self.scores[row, Lanes(key, width)])
+        self.results[row, self.block.heads.value_size] = peak.value.max()
+
+    def _exponentiate(self, row: Value) -> None:
+        """Turn scores into weights. Each lane sums the same keys whatever the tile's shape."""
+        k, size, width = (
+            self.k,
+            self.block.heads.value_size,
+            self.k.target.tile_vectors * self.k.lanes,
+        )
+        peak, total = self.results[row, size], Var(constant(0, torch.float32, width))
+        with k.loop(*self.scored, width) as key:
+            i = Lanes(key, width)
+            self.scores[row, i] = weights = exp2_nonpositive(self.scores[row, i] - peak)
+            total.value += weights
+        self.results[row, size + 1] = total.value.sum()
+
+    def _weigh_values(self) -> None:
+        k = self.k
+        for span in k.vectors(self.block.heads.value_size, self.vectors * k.lanes):
+            used = span.count if span.stop is None else self.block.heads.value_size % span.count
+            parts = [Lanes(span.start + at, k.lanes, span.stop) for at in range(0, used, k.lanes)]
+            tile = Tile(k, self.height, len(parts))
+            with self.keys.value_rows(self.first, self.stop) as (key, value):
+                weights = [self.scores[row, key] for row in range(self.height)]
+                tile.add(weights, [value[i] for i in parts])
+            for row in range(self.height):
+                for vector, i in enumerate(parts):
+                    self.results[row, i] = tile[row, vector]

@@ -1,0 +1,125 @@
+"""Where the core finds keys and values. This is all that the kinds of attention differ in."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+import torch
+
+from braze.backends.cpu.language import Array, Kernel, Lanes, Value, maximum, minimum, transpose
+
+PIECE = 256
+"""Keys are taken in pieces of this many, counted from a sequence's start. A query's result is
+merged from its pieces in order, so it depends neither on threads nor on the other queries."""
+
+
+class Keys(ABC):
+    """One head's keys and values in one sequence. Keys are numbered from the piece's start."""
+
+    @abstractmethod
+    def open(self, start: Value, first: Value, stop: Value) -> None:
+        """Move to the piece at `start`, of which keys `first` up to `stop` will be used."""
+
+    @abstractmethod
+    def key_columns(self, key: Value) -> Array:
+        """[size, lanes] for a vector of keys from `key` on. Unused keys may hold anything."""
+
+    @abstractmethod
+    def value_rows(self, first: Value, stop: Value) -> AbstractContextManager[tuple[Value, Array]]:
+        """Loop over keys in order, giving each one's number and its [size] value."""
+
+    def upcoming(self, key: Value) -> list[Array]:
+        """Memory, shaped like `key_columns`, to prefetch while the keys from `key` are scored."""
+        return []
+
+
+class PagedKeys(Keys):
+    """Read in place from the pages that `table` lists."""
+
+    def __init__(
+        self,
+        k: Kernel,
+        key_cache: Array,
+        value_cache: Array,
+        table: Array,
+        length: Value,
+        head: Value,
+        shape: tuple[int, int, int],
+    ) -> None:
+        self._k, self._table, self._head = k, table, head
+        self._key_cache, self._value_cache = key_cache, value_cache
+        self._key_size, self._value_size, self._page_size = shape
+        self._last_page = (length - 1) // self._page_size
+
+    def open(self, start: Value, first: Value, stop: Value) -> None:
+        self._start = start
+
+    def _page(self, cache: Array, position: Value, *shape: int) -> Array:
+        entry = self._table[minimum(position // self._page_size, self._last_page)]
+        page = self._k.checked(entry, 0, cache.size(0) - 1)
+        return cache.at(page, self._head).view(cache.dtype, *shape)
+
+    def _columns(self, cache: Array, position: Value, size: int) -> Array:
+        page = self._page(cache, position, size, self._page_size)
+        return page.offset(0, position % self._page_size)
+
+    def key_columns(self, key: Value) -> Array:
+        return self._columns(self._key_cache, self._start + key, self._key_size)
+
+    def upcoming(self, key: Value) -> list[Array]:
+        position = self._start + key
+        return [
+            self._columns(self._key_cache, position + self._page_size, self._key_size),
+            self._columns(self._value_cache, position, self._value_size),
+        ]
+
+    @contextmanager
+    def value_rows(self, first: Value, stop: Value) -> Iterator[tuple[Value, Array]]:
+        k, size = self._k, self._page_size
+        begin, end = self._start + first, self._start + stop
+        with k.loop(begin - begin % size, end, size) as top:
+            page = self._page(self._value_cache, top, size, self._value_size)
+            with k.loop(maximum(begin - top, 0), minimum(end - top, size)) as row:
+                yield top - self._start + row, page.at(row)
+
+
+class StagedKeys(Keys):
+    """Rows from anywhere, copied a piece at a time into float32 scratch with the keys transposed.
+
+    `key_at` and `value_at` give the row at a position of the sequence.
+    """
+
+    def __init__(
+        self,
+        k: Kernel,
+        key_at: Callable[[Value], Array],
+        value_at: Callable[[Value], Array],
+        key_size: int,
+        value_size: int,
+    ) -> None:
+        self._k, self._key_at, self._value_at = k, key_at, value_at
+        self._key_size, self._value_size = key_size, value_size
+        self._width = k.target.tile_vectors * k.lanes
+        padded = key_size + -key_size % k.lanes
+        self._keys = k.scratch(torch.float32, PIECE // self._width, padded, self._width)
+        self._values = k.scratch(torch.float32, PIECE, value_size)
+
+    def open(self, start: Value, first: Value, stop: Value) -> None:
+        k = self._k
+        with k.loop(first - first % k.lanes, stop, k.lanes) as key:
+            rows = [self._key_at(start + minimum(key + lane, stop - 1)) for lane in range(k.lanes)]
+            for i in k.vectors(self._key_size):
+                for lane, component in enumerate(transpose([row[i] for row in rows])):
+                    self.key_columns(key)[i.start + lane, Lanes(0, k.lanes)] = component
+        with k.loop(first, stop) as key:
+            row = self._value_at(start + key)
+            for i in k.vectors(self._value_size):
+                self._values[key, i] = row[i]
+
+    def key_columns(self, key: Value) -> Array:
+        return self._keys.at(key // self._width).offset(0, key % self._width)
+
+    @contextmanager
+    def value_rows(self, first: Value, stop: Value) -> Iterator[tuple[Value, Array]]:
+        with self._k.loop(first, stop) as key:
+            yield key, self._values.at(key)

@@ -1,0 +1,94 @@
+"""The matmul core: staged rows times panels of weights, in pieces that stay in cache.
+
+A kernel stages its rows with `Scheme.stage_row`, from wherever they are; picks the `Panels`; and
+says in `finish` what becomes of the sums.
+"""
+
+from collections.abc import Callable
+
+import torch
+
+from braze.backends.cpu.kernels.matmul.panels import Panels, chunk_steps
+from braze.backends.cpu.kernels.matmul.scheme import Prefetcher, Scheme
+from braze.backends.cpu.language import Array, Int, Kernel, Lanes, Value, Var, minimum, where
+from braze.backends.cpu.language.kernel import CACHE_LINE
+
+BLOCK_ROWS = 516
+"""The most rows that one pass over the weights serves."""
+
+GROUP_COLUMNS = 64
+"""Outputs are finished this many at a time, so that whole cache lines are written."""
+
+# How far a single tile prefetches ahead of itself, to cover the latency of memory.
+_STREAM_AHEAD = 2048
+
+
+def group_panels(scheme: Scheme) -> int:
+    """The most panels that one call of `multiply` takes."""
+    return max(GROUP_COLUMNS // scheme.width, 1)
+
+
+def multiply(
+    k: Kernel,
+    scheme: Scheme,
+    rows: Array,
+    row_count: Value,
+    weights: Panels,
+    first_panel: Value,
+    panel_count: Value,
+    finish: Callable[[Value, Value, Array], None],
+) -> None:
+    """Multiply up to `BLOCK_ROWS` staged rows by a group of panels.
+
+    `finish(row, panel, sums)` receives each row's [width] sums for each panel.
+    """
+    sums = k.scratch(torch.float32, group_panels(scheme), BLOCK_ROWS + 1, scheme.width)
+    with k.loop(panel_count) as panel, k.loop(row_count) as row:
+        sums[panel, row, Lanes(0, scheme.width)] = 0.0
+
+    # Many rows stay in L2 while a chunk of every panel passes. A few rows stay in L1 anyway, so
+    # for them each panel is read to its end, and the weights are one unbroken stream.
+    chunk = chunk_steps(scheme)
+    chunks = -(-scheme.steps // chunk)
+    is_stream = row_count <= 4 * scheme.tile_heights[0]
+    with k.loop(panel_count * chunks) as piece:
+        panel = where(is_stream, piece // max(chunks, 1), piece % panel_count)
+        first = where(is_stream, piece % max(chunks, 1), piece // panel_count) * chunk
+        steps = minimum(scheme.steps - first, chunk)
+        current = weights.chunk(first_panel + panel, first, steps)
+        skip = where(is_stream, steps, scheme.steps) * scheme.panel_step.nbytes
+        accumulate(k, scheme, row_count, rows.at, sums.at(panel).at, current, first, steps, skip)
+
+    with k.loop(row_count) as row, k.loop(panel_count) as panel:
+        finish(row, first_panel + panel, sums.at(panel, row))
+
+
+def accumulate(
+    k: Kernel,
+    scheme: Scheme,
+    count: Value,
+    row_at: Callable[[Value], Array],
+    sums_at: Callable[[Value], Array],
+    chunk: Array,
+    first: Int,
+    steps: Int,
+    next_chunk: Int,
+) -> None:
+    """For each `n < count`, add staged `row_at(n)` times `chunk` to `sums_at(n)`, by tiles.
+
+    `chunk` holds `steps` steps from `first` on. The next to be used lies `next_chunk` bytes after
+    it, and each full tile prefetches its share of that, so memory is busy all the while.
+    """
+    dtype, size = scheme.row_step
+    tallest = scheme.tile_heights[0]
+    shares = minimum((count + tallest - 1) // tallest, 8)
+    distance = where(shares > 1, next_chunk, _STREAM_AHEAD)
+    ahead = Prefetcher(chunk.address + distance, CACHE_LINE // where(shares > 1, shares, 1))
+
+    done = Var(0)
+    for height in scheme.tile_heights:
+        with k.repeat(lambda height=height: done.value + height <= count):  # type: ignore[misc]
+            numbers = [done.value + row for row in range(height)]
+            rows = [row_at(n).view(dtype, scheme.steps, size).offset(first) for n in numbers]
+            scheme.multiply(k, rows, chunk, steps, [sums_at(n) for n in numbers], ahead)
+            done.value += height

@@ -1,0 +1,74 @@
+"""Float products. Weights may be stored in half precision; all arithmetic is float32."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from braze.backends.cpu.kernels.matmul.scheme import Prefetcher, Reader, Record, Scheme
+from braze.backends.cpu.kernels.outer_product import Tile
+from braze.backends.cpu.language import Array, Int, Kernel, Lanes, Value, transpose
+from braze.backends.cpu.language.kernel import CACHE_LINE
+
+# Steps written out per pass of the loop. Rows and panels are padded with zeros to a multiple.
+_UNROLL = 4
+
+
+@dataclass(frozen=True)
+class FloatScheme(Scheme):
+    """A panel is [depth, width] of `dtype`, and a staged row is plain float32."""
+
+    dtype: torch.dtype
+
+    @property
+    def steps(self) -> int:
+        return self.depth + -self.depth % max(self.target.lanes, _UNROLL)
+
+    @property
+    def row_step(self) -> Record:
+        return Record(torch.float32, 1)
+
+    @property
+    def panel_step(self) -> Record:
+        return Record(self.dtype, self.width)
+
+    @property
+    def tile_heights(self) -> tuple[int, ...]:
+        return self.target.tile_rows, 4, 2, 1
+
+    def stage_row(self, k: Kernel, read: Reader, row: Array) -> None:
+        for i in k.vectors(self.depth):
+            row[Lanes(i.start, i.count)] = i.keep(read(i), 0.0)
+
+    def multiply(
+        self,
+        k: Kernel,
+        rows: Sequence[Array],
+        panel: Array,
+        steps: Int,
+        sums: Sequence[Array],
+        ahead: Prefetcher,
+    ) -> None:
+        tile = Tile(k, len(rows), len(self.vectors))
+        with k.loop(0, steps, _UNROLL) as first:
+            ahead.advance(max(_UNROLL * self.panel_step.nbytes, CACHE_LINE))
+            for offset in range(_UNROLL):
+                weights = [panel.offset(first)[offset, i] for i in self.vectors]
+                tile.add([row.offset(first)[offset, 0] for row in rows], weights)
+        for row, total in enumerate(sums):
+            for vector, i in enumerate(self.vectors):
+                total[i] += tile[row, vector]
+
+    def pack(self, k: Kernel, column: Callable[[Int], Array], count: Int, panel: Array) -> None:
+        """Fill `panel` with the first `count` weights of each `column`, a square at a time."""
+        with k.loop(0, self.width, k.lanes) as first:
+            columns = [column(first + lane) for lane in range(k.lanes)]
+            for i in k.vectors(count):
+                for lane, weights in enumerate(transpose([each[i] for each in columns])):
+                    panel[i.start + lane, Lanes(first, k.lanes)] = weights
+
+    def unpack(
+        self, k: Kernel, panel: Array, column: Value, write: Callable[[Lanes, Value], None]
+    ) -> None:
+        with k.loop(self.depth) as step:
+            write(Lanes(step, 1), panel[step, Lanes(column, 1)])

@@ -1,0 +1,107 @@
+"""Where the core gets its weights: packed ahead, or from a plain matrix a piece at a time."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from braze.backends.cpu.kernels.matmul.floats import FloatScheme
+from braze.backends.cpu.kernels.matmul.scheme import Scheme
+from braze.backends.cpu.language import Array, Int, Kernel, Lanes, Value, minimum
+
+# A chunk of a panel is reused by every tile of rows, so it should stay in L1.
+_CHUNK_BYTES = 17 << 10
+
+
+def chunk_steps(scheme: Scheme) -> int:
+    """How many steps are multiplied at a time. It fixes the order of the sums."""
+    most = max(_CHUNK_BYTES // scheme.panel_step.nbytes, 1)
+    return min(most - most % 16 if most > 16 else most, scheme.steps) or 1
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Which of a matrix's rows lies in which column of which panel.
+
+    A panel yields `per_panel` of the `count` outputs. When `halves` is 2 (a gated layer), its
+    first half holds their gates and its second half what those multiply.
+    """
+
+    count: Int
+    width: int
+    halves: int
+
+    @property
+    def per_panel(self) -> int:
+        return self.width // self.halves
+
+    @property
+    def panels(self) -> Int:
+        return (self.count + self.per_panel - 1) // self.per_panel
+
+    def row_at(self, panel: Value, column: Int) -> Value:
+        """The matrix's row for a column. Columns past the end repeat the last one."""
+        output = minimum(panel * self.per_panel + column % self.per_panel, self.count - 1)
+        return column // self.per_panel * self.count + output
+
+    def place_of(self, row: Value) -> tuple[Value, Value]:
+        """The panel and column of one of the matrix's rows."""
+        half, output = row // self.count, row % self.count
+        return output // self.per_panel, half * self.per_panel + output % self.per_panel
+
+
+class Panels(ABC):
+    """A weight matrix, as the core reads it."""
+
+    @abstractmethod
+    def chunk(self, panel: Value, first: Value, steps: Value) -> Array:
+        """`steps` steps of a panel, from step `first` on."""
+
+
+class PackedPanels(Panels):
+    """Panels that lie one after another in `data`."""
+
+    def __init__(self, scheme: Scheme, data: Array) -> None:
+        dtype, size = scheme.panel_step
+        self._panels = data.view(dtype, data.shape[0], scheme.steps, size)
+
+    def panel(self, index: Value) -> Array:
+        return self._panels.at(index)
+
+    def chunk(self, panel: Value, first: Value, steps: Value) -> Array:
+        return self.panel(panel).offset(first)
+
+
+class MatrixPanels(Panels):
+    """A plain matrix, packed into scratch during the call, so that it is never stale.
+
+    It is [out, in], or [in, out] if `transposed`.
+    """
+
+    def __init__(
+        self, k: Kernel, scheme: FloatScheme, matrix: Array, columns: Columns, transposed: bool
+    ) -> None:
+        self._k, self._scheme, self._matrix = k, scheme, matrix
+        self._columns, self._transposed = columns, transposed
+        self._chunk = k.scratch(scheme.dtype, chunk_steps(scheme), scheme.width)
+
+    def chunk(self, panel: Value, first: Value, steps: Value) -> Array:
+        count = minimum(steps, self._scheme.depth - first)
+        if self._transposed:
+            self._copy(panel, first, count, steps)
+        else:
+            matrix, columns = self._matrix.offset(0, first), self._columns
+            self._scheme.pack(
+                self._k, lambda column: matrix.at(columns.row_at(panel, column)), count, self._chunk
+            )
+        return self._chunk
+
+    def _copy(self, panel: Value, first: Value, count: Value, steps: Value) -> None:
+        k, columns, size = self._k, self._columns, self._columns.per_panel
+        start = panel * size
+        is_whole = start + size <= columns.count
+        for condition, stop in ((is_whole, None), (~is_whole, columns.count)):
+            with k.when(condition), k.loop(count) as step:
+                for half in range(columns.halves):
+                    source = Lanes(start, size, stop) + half * columns.count
+                    self._chunk[step, Lanes(half * size, size)] = self._matrix[first + step, source]
+        with k.loop(count, steps) as step:
+            self._chunk[step, Lanes(0, columns.width)] = 0.0

@@ -1,0 +1,113 @@
+"""What the matmul core needs to know of a number format."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from braze.backends.cpu.language import Array, Int, Kernel, Lanes, Value, Var
+from braze.backends.cpu.language.kernel import CACHE_LINE
+from braze.backends.cpu.target import Target
+
+Reader = Callable[[Lanes], Value]
+"""Gives the values of one row, as float32, and zero in the lanes that are not in use."""
+
+
+class Record(NamedTuple):
+    """The memory that one step takes."""
+
+    dtype: torch.dtype
+    size: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+class Prefetcher:
+    """Runs ahead through the weights, covering `stride` bytes for each cache line multiplied."""
+
+    def __init__(self, address: Value, stride: Value) -> None:
+        self._address = Var(address)
+        self._stride = stride
+
+    def advance(self, nbytes: int) -> None:
+        """Call this as `nbytes` of weights are multiplied."""
+        for _ in range(-(-nbytes // CACHE_LINE)):
+            Array.dense(self._address.value, torch.uint8, 1).prefetch(0)
+            self._address.value += self._stride
+
+
+@dataclass(frozen=True)
+class Scheme(ABC):
+    """How rows and weights of `depth` values are laid out, and how a tile of them is multiplied.
+
+    Weights lie in panels of `width` output columns. A panel and a staged input row are each a run
+    of steps along the depth, so both are read strictly in order.
+    """
+
+    target: Target
+    depth: int
+
+    @property
+    def width(self) -> int:
+        return self.target.tile_vectors * self.target.lanes
+
+    @property
+    def vectors(self) -> list[Lanes]:
+        """The columns of a panel."""
+        lanes = self.target.lanes
+        return [Lanes(start, lanes) for start in range(0, self.width, lanes)]
+
+    @property
+    def row_size(self) -> int:
+        """Elements from one staged row to the next: an odd number of cache lines.
+
+        Rows a power of two apart would compete for the same few places in the cache.
+        """
+        lines = -(-self.steps * self.row_step.nbytes // CACHE_LINE) | 1
+        return lines * CACHE_LINE // self.row_step.dtype.itemsize
+
+    @property
+    @abstractmethod
+    def steps(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def row_step(self) -> Record: ...
+
+    @property
+    @abstractmethod
+    def panel_step(self) -> Record: ...
+
+    @property
+    @abstractmethod
+    def tile_heights(self) -> tuple[int, ...]:
+        """The numbers of rows that `multiply` is written for, from the best down to 1."""
+
+    @abstractmethod
+    def stage_row(self, k: Kernel, read: Reader, row: Array) -> None:
+        """Write an input row to `row` [row_size], in the form that `multiply` reads."""
+
+    @abstractmethod
+    def multiply(
+        self,
+        k: Kernel,
+        rows: Sequence[Array],
+        panel: Array,
+        steps: Int,
+        sums: Sequence[Array],
+        ahead: Prefetcher,
+    ) -> None:
+        """Add `steps` steps of each row times `panel` to that row's `sums` [width].
+
+        A row's result must not depend on the other rows, nor on how many there are.
+        """
+
+    @abstractmethod
+    def unpack(
+        self, k: Kernel, panel: Array, column: Value, write: Callable[[Lanes, Value], None]
+    ) -> None:
+        """Hand the weights of one column of `panel` to `write`."""

@@ -1,0 +1,103 @@
+"""Sampling with no sort: top-k and top-p are floors under the weights, found by bisection."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from braze.backends.base import calls
+from braze.backends.cpu.arguments import Workspace
+from braze.backends.cpu.language import Array, Kernel, Lanes, Value, Var, maximum, minimum, where
+from braze.backends.cpu.language.maths import LOG2_E, exp2_nonpositive
+from braze.backends.cpu.launch import kernel
+from braze.runtime.processor import compute_units
+
+# The draw adds up this many weights at a time, and then walks the run that holds its token.
+_RUN = 64
+
+
+def launch(call: calls.Sample, outs: Sequence[Tensor]) -> None:
+    vocabulary = call.logits.shape[1]
+    weights = Workspace(torch.float32, (compute_units(), vocabulary + -vocabulary % _RUN))
+    sample(*call.tensors(), outs[0], weights)
+
+
+@kernel
+def sample(
+    k: Kernel,
+    logits: Array,
+    temperature: Array,
+    top_k: Array,
+    top_p: Array,
+    min_p: Array,
+    uniform: Array,
+    out: Array,
+    workspace: Array,
+) -> None:
+    """Draw one token for each row. A token's weight is its probability over the largest."""
+    vocabulary, padded, weights = logits.size(1), workspace.size(1), workspace.at(k.thread)
+    with k.parallel(logits.size(0), dynamic=True) as row:
+        scores = logits.at(row)
+        best = k.max(vocabulary, scores.__getitem__)
+        # Below this the inverse would overflow, and only the best token has any weight anyway.
+        is_greedy = temperature[row] < 1e-30
+        with k.when(is_greedy):
+            out[row] = _first_equal(k, scores, best)
+        with k.when(~is_greedy):
+            sharpness = LOG2_E / temperature[row]
+            weights[Lanes(padded - _RUN, _RUN)] = 0.0
+            for i in k.vectors(vocabulary):
+                weights[i] = exp2_nonpositive((scores[i] - best) * sharpness)
+
+            def total(floor: Value, of: Callable[[Value], Value | float] = lambda w: w) -> Value:
+                return k.sum(padded, lambda i: where(weights[i] >= floor, of(weights[i]), 0.0))
+
+            floor = Var(0.0)
+            with k.when((top_k[row] > 0) & (top_k[row] < vocabulary)):
+                _raise_floor(k, floor, lambda trial: total(trial, lambda _: 1.0) >= top_k[row])
+            with k.when(top_p[row] < 1.0):
+                nucleus = top_p[row] * total(floor.value)
+                _raise_floor(k, floor, lambda trial: total(trial) >= nucleus)
+            floor.value = maximum(floor.value, min_p[row])
+            out[row] = _draw(k, weights, padded, floor.value, uniform[row] * total(floor.value))
+
+
+def _first_equal(k: Kernel, scores: Array, best: Value) -> Value:
+    """The first index whose score is `best`, or 0 if every score is NaN."""
+    none = scores.size(0).to(torch.int32)
+    found = k.reduce(
+        scores.size(0), lambda i: where(scores[i] == best, i.indices, none), minimum, none
+    )
+    return where(found == none, 0, found)
+
+
+def _raise_floor(k: Kernel, floor: Var, keeps_enough: Callable[[Value], Value]) -> None:
+    """Raise `floor` as far as `keeps_enough` allows. Positive floats sort like their bits."""
+    low, high = Var(floor.value.view(torch.int32)), Var(0x3F800001)  # Just above 1.
+    with k.repeat(lambda: high.value - low.value > 1):
+        middle = ((low.value + high.value) >> 1).to(torch.int32)
+        enough = keeps_enough(middle.view(torch.float32))
+        low.value = where(enough, middle, low.value)
+        high.value = where(enough, high.value, middle)
+    floor.value = low.value.view(torch.float32)
+
+
+def _draw(k: Kernel, weights: Array, count: Value, floor: Value, goal: Value) -> Value:
+    """The first kept token at which the running weight passes `goal`, or else the last kept."""
+    chosen, left = Var(0), Var(goal)
+
+    def walk(first: Value | int, stop: Value, step: int) -> None:
+        """Stop in the piece of `step` tokens that holds the goal, with `left` from its start."""
+        remaining = Var(left.value)
+        index = Var(first)
+        with k.repeat(lambda: (index.value < stop) & (remaining.value >= 0.0)):
+            piece = weights[Lanes(index.value, step)]
+            weight = where(piece >= floor, piece, 0.0).sum()
+            chosen.value = where(weight > 0.0, index.value, chosen.value)
+            left.value = where(weight > 0.0, remaining.value, left.value)
+            remaining.value -= weight
+            index.value += step
+
+    walk(0, count, _RUN)
+    walk(chosen.value, chosen.value + _RUN, 1)
+    return chosen.value

@@ -1,0 +1,179 @@
+"""Running a list of launches inside one parallel region, with a barrier after each."""
+
+import ctypes
+import sys
+import threading
+from array import array
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple, Self
+
+import torch
+
+from braze.backends.cpu import compiler, openmp
+from braze.backends.cpu.language import Array, Kernel, Value, Var, constant
+from braze.backends.cpu.language.job import Job
+from braze.backends.cpu.target import probed_target
+from braze.errors import ArgumentError
+from braze.runtime.graph import Step, active_profile
+from braze.runtime.memory import allocate
+from braze.runtime.processor import compute_units
+
+# Python sees Ctrl-C only between native calls, so a long segment returns this often.
+_SLICE_NANOSECONDS = 100_000_000
+_PAGE = 4096
+_KEPT_MEMORY = 64 << 20
+_NEVER_ABORTED = ctypes.c_int32(0)
+
+
+class Launch(NamedTuple):
+    """A kernel with its encoded arguments. `values` keeps their memory alive."""
+
+    name: str
+    code: compiler.Loaded
+    words: list[int]
+    workspace_bytes: int
+    values: tuple[object, ...]
+
+
+class Segment(Step):
+    """Launches that run in one native call."""
+
+    def __init__(self, launches: Sequence[Launch]) -> None:
+        self.launches = launches
+        self._words = array("q", [word for launch in launches for word in launch.words])
+        self._table = array("q")
+        address = self._words.buffer_info()[0]
+        for launch in launches:
+            self._table.extend((launch.code.address, address))
+            address += len(launch.words) * self._words.itemsize
+        scratch = max(launch.code.scratch_bytes for launch in launches)
+        self._scratch_stride = _whole_pages(scratch) + _PAGE
+        self._workspace_bytes = _whole_pages(max(launch.workspace_bytes for launch in launches))
+        # Workspaces may be sized for the team, so a replay keeps the team that was recorded.
+        self._threads = compute_units()
+
+    @classmethod
+    def join(cls, steps: Sequence[Self]) -> Sequence[Step]:
+        joined = cls([launch for step in steps for launch in step.launches])
+        joined._threads = min(step._threads for step in steps)
+        return [joined]
+
+    def run(self, status: ctypes.c_int32 | None = None) -> None:
+        status = _NEVER_ABORTED if status is None else status
+        pool, profile, count = openmp.pool(), active_profile(), len(self.launches)
+        times = None if profile is None else array("q", [0] * count)
+        memory = _memory.reserve(
+            _PAGE + self._workspace_bytes + self._threads * self._scratch_stride
+        )
+        job = memory.job
+        done = 0
+        while done < count and not status.value:
+            job[: Job.YIELD + 1] = (
+                self._table.buffer_info()[0],
+                done,
+                count,
+                ctypes.addressof(status),
+                0 if times is None else times.buffer_info()[0],
+                memory.address + _PAGE,
+                memory.address + _PAGE + self._workspace_bytes,
+                self._scratch_stride,
+                0,
+                *pool.queries,
+                *_system_calls(),
+            )
+            pool.run(_runner(pool.body_parameters).address, memory.address, self._threads)
+            done = job[Job.END]
+            if job[Job.FAULT]:
+                raise ArgumentError(
+                    "a kernel met an index or length out of range, so its results are wrong: "
+                    "a buffer changed after its operator had checked it"
+                )
+        if profile is not None and times is not None:
+            for launch, nanoseconds in zip(self.launches, times, strict=True):
+                profile[launch.name] += nanoseconds * 1e-9
+
+
+class _JobMemory:
+    """A page for the job's words, then the workspace and each thread's scratch."""
+
+    def __init__(self, nbytes: int) -> None:
+        self.buffer = allocate((nbytes,), torch.uint8)
+        self.nbytes, self.address = nbytes, self.buffer.data_ptr()
+        ctypes.memset(self.address, 0, _PAGE)
+        self.job = (ctypes.c_int64 * Job.WORDS).from_address(self.address)
+
+
+class _ThreadMemory(threading.local):
+    """Each calling thread has its own, so calls from several threads never meet."""
+
+    kept: _JobMemory | None = None
+
+    def reserve(self, nbytes: int) -> _JobMemory:
+        if nbytes > _KEPT_MEMORY:
+            return _JobMemory(nbytes)
+        if self.kept is None or self.kept.nbytes < nbytes:
+            self.kept = _JobMemory(max(1 << nbytes.bit_length(), 4 << 20))
+        return self.kept
+
+
+_memory = _ThreadMemory()
+
+
+def _whole_pages(nbytes: int) -> int:
+    return nbytes + -nbytes % _PAGE
+
+
+@cache
+def _system_calls() -> tuple[int, int]:
+    """A clock, and the call that gives up the core."""
+    if sys.platform == "win32":
+        clock = openmp.address_of(ctypes.CDLL("ucrtbase"), "_timespec64_get")
+        return clock, openmp.address_of(ctypes.CDLL("kernel32"), "SwitchToThread")
+    libc = ctypes.CDLL(None)
+    return openmp.address_of(libc, "timespec_get"), openmp.address_of(libc, "sched_yield")
+
+
+@cache
+def _runner(parameters: int) -> compiler.Loaded:
+    program = compiler.Program("team", probed_target(), parameters, _write_runner)
+    return compiler.load(program, _write_runner, str(parameters))
+
+
+def _write_runner(parameters: Sequence[Value]) -> int:
+    job = Array.dense(parameters[-1], torch.int64, Job.WORDS)
+    thread, threads = Var(0), Var(1)
+    alone = Kernel(probed_target(), job, thread.value, threads.value)
+    with alone.when(job[Job.THREAD_NUMBER] != 0):
+        thread.value = alone.call(job[Job.THREAD_NUMBER])
+        threads.value = alone.call(job[Job.THREAD_COUNT])
+    k = Kernel(probed_target(), job, thread.value, threads.value)
+    _run_launches(k)
+    return k.scratch_bytes
+
+
+def _run_launches(k: Kernel) -> None:
+    """What each thread of the team does. Thread 0 also keeps time, and decides when to stop."""
+    job, leads = k.job, k.thread == 0
+    launches = Array.dense(job[Job.LAUNCHES], torch.int64, job[Job.END], 2)
+    times = Array.dense(job[Job.TIMES], torch.int64, job[Job.END])
+    status = Array.dense(job[Job.STATUS], torch.int32, 1)
+    timespec = k.scratch(torch.int64, 2)
+
+    def now() -> Value:
+        k.call(job[Job.CLOCK], timespec.address, constant(1, torch.int32))
+        return timespec[0] * 1_000_000_000 + timespec[1].to(torch.int32)
+
+    began = now()
+    index, clock = Var(job[Job.FIRST]), Var(began)
+    with k.repeat(lambda: index.value < job.acquire(Job.END)):
+        k.call(launches[index.value, 0], launches[index.value, 1], job.address, k.thread, k.threads)
+        overdue = abs(clock.value - began) > _SLICE_NANOSECONDS
+        with k.when(leads & (overdue | (status.acquire(0) != 0))):
+            job.release(Job.END, value=index.value + 1)
+        k.barrier()
+        with k.when(leads):
+            previous, clock.value = clock.value, now()
+            with k.when(times.address != 0):
+                times[index.value] += clock.value - previous
+        index.value += 1

@@ -1,0 +1,80 @@
+"""Running one case on a backend and on the reference, and comparing the two."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from braze import settings
+from braze.conformance.data import Data, Layout
+
+# Both sides compute in float32, so they differ by that rounding and one step of the result's.
+_ROUNDING = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
+
+
+class Trial(NamedTuple):
+    """Operator calls on fixed arguments. `slack` is the error that quantising may add."""
+
+    run: Callable[[], Tensor | tuple[Tensor, ...]]
+    slack: float = 0.0
+
+
+@dataclass(frozen=True)
+class Case:
+    """`make(data, **parameters)` builds the trial."""
+
+    make: Callable[..., Trial]
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+    layout: Layout = "dense"
+    seed: int = 0
+
+    @property
+    def operator(self) -> str:
+        return self.make.__name__
+
+    def __str__(self) -> str:
+        details = (f"{name}={value}" for name, value in self.parameters.items())
+        return " ".join((self.operator, self.layout, *details)).replace("torch.", "")
+
+
+class Outcome(NamedTuple):
+    """The worst error, relative to the size of the results, and what it may be."""
+
+    error: float
+    allowed: float
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.allowed
+
+
+def run_case(case: Case, backend: str = "auto", device: str | torch.device = "cpu") -> Outcome:
+    """Compare `backend` with the reference. Both read the weights that `backend` packed."""
+    with torch.no_grad(), settings.override(backend=backend):
+        trial = case.make(Data(case.seed, torch.device(device), case.layout), **case.parameters)
+        actual = _as_tuple(trial.run())
+        with settings.override(backend="reference"):
+            expected = _as_tuple(trial.run())
+    outcomes = [
+        Outcome(_error(got, wanted), _ROUNDING.get(wanted.dtype, 0.0) + trial.slack)
+        for got, wanted in zip(actual, expected, strict=True)
+    ]
+    return max(outcomes, key=lambda outcome: outcome.error - outcome.allowed)
+
+
+def _as_tuple(results: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return results if isinstance(results, tuple) else (results,)
+
+
+def _error(actual: Tensor, expected: Tensor) -> float:
+    """The largest difference, over the largest expected value or 1. NaN counts as infinite."""
+    if actual.shape != expected.shape or actual.dtype != expected.dtype:
+        return math.inf
+    if not expected.numel():
+        return 0.0
+    actual, expected = actual.cpu().double(), expected.cpu().double()
+    worst = (actual - expected).abs().nan_to_num(math.inf).max()
+    return float((worst / expected.abs().max().clamp(min=1)).nan_to_num(math.inf))
