@@ -80,6 +80,17 @@ def measure(part: str, model: str, arguments: argparse.Namespace) -> dict:
     return costs.PARTS[part][1](model, arguments.rounds)
 
 
+def add_peer_quality(results: dict) -> None:
+    """Which 8-bit peer is best depends on their KL, even in a run that asks only for speed."""
+    for model, workloads in results.get("speed", {}).items():
+        timed = {name for contenders in workloads.values() for name in contenders}
+        peers = [name for name in CONTENDERS if name in timed and CONTENDERS[name].is_8_bit_peer]
+        if model != WIDE and set(peers) - {"llama-q8"}:
+            known = results.setdefault("quality", {}).setdefault(model, {})
+            for name, kl in quality.measure(model, ["llama-q8", *peers], ["prefill"]).items():
+                known.setdefault(name, {}).update(kl)
+
+
 def main() -> None:
     arguments = parse_arguments()
     results = {"machine": describe_machine(PACKAGES), "rounds": arguments.rounds}
@@ -90,6 +101,7 @@ def main() -> None:
                 if figures := measure(part, model, arguments):
                     results.setdefault(part, {})[model] = figures
                     progress(f"{model}: {part} took {time.perf_counter() - began:.0f} s in all")
+        add_peer_quality(results)
     finally:  # A failure or Ctrl-C keeps what was already measured.
         print("\n".join(report.tables(results)))
         if arguments.json:

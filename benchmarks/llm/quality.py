@@ -1,13 +1,14 @@
 """Quality: mean KL divergence from transformers in fp32, over every position of English text."""
 
 import functools
+import statistics
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.harness import progress, version
 from benchmarks.llm.engines import CONTENDERS, Contender
-from benchmarks.llm.models import cached, checkpoint, read_config
+from benchmarks.llm.models import cached, checkpoint
 from benchmarks.llm.worker import Worker
 from benchmarks.llm.workloads import text_tokens
 
@@ -24,41 +25,51 @@ def windows(model: str) -> list[list[int]]:
 
 class Oracle:
     def __init__(self, model: str) -> None:
+        import transformers
+
+        transformers.logging.disable_progress_bar()
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(
+            checkpoint(model), dtype="float32"
+        )
+
+    def save_logits(self, texts: list[list[int]], file: Path) -> None:
         import torch
-        from transformers import AutoModelForCausalLM
 
-        self.model = AutoModelForCausalLM.from_pretrained(checkpoint(model), dtype=torch.float32)
+        shape = (WINDOWS, WINDOW_TOKENS, self.model.config.vocab_size)
+        saved = np.lib.format.open_memmap(file, "w+", np.float32, shape)
+        for index, tokens in enumerate(texts):
+            with torch.inference_mode():
+                saved[index] = self.model(torch.tensor([tokens])).logits[0].numpy()
+        saved.flush()
 
-    def logits(self, tokens: list[int]) -> np.ndarray:
-        import torch
 
-        with torch.inference_mode():
-            return self.model(torch.tensor([tokens])).logits[0].numpy()
+def write_reference(model: str, file: Path) -> None:
+    with Worker(f"{__name__}:Oracle", model) as oracle:
+        oracle.call("save_logits", windows(model), file)
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:
-    shifted = logits - logits.max(axis=1, keepdims=True)
-    total = np.exp(shifted).sum(axis=1, keepdims=True, dtype=np.float64)
-    return shifted - np.log(total).astype(np.float32)
+    shifted = logits.astype(np.float64) - logits.max()
+    return shifted - np.log(np.exp(shifted).sum())
 
 
-def write_reference(model: str, path: Path) -> None:
-    shape = (WINDOWS, WINDOW_TOKENS, read_config(model)["vocab_size"])
-    reference = np.lib.format.open_memmap(path, "w+", np.float32, shape)
-    with Worker(f"{__name__}:Oracle", model) as oracle:
-        for index, window in enumerate(windows(model)):
-            reference[index] = log_softmax(oracle.call("logits", window))
-    reference.flush()
+def kl_divergence(expected_logits: np.ndarray, actual_logits: np.ndarray) -> float:
+    expected, actual = log_softmax(expected_logits), log_softmax(actual_logits)
+    return float((np.exp(expected) * (expected - actual)).sum())
+
+
+def engine_kl(engine: object, texts: list[list[int]], reference: Path, path: str) -> float:
+    return statistics.fmean(
+        kl_divergence(*rows)
+        for tokens, expected in zip(texts, np.load(reference, mmap_mode="r"), strict=True)
+        for rows in zip(expected, engine.logits(tokens, path), strict=True)
+    )
 
 
 def mean_kl(model: str, contender: Contender, path: str) -> float:
     file = cached(model, f"reference-{SAMPLE}.npy", functools.partial(write_reference, model))
-    total = 0.0
     with contender.start(model) as worker:
-        for window, expected in zip(windows(model), np.load(file, mmap_mode="r"), strict=True):
-            actual = log_softmax(worker.call("logits", window, path))
-            total += (np.exp(expected) * (expected - actual)).sum(dtype=np.float64)
-    return float(total) / (WINDOWS * WINDOW_TOKENS)
+        return worker.call(engine_kl, windows(model), file, path)
 
 
 def peer_kl(model: str, name: str, path: str) -> float:

@@ -22,8 +22,7 @@ def best_speeds(workload_results: dict) -> dict[str, float]:
 
 
 def too_lossy(name: str, quality: dict) -> bool:
-    contender = CONTENDERS[name]
-    if not contender.is_peer or contender.bits != 8:
+    if not CONTENDERS[name].is_8_bit_peer:
         return False
     kl, baseline = (quality.get(key, {}).get("prefill") for key in (name, "llama-q8"))
     return kl is not None and baseline is not None and kl > KL_ALLOWANCE * baseline
@@ -44,9 +43,7 @@ def speed_rows(results: dict, quality: dict) -> dict[str, str]:
 def ratio_rows(results: dict, quality: dict) -> dict[str, str]:
     speeds = best_speeds(results)
     peers = [
-        name
-        for name in speeds
-        if CONTENDERS[name].is_peer and CONTENDERS[name].bits == 8 and not too_lossy(name, quality)
+        name for name in speeds if CONTENDERS[name].is_8_bit_peer and not too_lossy(name, quality)
     ]
     cells = {}
     for name in (name for name in speeds if not CONTENDERS[name].is_peer):

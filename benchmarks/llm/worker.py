@@ -4,6 +4,8 @@ import multiprocessing
 import pkgutil
 import time
 import traceback
+from collections.abc import Callable
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, Self
 
@@ -20,7 +22,8 @@ class Worker:
         theirs.close()
         self.receive()
 
-    def call(self, method: str, *arguments: object) -> Any:
+    def call(self, method: str | Callable, *arguments: object) -> Any:
+        """Call a method by name, or a function that takes the engine first."""
         self.pipe.send((method, arguments))
         return self.receive()
 
@@ -39,6 +42,7 @@ class Worker:
 
     def __exit__(self, *_: object) -> None:
         self.pipe.close()
+        self.process.join(timeout=5)
         self.process.terminate()
         self.process.join()
 
@@ -51,7 +55,10 @@ def serve(pipe: Connection, target: str, arguments: tuple, options: dict) -> Non
             wait_until_idle()
             pipe.send((result, None))
             method, arguments = pipe.recv()
-            result = getattr(engine, method)(*arguments)
+            function = (
+                getattr(engine, method) if isinstance(method, str) else partial(method, engine)
+            )
+            result = function(*arguments)
     except (EOFError, BrokenPipeError, KeyboardInterrupt):
         pass
     except Exception:

@@ -16,7 +16,7 @@ from benchmarks.llm.worker import Worker
 class Contender:
     """An engine with one weight format. All its settings are timed, and the fastest counts.
 
-    Quality is measured with the first setting.
+    Quality is measured with the first setting, which is the most accurate.
     """
 
     title: str
@@ -30,6 +30,10 @@ class Contender:
     @property
     def is_peer(self) -> bool:
         return self.package != "braze"
+
+    @property
+    def is_8_bit_peer(self) -> bool:
+        return self.is_peer and self.bits == 8
 
     def start(self, model: str, setting: str | None = None) -> Worker:
         options = self.settings[setting or next(iter(self.settings))]
