@@ -18,6 +18,8 @@ TEXT = (
     "welding and leaves a neat seam. Done well, the joint is often stronger than the filler itself."
 )
 DECODED = 32
+# Of llama.cpp's Q8_0 on TEXT (llama-cpp-python 0.3.38, flash attention off, its better setting).
+Q8_0_KL = 0.0049
 
 
 @pytest.fixture(scope="module")
@@ -30,8 +32,7 @@ def expected(tokens):
     return oracle_logits(load_oracle(locate(REAL_MODEL)), tokens)
 
 
-# The benchmark holds int8 to llama.cpp's Q8_0 on a longer text. This limit catches slips.
-@pytest.mark.parametrize(("quantization", "limit"), [("none", 1e-4), ("int8", 5e-3)])
+@pytest.mark.parametrize(("quantization", "limit"), [("none", 1e-4), ("int8", 1.25 * Q8_0_KL)])
 def test_quality_through_prefill_and_decode(tokens, expected, dictate, quantization, limit):
     with LLM(REAL_MODEL, quantization=quantization, device="cpu") as llm:
         assert mean_kl(expected, llm.logits(tokens)) <= limit
