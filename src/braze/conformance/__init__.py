@@ -1,6 +1,8 @@
 """The cases that hold every backend to the reference operators."""
 
-from braze.conformance.cases import CASES
+from braze.conformance import cases, fused, moe, sparse
 from braze.conformance.runner import Case, Outcome, run_case
 
 __all__ = ["CASES", "Case", "Outcome", "run_case"]
+
+CASES = (*cases.CASES, *fused.CASES, *moe.CASES, *sparse.CASES)

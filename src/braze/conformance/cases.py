@@ -1,22 +1,13 @@
 """The list of cases: every option, with sizes of 0, 1, and those that leave tails of vectors."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 
 from braze.conformance import trials
-from braze.conformance.data import Layout
-from braze.conformance.runner import Case, Trial
+from braze.conformance.runner import Case, variants_of
 
 F16, BF16 = torch.float16, torch.bfloat16
-
-
-def _cases(make: Callable[..., Trial], *variants: dict[str, Any], **shared: Any) -> Iterator[Case]:
-    """A case for each variant, taking the layouts in turn."""
-    layouts: tuple[Layout, ...] = ("padded", "dense", "strided")
-    for number, variant in enumerate(variants):
-        yield Case(make, shared | variant, layouts[number % len(layouts)], seed=number)
 
 
 def _linear() -> Iterator[Case]:
@@ -24,8 +15,8 @@ def _linear() -> Iterator[Case]:
     for weights in ("tensor", "transposed", "none", "int8", "int4"):
         sizes = ((1, 1), (0, 5), (3, 0), (2, 17), (5, 130), (11, 64), (47, 71), (530, 33))
         plain = ({"rows": rows, "columns": columns} for rows, columns in sizes)
-        yield from _cases(trials.linear, *plain, depth=131, weights=weights)
-        yield from _cases(
+        yield from variants_of(trials.linear, *plain, depth=131, weights=weights)
+        yield from variants_of(
             trials.linear,
             {"rows": 9, "columns": 37, "depth": 1, "bias": True},
             {"rows": 2, "columns": 9, "depth": 0, "bias": True},
@@ -34,13 +25,15 @@ def _linear() -> Iterator[Case]:
             weights=weights,
         )
     activations = ({"activation": name} for name in ("gelu", "gelu_tanh", "relu"))
-    yield from _cases(trials.linear, *activations, rows=13, depth=9, columns=41, bias=True)
-    yield from _cases(trials.linear, {"dtype": BF16, "residual": True}, rows=3, depth=9, columns=41)
+    yield from variants_of(trials.linear, *activations, rows=13, depth=9, columns=41, bias=True)
+    yield from variants_of(
+        trials.linear, {"dtype": BF16, "residual": True}, rows=3, depth=9, columns=41
+    )
 
 
 def _weights() -> Iterator[Case]:
     for format in ("none", "int8", "int4"):
-        yield from _cases(
+        yield from variants_of(
             trials.pack_weight,
             {"rows": 37, "depth": 131},
             {"rows": 0, "depth": 131},
@@ -49,7 +42,7 @@ def _weights() -> Iterator[Case]:
             format=format,
         )
     for table in (None, "none", "int8", "int4"):
-        yield from _cases(
+        yield from variants_of(
             trials.embedding,
             {"count": 29, "rows": 70, "width": 131},
             {"count": 0, "rows": 70, "width": 131},
@@ -61,7 +54,7 @@ def _weights() -> Iterator[Case]:
 
 def _rows() -> Iterator[Case]:
     for centred in (False, True):
-        yield from _cases(
+        yield from variants_of(
             trials.norm,
             {"rows": 7, "width": 131},
             {"rows": 0, "width": 131},
@@ -73,7 +66,7 @@ def _rows() -> Iterator[Case]:
             centred=centred,
         )
     for interleaved in (False, True):
-        yield from _cases(
+        yield from variants_of(
             trials.rotary,
             {"tokens": 5, "heads": 3, "size": 64, "pairs": 32},
             {"tokens": 0, "heads": 3, "size": 64, "pairs": 32},
@@ -81,7 +74,7 @@ def _rows() -> Iterator[Case]:
             {"tokens": 9, "heads": 2, "size": 59, "pairs": 19, "dtype": BF16},
             interleaved=interleaved,
         )
-    yield from _cases(
+    yield from variants_of(
         trials.sample,
         {"temperature": 0.0},
         {"temperature": 0.7},
@@ -100,7 +93,7 @@ def _rows() -> Iterator[Case]:
 
 
 def _attention() -> Iterator[Case]:
-    yield from _cases(
+    yield from variants_of(
         trials.write_kv,
         {"tokens": 37, "heads": 3, "size": 64, "value_size": 64, "page_size": 32},
         {"tokens": 0, "heads": 3, "size": 64, "value_size": 64, "page_size": 32},
@@ -109,7 +102,7 @@ def _attention() -> Iterator[Case]:
     )
     mixed = ((1, 1), (0, 9), (1, 700), (70, 70), (33, 290), (4, 0), (9, 5))
     for make in (trials.paged_attention, trials.varlen_attention):
-        yield from _cases(
+        yield from variants_of(
             make,
             {},
             {"lengths": ()},
@@ -128,7 +121,7 @@ def _attention() -> Iterator[Case]:
             size=64,
             causal=True,
         )
-    yield from _cases(
+    yield from variants_of(
         trials.paged_attention,
         {"page_size": 48, "cache_dtype": torch.float32},
         {"page_size": 32, "cache_dtype": BF16},

@@ -1,7 +1,7 @@
 """Running one case on a backend and on the reference, and comparing the two."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -38,6 +38,15 @@ class Case:
     def __str__(self) -> str:
         details = (f"{name}={value}" for name, value in self.parameters.items())
         return " ".join((self.operator, self.layout, *details)).replace("torch.", "")
+
+
+def variants_of(
+    make: Callable[..., Trial], *variants: dict[str, Any], **shared: Any
+) -> Iterator[Case]:
+    """A case for each variant, taking the layouts in turn."""
+    layouts: tuple[Layout, ...] = ("padded", "dense", "strided")
+    for number, variant in enumerate(variants):
+        yield Case(make, shared | variant, layouts[number % len(layouts)], seed=number)
 
 
 class Outcome(NamedTuple):

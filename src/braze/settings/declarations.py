@@ -113,3 +113,39 @@ class Settings(Schema):
             aliases={"IXFORMER_UNPAD_ATTENTION_ALGO": {"ixinfer": "tiled", "ixinfer-ex": "sdpa"}},
         ),
     ] = "auto"
+
+    moe_static_max_tokens: Annotated[
+        int,
+        Field(ge=0),
+        About(
+            "Up to this many tokens, a mixture of experts routes in a fixed shape that a launch "
+            "graph can replay. Above it, tokens are grouped by expert.",
+            aliases={"VLLM_BR_STATIC_MOE_DECODER_MAX_LEN": {}},
+        ),
+    ] = 256
+
+    fusion_min_elements: Annotated[
+        int | None,
+        Field(ge=0),
+        About("Smaller tensors run eagerly under fusion. 0 fuses everything.", default="measured"),
+    ] = None
+
+    sparse_conv: Annotated[
+        Literal["auto", "implicit", "gather"],
+        About(
+            "Sparse convolution by Braze's kernel (implicit), or by PyTorch's gather and matmul.",
+            aliases={"SPARSE_BACKEND": {"spconv": "auto", "torchsparse": "auto"}},
+        ),
+    ] = "auto"
+
+    sparse_attention: Annotated[
+        Literal["auto", "tiled", "sdpa"],
+        About(
+            "Sparse attention by Braze's tiled kernel, or by PyTorch's. Every value that TRELLIS "
+            "accepts in its own variables means auto.",
+            aliases={
+                variable: dict.fromkeys(("xformers", "flash_attn", "sdpa", "naive"), "auto")
+                for variable in ("SPARSE_ATTN_BACKEND", "ATTN_BACKEND")
+            },
+        ),
+    ] = "auto"

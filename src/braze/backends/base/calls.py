@@ -5,8 +5,9 @@ A backend may rely on these: all tensors are on one device; each has a dense las
 was made; and an output shares no memory with an input, except exactly where a record allows it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -25,6 +26,13 @@ class Call:
                 yield value
             elif isinstance(value, tuple):
                 yield from value
+
+
+Launchers = dict[type[Call], Callable[[Any, Sequence[Tensor]], None]]
+"""A tuned backend's table: for each kind of call, what launches it with its outputs."""
+
+References = dict[type[Call], Callable[[Any], Tensor | tuple[Tensor, ...]]]
+"""The reference's table: for each kind of call, what computes its results."""
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,13 @@
 """The table of CPU kernels, and the backend over it."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from braze import settings
 from braze.backends.base import Backend, PackedWeight, WeightFormat, calls
-from braze.backends.cpu.kernels import norm, sampling, tables
+from braze.backends.cpu.kernels import fused, moe, norm, sampling, sparse, tables
 from braze.backends.cpu.kernels.attention import paged, varlen
 from braze.backends.cpu.kernels.matmul import linear, weights
 from braze.backends.cpu.target import current_target
@@ -20,7 +19,7 @@ def _linear(call: calls.Linear, outs: Sequence[Tensor]) -> None:
     linear.launch(call, outs, 2 if threshold is None else threshold)
 
 
-_LAUNCHERS: dict[type[calls.Call], Callable[[Any, Sequence[Tensor]], None]] = {
+_LAUNCHERS: calls.Launchers = {
     calls.Linear: _linear,
     calls.Embedding: tables.launch_embedding,
     calls.Norm: norm.launch,
@@ -29,6 +28,9 @@ _LAUNCHERS: dict[type[calls.Call], Callable[[Any, Sequence[Tensor]], None]] = {
     calls.PagedAttention: paged.launch,
     calls.VarlenAttention: varlen.launch,
     calls.Sample: sampling.launch,
+    **fused.LAUNCHERS,
+    **moe.LAUNCHERS,
+    **sparse.LAUNCHERS,
 }
 
 

@@ -1,16 +1,15 @@
 """The table of reference operators, and the backend over it."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from braze.backends.base import Backend, PackedWeight, WeightFormat, calls
-from braze.backends.reference import attention, layers, sampling, weights
+from braze.backends.reference import attention, fused, layers, moe, sampling, sparse, weights
 from braze.runtime.graph import submit_on_host
 
-_OPERATORS: dict[type[calls.Call], Callable[[Any], Tensor | tuple[Tensor, ...]]] = {
+_OPERATORS: calls.References = {
     calls.Linear: layers.linear,
     calls.Embedding: layers.embedding,
     calls.Norm: layers.norm,
@@ -19,6 +18,9 @@ _OPERATORS: dict[type[calls.Call], Callable[[Any], Tensor | tuple[Tensor, ...]]]
     calls.PagedAttention: attention.paged_attention,
     calls.VarlenAttention: attention.varlen_attention,
     calls.Sample: sampling.sample,
+    **fused.OPERATORS,
+    **moe.OPERATORS,
+    **sparse.OPERATORS,
 }
 
 

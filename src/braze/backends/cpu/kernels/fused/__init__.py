@@ -1,0 +1,5 @@
+"""Kernels for fused programs."""
+
+from braze.backends.base.calls import Launchers
+
+LAUNCHERS: Launchers = {}

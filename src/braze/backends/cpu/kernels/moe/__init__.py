@@ -1,0 +1,5 @@
+"""Kernels for mixtures of experts."""
+
+from braze.backends.base.calls import Launchers
+
+LAUNCHERS: Launchers = {}

@@ -1,0 +1,5 @@
+"""Kernels for sparse voxels."""
+
+from braze.backends.base.calls import Launchers
+
+LAUNCHERS: Launchers = {}

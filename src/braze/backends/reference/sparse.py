@@ -1,0 +1,5 @@
+"""Operators for sparse voxels."""
+
+from braze.backends.base.calls import References
+
+OPERATORS: References = {}

@@ -1,0 +1,5 @@
+"""The cases for mixtures of experts."""
+
+from braze.conformance.runner import Case
+
+CASES: tuple[Case, ...] = ()

@@ -1,0 +1,5 @@
+"""The cases for sparse voxels."""
+
+from braze.conformance.runner import Case
+
+CASES: tuple[Case, ...] = ()
