@@ -1,7 +1,6 @@
 """Runs the model on a step's chunks."""
 
-import time
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -10,21 +9,19 @@ from braze.llm.batch import BatchBuffers
 from braze.llm.kv_cache import allocate_cache, pages_for
 from braze.llm.models.base import Model
 from braze.llm.sampler import has_penalties, penalized
-from braze.llm.scheduler import MAX_STEP_SEQUENCES, Chunk
+from braze.llm.scheduler import MAX_STEP_SEQUENCES, MAX_STEP_TOKENS, Chunk
 from braze.runtime.memory import allocate
 
-# Python sees Ctrl-C only between native calls, so a step that takes more seconds than this
-# calls its operators one by one. Beside so much work, that costs little.
-_LONGEST_REPLAY = 0.8
+# A graph takes about a megabyte. This many cover every batch size, and the prompts' usual chunks.
+_MOST_GRAPHS = MAX_STEP_SEQUENCES + 8
 
 
-@dataclass(slots=True)
-class _Decode:
-    """The decode step for one batch size."""
+class _Shape(NamedTuple):
+    """All that a step's graph depends on. Padding to fewer shapes would cost a CPU real time."""
 
-    graph: runtime.LaunchGraph
-    sampled: torch.Tensor
-    seconds: float = 0.0  # that it took last time
+    tokens: int
+    sequences: int
+    outputs: int
 
 
 class Runner:
@@ -33,8 +30,7 @@ class Runner:
         self._cache = allocate_cache(model.config, pages, device)
         self._buffers = BatchBuffers(pages_for(max_model_len), device)
         self._tokens = torch.zeros(MAX_STEP_SEQUENCES, dtype=torch.int64, device=device)
-        # One for each batch size seen, since padding a batch costs a CPU real time.
-        self._decodes: dict[int, _Decode] = {}
+        self._graphs: dict[_Shape, runtime.LaunchGraph] = {}  # The least recently used first.
         # Row i belongs to chunk i of the latest step.
         self.logits = allocate((MAX_STEP_SEQUENCES, model.config.vocab_size), torch.float32, device)
 
@@ -43,9 +39,8 @@ class Runner:
         tokens = self._prepare(chunks)
         last = chunks[-1]
         outputs = len(chunks) - (last.end < len(last.sequence.token_ids))
-        sampled = (
-            self._decode(tokens) if tokens == outputs else self._run(tokens, len(chunks), outputs)
-        )
+        self._step(_Shape(tokens, len(chunks), outputs))
+        sampled = self._tokens[:outputs]
         for row in range(outputs):
             sequence = chunks[row].sequence
             if has_penalties(sequence.params):
@@ -63,23 +58,22 @@ class Runner:
         self._model.cover(max([chunk.end for chunk in chunks]))
         return self._buffers.write(chunks)
 
-    def _decode(self, sequences: int) -> torch.Tensor:
-        start = time.perf_counter()
-        decode = self._decodes.get(sequences)
-        if decode is None:
+    def _step(self, shape: _Shape) -> None:
+        graph = self._graphs.pop(shape, None)
+        if graph is not None:
+            graph.replay()
+        elif shape.tokens in (shape.outputs, MAX_STEP_TOKENS):  # Other shapes seldom come again.
             with runtime.record() as graph:
-                sampled = self._run(sequences, sequences, sequences)
-            decode = self._decodes[sequences] = _Decode(graph, sampled)
-        elif decode.seconds < _LONGEST_REPLAY:
-            decode.graph.replay()
+                self._run(*shape)
         else:
-            self._run(sequences, sequences, sequences)
-        decode.seconds = time.perf_counter() - start
-        return decode.sampled
+            self._run(*shape)
+            return
+        self._graphs[shape] = graph
+        if len(self._graphs) > _MOST_GRAPHS:
+            del self._graphs[next(iter(self._graphs))]
 
-    def _run(self, tokens: int, sequences: int, outputs: int) -> torch.Tensor:
+    def _run(self, tokens: int, sequences: int, outputs: int) -> None:
         logits, sampled = self.logits[:outputs], self._tokens[:outputs]
         self._model.forward(self._buffers.batch(tokens, sequences, outputs), self._cache, logits)
         if outputs:
             ops.sample(logits, *self._buffers.sampling(slice(outputs)), out=sampled)
-        return sampled

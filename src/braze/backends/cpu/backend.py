@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from braze import settings
 from braze.backends.base import Backend, PackedWeight, WeightFormat, calls
 from braze.backends.cpu.kernels import fused, moe, norm, sampling, sparse, tables
 from braze.backends.cpu.kernels.attention import paged, varlen
@@ -14,13 +13,8 @@ from braze.backends.cpu.target import current_target
 from braze.runtime.processor import compute_units
 
 
-def _linear(call: calls.Linear, outs: Sequence[Tensor]) -> None:
-    threshold = settings.current().gemv_threshold
-    linear.launch(call, outs, 2 if threshold is None else threshold)
-
-
 _LAUNCHERS: calls.Launchers = {
-    calls.Linear: _linear,
+    calls.Linear: linear.launch,
     calls.Embedding: tables.launch_embedding,
     calls.Norm: norm.launch,
     calls.Rotary: tables.launch_rotary,

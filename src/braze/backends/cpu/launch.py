@@ -50,7 +50,7 @@ class KernelFunction:
     ) -> compiler.Program:
         def write(parameters: Sequence[Value]) -> int:
             words, job, thread, threads = parameters
-            k = Kernel(target, Array.dense(job, torch.int64, Job.WORDS), thread, threads)
+            k = Kernel(target, Array.dense(job, torch.int64, Job.CLAIMS), thread, threads)
             self.function(k, *arguments.decode(k, types, words), **constants)
             return k.scratch_bytes
 

@@ -1,6 +1,7 @@
 """Running a list of launches inside one parallel region, with a barrier after each."""
 
 import ctypes
+import os
 import sys
 import threading
 from array import array
@@ -12,7 +13,7 @@ import torch
 
 from braze.backends.cpu import compiler, openmp
 from braze.backends.cpu.language import Array, Kernel, Value, Var, constant
-from braze.backends.cpu.language.job import Job
+from braze.backends.cpu.language.job import CLAIM_STRIDE, Job
 from braze.backends.cpu.target import probed_target
 from braze.errors import ArgumentError
 from braze.runtime.graph import Step, active_profile
@@ -22,6 +23,7 @@ from braze.runtime.processor import compute_units
 # Python sees Ctrl-C only between native calls, so a long segment returns this often.
 _SLICE_NANOSECONDS = 100_000_000
 _PAGE = 4096
+_JOB_BYTES = 8 * (Job.CLAIMS + CLAIM_STRIDE * (os.cpu_count() or 1)) // _PAGE * _PAGE + _PAGE
 _KEPT_MEMORY = 64 << 20
 _NEVER_ABORTED = ctypes.c_int32(0)
 
@@ -64,7 +66,7 @@ class Segment(Step):
         pool, profile, count = openmp.pool(), active_profile(), len(self.launches)
         times = None if profile is None else array("q", [0] * count)
         memory = _memory.reserve(
-            _PAGE + self._workspace_bytes + self._threads * self._scratch_stride
+            _JOB_BYTES + self._workspace_bytes + self._threads * self._scratch_stride
         )
         job = memory.job
         done = 0
@@ -75,8 +77,8 @@ class Segment(Step):
                 count,
                 ctypes.addressof(status),
                 0 if times is None else times.buffer_info()[0],
-                memory.address + _PAGE,
-                memory.address + _PAGE + self._workspace_bytes,
+                memory.address + _JOB_BYTES,
+                memory.address + _JOB_BYTES + self._workspace_bytes,
                 self._scratch_stride,
                 0,
                 *pool.queries,
@@ -95,13 +97,13 @@ class Segment(Step):
 
 
 class _JobMemory:
-    """A page for the job's words, then the workspace and each thread's scratch."""
+    """The job's words, then the workspace and each thread's scratch."""
 
     def __init__(self, nbytes: int) -> None:
         self.buffer = allocate((nbytes,), torch.uint8)
         self.nbytes, self.address = nbytes, self.buffer.data_ptr()
-        ctypes.memset(self.address, 0, _PAGE)
-        self.job = (ctypes.c_int64 * Job.WORDS).from_address(self.address)
+        ctypes.memset(self.address, 0, _JOB_BYTES)
+        self.job = (ctypes.c_int64 * Job.CLAIMS).from_address(self.address)
 
 
 class _ThreadMemory(threading.local):
@@ -141,7 +143,7 @@ def _runner(parameters: int) -> compiler.Loaded:
 
 
 def _write_runner(parameters: Sequence[Value]) -> int:
-    job = Array.dense(parameters[-1], torch.int64, Job.WORDS)
+    job = Array.dense(parameters[-1], torch.int64, Job.CLAIMS)
     thread, threads = Var(0), Var(1)
     alone = Kernel(probed_target(), job, thread.value, threads.value)
     with alone.when(job[Job.THREAD_NUMBER] != 0):

@@ -22,4 +22,7 @@ class Job(IntEnum):
     ARRIVED = 16
     GENERATION = 32
     TICKET = 48
-    WORDS = 64
+    CLAIMS = 64  # From here on, `CLAIM_STRIDE` words for each thread.
+
+
+CLAIM_STRIDE = 16

@@ -9,8 +9,8 @@ import torch
 
 from braze.backends.cpu.language.arrays import Array, Var
 from braze.backends.cpu.language.control import Control
-from braze.backends.cpu.language.job import Job
-from braze.backends.cpu.language.values import Int, Value, as_value, maximum, minimum
+from braze.backends.cpu.language.job import CLAIM_STRIDE, Job
+from braze.backends.cpu.language.values import Int, Value, as_value, maximum, minimum, where
 
 if TYPE_CHECKING:
     from braze.backends.cpu.target import Target
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 CACHE_LINE = 64
 # About 50 microseconds. After that the thread we wait for has probably lost its core to us.
 _SPINS_BEFORE_YIELD = 2000
+# Each visit to another thread's slice costs a cache miss.
+_MOST_SLICES_VISITED = 4
 
 
 class Kernel(Control):
@@ -39,9 +41,10 @@ class Kernel(Control):
         self.scratch_bytes += nbytes + -nbytes % CACHE_LINE
         return array
 
-    def share(self, count: Int) -> tuple[Value, Value]:
-        """This thread's slice of `range(count)`: its first index, and the one after its last."""
-        return count * self.thread // self.threads, count * (self.thread + 1) // self.threads
+    def share(self, count: Int, thread: Value | None = None) -> tuple[Value, Value]:
+        """A thread's slice of `range(count)`: its first index, and the one after its last."""
+        thread = self.thread if thread is None else thread
+        return count * thread // self.threads, count * (thread + 1) // self.threads
 
     def ticket(self) -> Value:
         """The next number, counting from 0 at each barrier, that no thread has drawn yet."""
@@ -62,6 +65,35 @@ class Kernel(Control):
             with self.loop(*self.share(count)) as own:
                 yield own
 
+    @contextmanager
+    def stealing(self, count: Int, sliced: Value) -> Iterator[Value]:
+        """Loop over this thread's slice of `range(count)`, then over what its neighbours have left.
+
+        Slices keep each thread on its own memory, and stealing, from their far ends, evens out
+        cores of unequal speed. If not `sliced`, all threads draw from the front of one slice.
+        Two such loops need a barrier between.
+        """
+        generation = self.job[Job.GENERATION]
+        visits = where(sliced, minimum(self.threads, _MOST_SLICES_VISITED), 1)
+        visited = Var(0)
+        with self.repeat(lambda: visited.value < visits):
+            owner = where(sliced, (self.thread + visited.value) % self.threads, 0)
+            first, stop = self.share(count, owner)
+            stop = where(sliced, stop, count)
+            from_front = visited.value == 0
+            # One word counts both the indices taken from the front and those from the back.
+            taken = self.job.fetch_add(
+                self._claims(owner, generation), value=where(from_front, 1, 1 << 32)
+            )
+            front, back = taken & 0xFFFFFFFF, taken >> 32
+            with self.when(front + back < stop - first):
+                yield where(from_front, first + front, stop - 1 - back)
+            visited.value += front + back + 1 >= stop - first
+
+    def _claims(self, thread: Value, generation: Value) -> Value:
+        """Two words take turns, so that one can be cleared while the other is in use."""
+        return thread * CLAIM_STRIDE + (generation & 1) + Job.CLAIMS
+
     def barrier(self) -> None:
         """Wait until every thread is here, and see all that they wrote."""
         job = self.job
@@ -76,6 +108,7 @@ class Kernel(Control):
             spins.value += 1
             with self.when(spins.value > _SPINS_BEFORE_YIELD):
                 self.call(job[Job.YIELD])
+        job[self._claims(self.thread, generation)] = 0
 
     def checked(self, index: Value, low: Int, high: Int) -> Value:
         """An index read from memory, forced between `low` and `high`, both included.

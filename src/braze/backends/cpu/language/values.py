@@ -6,7 +6,7 @@ toward zero. Floats follow IEEE 754: nothing is reordered or fused unless the ke
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import reduce
+from functools import cache, lru_cache, reduce
 from typing import Any, NoReturn, TypeAlias
 
 import torch
@@ -24,6 +24,7 @@ _FLOAT_TYPES = {
 }
 
 
+@cache
 def llvm_type(dtype: torch.dtype, lanes: int = 0) -> Any:
     """The IR type of `lanes` values of `dtype`; 0 lanes is a scalar."""
     bits = 1 if dtype == torch.bool else 8 * dtype.itemsize
@@ -207,20 +208,27 @@ class Value:
 
 def constant(number: float | Sequence[float], dtype: torch.dtype, lanes: int = 0) -> Value:
     """A number, in `lanes` lanes if any are asked for; or a vector of the given numbers."""
-    convert = float if dtype.is_floating_point else int
-    if isinstance(number, Sequence):
-        return Value(llvm_type(dtype, len(number))([convert(each) for each in number]), dtype)
-    if lanes:
-        return constant([number] * lanes, dtype)
-    return Value(llvm_type(dtype)(convert(number)), dtype)
+    numbers = number if isinstance(number, Sequence) else [number] * (lanes or 1)
+    # Floats go by their spelling, since 0.0 == -0.0.
+    keys = tuple(float(each).hex() if dtype.is_floating_point else int(each) for each in numbers)
+    return _constant(keys, dtype, bool(lanes) or isinstance(number, Sequence))
+
+
+@lru_cache(maxsize=4096)
+def _constant(keys: tuple[int | str, ...], dtype: torch.dtype, is_vector: bool) -> Value:
+    """Cached, because building and printing wide constants is a large part of compile time."""
+    numbers = [float.fromhex(key) if isinstance(key, str) else key for key in keys]
+    kind = llvm_type(dtype, len(numbers) if is_vector else 0)
+    return Value(kind(numbers if is_vector else numbers[0]), dtype)
 
 
 def as_value(number: Number) -> Value:
     """A Python number as a bool, int64 or float32 constant."""
     if isinstance(number, Value):
         return number
-    dtypes = {bool: torch.bool, int: torch.int64}
-    return constant(number, dtypes.get(type(number), torch.float32))
+    if isinstance(number, int):
+        return constant(number, torch.bool if isinstance(number, bool) else torch.int64)
+    return constant(number, torch.float32)
 
 
 def cast(number: Number, dtype: torch.dtype, lanes: int = 0) -> Value:

@@ -4,13 +4,26 @@ A kernel stages its rows with `Scheme.stage_row`, from wherever they are; picks 
 says in `finish` what becomes of the sums.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 
 from braze.backends.cpu.kernels.matmul.panels import Panels, chunk_steps
 from braze.backends.cpu.kernels.matmul.scheme import Prefetcher, Scheme
-from braze.backends.cpu.language import Array, Int, Kernel, Lanes, Value, Var, minimum, where
+from braze.backends.cpu.language import (
+    Array,
+    Int,
+    Kernel,
+    Lanes,
+    Value,
+    Var,
+    maximum,
+    minimum,
+    where,
+)
 from braze.backends.cpu.language.kernel import CACHE_LINE
 
 BLOCK_ROWS = 516
@@ -21,11 +34,47 @@ GROUP_COLUMNS = 64
 
 # How far a single tile prefetches ahead of itself, to cover the latency of memory.
 _STREAM_AHEAD = 2048
+_PIECES_PER_THREAD = 8
+# Each band reads the weights anew, so it should have this many tiles to use them on.
+_BAND_TILES = 8
+
+
+class Piece(NamedTuple):
+    """A run of staged rows, and a run of panels to multiply them by."""
+
+    first_row: Value
+    rows: Value
+    first_panel: Value
+    panels: Value
 
 
 def group_panels(scheme: Scheme) -> int:
     """The most panels that one call of `multiply` takes."""
     return max(GROUP_COLUMNS // scheme.width, 1)
+
+
+def block_rows(scheme: Scheme, rows: int) -> int:
+    """The size of the fewest equal blocks, of whole tiles, that cover `rows`."""
+    if rows <= BLOCK_ROWS:
+        return max(rows, 1)
+    size = math.ceil(rows / math.ceil(rows / BLOCK_ROWS))
+    return min(size + -size % scheme.tile_heights[0], BLOCK_ROWS)
+
+
+@contextmanager
+def pieces(k: Kernel, scheme: Scheme, rows: Value, panels: Int, sliced: Value) -> Iterator[Piece]:
+    """Loop over this thread's pieces of a product. See `Kernel.stealing` for `sliced`."""
+    wanted, tallest = _PIECES_PER_THREAD * k.threads, scheme.tile_heights[0]
+    group = minimum(maximum(panels // wanted, 1), group_panels(scheme))
+    groups = (panels + group - 1) // group
+    # With too few panels to go round, the rows are divided into bands too.
+    tiles = (rows + tallest - 1) // tallest
+    bands = maximum(minimum(wanted // maximum(groups, 1), tiles // _BAND_TILES), 1)
+    with k.stealing(groups * bands, sliced) as index:
+        band, first = index % bands, index // bands * group
+        top = tiles * band // bands * tallest
+        bottom = minimum(tiles * (band + 1) // bands * tallest, rows)
+        yield Piece(top, bottom - top, first, minimum(panels - first, group))
 
 
 def multiply(

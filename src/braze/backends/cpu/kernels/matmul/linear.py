@@ -1,13 +1,15 @@
 """The linear kernel: the core, with rows normalised as they are staged and an `expr` epilogue."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from braze import expr
+from braze import expr, settings
 from braze.backends.base import calls
+from braze.backends.cpu import tuning
 from braze.backends.cpu.arguments import Workspace
 from braze.backends.cpu.kernels.matmul import core
 from braze.backends.cpu.kernels.matmul.floats import FloatScheme
@@ -15,39 +17,42 @@ from braze.backends.cpu.kernels.matmul.panels import Columns, MatrixPanels, Pack
 from braze.backends.cpu.kernels.matmul.scheme import Reader, Scheme
 from braze.backends.cpu.kernels.matmul.weights import PanelWeight, scheme_for
 from braze.backends.cpu.kernels.norm import inverse_rms
-from braze.backends.cpu.language import Array, Kernel, Lanes, Value, Var, maximum, minimum, where
+from braze.backends.cpu.language import Array, Kernel, Lanes, Value, minimum, where
 from braze.backends.cpu.launch import kernel
 from braze.backends.cpu.lowering import lower
 from braze.backends.cpu.target import current_target
 from braze.runtime.processor import compute_units
 
 
-class Inputs(NamedTuple):
-    """The rows to multiply, and what to scale them by on the way in."""
-
-    x: Array
-    norm_gain: Array | None
-    norm_eps: Value
-    balance: Array | None
-
-    def reader(self, k: Kernel, row: Value, depth: int) -> Reader:
-        x = self.x.at(row)
-        factors = [each for each in (self.norm_gain, self.balance) if each is not None]
-        scale = (
-            None if self.norm_gain is None else inverse_rms(k, depth, x.__getitem__, self.norm_eps)
-        )
-
-        def read(i: Lanes) -> Value:
-            values = x[i] if scale is None else x[i] * scale
-            for factor in factors:
-                values *= factor[i]
-            return values
-
-        return read
+_TRIAL_ROWS = (2, 4, 8, 16)
+_TRIAL_COLUMNS = 1024
 
 
-def launch(call: calls.Linear, outs: Sequence[Tensor], few_rows: int) -> None:
-    """Up to `few_rows` rows take the matrix-vector path."""
+def launch(call: calls.Linear, outs: Sequence[Tensor]) -> None:
+    rows, threshold = len(call.x), settings.current().gemv_threshold
+    if threshold is None and 1 < rows <= _TRIAL_ROWS[-1]:
+        kind = call.weight.format if isinstance(call.weight, PanelWeight) else "none"
+        name = f"the matrix-vector threshold of {kind} on {current_target().name}"
+        threshold = tuning.tuned(name, partial(_measure_threshold, call, outs[0]))
+    _launch(call, outs[0], is_private=rows <= (1 if threshold is None else threshold))
+
+
+def _measure_threshold(call: calls.Linear, out: Tensor) -> int:
+    """Try both paths on a corner of the call's own weights, which needs no other kernel."""
+    threshold, columns = 1, min(out.shape[1], _TRIAL_COLUMNS)
+    for rows in _TRIAL_ROWS:
+        operands = tuple(each.new_ones(rows, columns) for each in call.operands)
+        trial = replace(call, x=call.x.new_ones(rows, call.x.shape[1]), operands=operands)
+        paths = [
+            partial(_launch, trial, out.new_empty(rows, columns), each) for each in (False, True)
+        ]
+        if not tuning.fastest(paths):
+            break
+        threshold = rows
+    return threshold
+
+
+def _launch(call: calls.Linear, out: Tensor, is_private: bool) -> None:
     weight, (rows, depth) = call.weight, call.x.shape
     if isinstance(weight, PanelWeight):
         scheme, source, data = weight.scheme, "packed", weight.data
@@ -59,17 +64,16 @@ def launch(call: calls.Linear, outs: Sequence[Tensor], few_rows: int) -> None:
         source, data = ("transposed", weight.T) if is_transposed else ("matrix", weight)
         balance, sliced = None, False
 
-    passes = -(-rows // core.BLOCK_ROWS) or 1
-    block_rows = min(-(-rows // passes) + scheme.tile_heights[0] - 1, core.BLOCK_ROWS)
-    block_rows = rows if passes == 1 else block_rows - block_rows % scheme.tile_heights[0]
-    is_private = rows <= min(few_rows, core.BLOCK_ROWS)
-    copies = compute_units() if is_private else 1
+    staging = compute_units() if is_private else 1, core.block_rows(scheme, rows), scheme.row_size
     linear(
-        Inputs(call.x, call.norm_gain, call.norm_eps, balance),  # type: ignore[arg-type]
+        call.x,
+        call.norm_gain,
+        call.norm_eps,
+        balance,
         data,
         call.operands,
-        outs[0],
-        Workspace(scheme.row_step.dtype, (copies, block_rows or 1, scheme.row_size)),
+        out,
+        Workspace(scheme.row_step.dtype, staging),
         is_private,
         sliced,
         target=scheme.target,
@@ -83,7 +87,10 @@ def launch(call: calls.Linear, outs: Sequence[Tensor], few_rows: int) -> None:
 @kernel
 def linear(
     k: Kernel,
-    inputs: Inputs,
+    x: Array,
+    norm_gain: Array | None,
+    norm_eps: Value,
+    balance: Array | None,
     data: Array,
     operands: tuple[Array, ...],
     out: Array,
@@ -96,7 +103,7 @@ def linear(
     halves: int,
     epilogue: expr.Expr,
 ) -> None:
-    """`out = epilogue(inputs @ weights, *operands)`, a block of rows at a time.
+    """`out = epilogue(norm(x) @ weights, *operands)`, a block of rows at a time.
 
     Threads stage a block together and then wait for each other. With `is_private` (matrix-vector
     products), each stages the few rows for itself and goes straight on to stream its weights.
@@ -117,52 +124,35 @@ def linear(
         count = minimum(out.size(0) - base, block_rows)
         first, stop = k.share(count)
         with k.loop(where(private, 0, first), where(private, count, stop)) as row:
-            scheme.stage_row(k, inputs.reader(k, base + row, scheme.depth), staged.at(row))
+            read = _reader(k, x.at(base + row), scheme.depth, norm_gain, norm_eps, balance)
+            scheme.stage_row(k, read, staged.at(row))
         with k.when(~private):
             k.barrier()
 
-        for first_row, rows, first_panel, panels in _pieces(k, scheme, columns, count, is_sliced):
+        with core.pieces(k, scheme, count, columns.panels, is_sliced != 0) as piece:
 
-            def finish(
-                row: Value, panel: Value, sums: Array, top: Value = base + first_row
-            ) -> None:
-                _finish(k, columns, epilogue, operands, out, top + row, panel, sums)
+            def finish(row: Value, panel: Value, sums: Array) -> None:
+                _finish(
+                    k, columns, epilogue, operands, out, base + piece.first_row + row, panel, sums
+                )
 
+            rows = staged.offset(piece.first_row)
             core.multiply(
-                k, scheme, staged.offset(first_row), rows, weights, first_panel, panels, finish
+                k, scheme, rows, piece.rows, weights, piece.first_panel, piece.panels, finish
             )
 
 
-def _pieces(k, scheme, columns, count, is_sliced):
-    """This thread's work: runs of rows, each with a group of panels."""
-    group, tallest = core.group_panels(scheme), scheme.tile_heights[0]
-    panels = columns.panels
-    groups = (panels + group - 1) // group
-    # With too few columns to go round, rows are divided too.
-    tiles = (count + tallest - 1) // tallest
-    bands = minimum(maximum(tiles // 4, 1), (4 * k.threads + groups - 1) // maximum(groups, 1))
-    sliced = is_sliced != 0
-    own_first, own_stop = k.share(panels)
-    by_slice = sliced & (bands == 1)
-    index = Var(own_first)
-    band, first, stop = Var(0), Var(0), Var(0)
+def _reader(
+    k: Kernel, x: Array, depth: int, gain: Array | None, eps: Value, balance: Array | None
+) -> Reader:
+    """One row, normalised if there is a gain, and balanced if the weights were."""
+    scale = None if gain is None else inverse_rms(k, depth, x.__getitem__, eps)
 
-    def advance():
-        with k.when(by_slice):
-            first.value = index.value
-            stop.value = minimum(index.value + group, own_stop)
-            index.value += group
-        with k.when(~by_slice):
-            ticket = k.ticket()
-            band.value = ticket % bands
-            first.value = ticket // bands * group
-            stop.value = minimum(first.value + group, panels)
-        return first.value < stop.value
+    def read(i: Lanes) -> Value:
+        values = x[i] if gain is None or scale is None else x[i] * scale * gain[i]
+        return values if balance is None else values * balance[i]
 
-    with k.repeat(advance):
-        top = tiles * band.value // bands * tallest
-        bottom = minimum(tiles * (band.value + 1) // bands * tallest, count)
-        yield top, bottom - top, first.value, stop.value - first.value
+    return read
 
 
 def _finish(
