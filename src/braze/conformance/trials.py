@@ -42,7 +42,7 @@ def linear(
     else:
         weight = data.normal(height, depth, dtype=weight_dtype, scale=scale)
     if weights in ("none", "int8", "int4"):
-        weight = ops.pack_weight(weight, weights, gated=gated)  # type: ignore[arg-type]
+        weight = ops.pack_weight(weight, weights, gated=gated)
     options: dict[str, Any] = {
         "bias": data.normal(height, dtype=weight_dtype) if bias else None,
         "norm": ops.RmsNorm(data.normal(depth, dtype=weight_dtype), 1e-3) if norm else None,
@@ -156,7 +156,7 @@ def paged_attention(
     table = torch.full((len(lengths), max(page_counts, default=0) + 1), -7, dtype=torch.int32)
     keys = torch.full((pages, key_heads, size, page_size), torch.nan, dtype=cache_dtype)
     values = torch.full((pages, key_heads, page_size, value_size), torch.nan, dtype=cache_dtype)
-    owned = data.shuffled(pages)[1:].split(page_counts)
+    owned = data.shuffled(pages)[1:].split_with_sizes(page_counts)
     for row, own, (_, length) in zip(table, owned, lengths, strict=True):
         row[: len(own)] = own
         page, offset = own.repeat_interleave(page_size)[:length], torch.arange(length) % page_size

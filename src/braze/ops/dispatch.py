@@ -106,6 +106,8 @@ def run(call: Call, outputs: Sequence[Output], in_place: Sequence[Tensor] = ()) 
     backend.run(call, targets)
     for source, destination in detours:
         layout.copy(source, destination)
+    if settings.current().debug:
+        _warn_of_nan(call, results)
     # Autograd must learn that values which it may have saved have changed.
     torch.autograd.graph.increment_version(buffers)
     return results
@@ -116,6 +118,11 @@ def _declines(backend: Backend, call: Call, tensors: Sequence[Tensor]) -> str | 
         if tensor.dtype == torch.float64:
             return "computes in float32, not float64"
     return backend.declines(call)
+
+
+def _warn_of_nan(call: Call, results: Sequence[Tensor]) -> None:
+    if not all(result.isfinite().all() for result in results):
+        warn_once(f"a {type(call).__name__} call gave NaN or infinity")
 
 
 def _check_buffer(output: Output) -> None:

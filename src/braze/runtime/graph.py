@@ -77,8 +77,8 @@ class LaunchGraph:
         self._status.value = 1
 
     def _seal(self, steps: Sequence[Step]) -> None:
-        runs = groupby(steps, key=type)
-        self._segments = [segment for kind, run in runs for segment in kind.join(list(run))]
+        runs = [list(run) for _, run in groupby(steps, key=type)]
+        self._segments = [segment for run in runs for segment in run[0].join(run)]
 
 
 @contextmanager

@@ -63,23 +63,29 @@ def rotate(rows: torch.Tensor) -> torch.Tensor:
     matrix = step
     while len(matrix) < BLOCK:
         matrix = torch.kron(step, matrix)
-    blocks = rows.unflatten(-1, (rows.shape[-1] // BLOCK, BLOCK))
-    return (blocks @ (matrix / BLOCK**0.5)).flatten(-2)
+    blocks = torch.unflatten(rows, -1, (rows.shape[-1] // BLOCK, BLOCK))
+    return torch.matmul(blocks, matrix / BLOCK**0.5).flatten(-2)
 
 
-def column_balance(weight: torch.Tensor) -> torch.Tensor:
-    """The size of each column relative to its rows, in float32 and 1 for a typical column.
+def column_balance(weight: torch.Tensor, format: WeightFormat) -> torch.Tensor:
+    """How much each column varies, relative to its rows: float32, and near 1 for a typical one.
 
     Trained models pair small weights with large inputs. Evening out the one evens out the other,
     with no calibration data, and halves the KL divergence of int4.
     """
     rows, columns = weight.shape
-    energy = torch.zeros(columns, dtype=torch.float32, device=weight.device)
+    mean, energy = torch.zeros(2, columns, dtype=torch.float32, device=weight.device)
     if not weight.numel():
-        return energy + 1
-    for piece in weight.split(max(_BALANCE_PIECE // columns, 1)):
-        squares = piece.to(torch.float32, copy=True).square_()
-        energy += squares.mean(1).reciprocal_().nan_to_num_(0, posinf=0) @ squares
-    balance = (energy / rows).sqrt().nan_to_num(1, posinf=1).clamp(min=2**-8)
+        return torch.ones_like(energy)
+    for piece in torch.split(weight, max(_BALANCE_PIECE // columns, 1)):
+        values = piece.to(torch.float32, copy=True)
+        shares = (columns**0.5 / values.norm(dim=1)).nan_to_num_(0, posinf=0)
+        mean += shares @ values
+        energy += shares.square() @ values.square_()
+    # An offset that all rows share, as an output head's do, says little of the input's size. A
+    # sixteenth of it counts, so that a constant column is not magnified without bound.
+    spread = energy / rows - (mean / rows).square() * (15 / 16)
+    # With int8 the inputs' own rounding matters as much, and it gains from half the correction.
+    balance = spread.pow(0.5 if format == "int4" else 0.25).nan_to_num(1, posinf=1)
     # Rounding hides the order of the sums, which varies with the number of threads.
-    return balance.bfloat16().float()
+    return torch.clamp(balance, min=2**-8).bfloat16().float()

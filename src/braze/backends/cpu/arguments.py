@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from braze.backends.cpu.language import Array, Kernel, Value
+from braze.backends.cpu.language import Array, Int, Kernel, Value
 from braze.backends.cpu.language.job import Job
 from braze.backends.cpu.language.kernel import CACHE_LINE
 from braze.errors import ArgumentError, ArgumentTypeError
@@ -96,5 +96,5 @@ def _decode(k: Kernel, kind: Hashable, words: Iterator[Value]) -> Any:
     address, shape = next(words), tuple(next(words) for _ in range(kind.rank))
     if kind.is_workspace:
         return Array.dense(k.job[Job.WORKSPACE] + address, kind.dtype, *shape)
-    strides = (*(next(words) for _ in range(kind.rank - 1)), 1)
+    strides: tuple[Int, ...] = (*(next(words) for _ in range(kind.rank - 1)), 1)
     return Array(Array.dense(address, kind.dtype).pointer, kind.dtype, shape, strides)

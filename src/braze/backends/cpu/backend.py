@@ -12,7 +12,6 @@ from braze.backends.cpu.kernels.matmul import linear, weights
 from braze.backends.cpu.target import current_target
 from braze.runtime.processor import compute_units
 
-
 _LAUNCHERS: calls.Launchers = {
     calls.Linear: linear.launch,
     calls.Embedding: tables.launch_embedding,

@@ -44,6 +44,7 @@ class Pool:
 
     def after_fork_in_child(self) -> None:
         if not hasattr(self._library, "omp_pause_resource_all"):
+            warn_once("this OpenMP cannot survive a fork, so the child's kernels run on one thread")
             self.usable, self.queries = False, [0, 0]
 
 
@@ -51,15 +52,19 @@ def address_of(library: ctypes.CDLL, name: str) -> int:
     return ctypes.cast(library[name], ctypes.c_void_p).value or 0
 
 
+def _library() -> ctypes.CDLL:
+    if sys.platform == "win32":
+        return ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libiomp5md.dll"))
+    # A library's handle also finds the symbols of the libraries that it depends on.
+    return ctypes.CDLL(torch._C.__file__)
+
+
 @cache
 def pool() -> Pool:
     """The OpenMP runtime that PyTorch has loaded."""
-    if sys.platform == "win32":
-        found = Pool(ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libiomp5md.dll")))
-    else:
-        # A library's handle also finds the symbols of the libraries that it depends on.
-        found = Pool(ctypes.CDLL(torch._C.__file__))
-        os.register_at_fork(before=found.before_fork, after_in_child=found.after_fork_in_child)
+    found = Pool(_library())
     if not found.usable:
         warn_once("this build of PyTorch has no OpenMP, so Braze's kernels run on one thread")
+    elif hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=found.before_fork, after_in_child=found.after_fork_in_child)
     return found

@@ -1,7 +1,6 @@
 """Running a list of launches inside one parallel region, with a barrier after each."""
 
 import ctypes
-import os
 import sys
 import threading
 from array import array
@@ -23,7 +22,8 @@ from braze.runtime.processor import compute_units
 # Python sees Ctrl-C only between native calls, so a long segment returns this often.
 _SLICE_NANOSECONDS = 100_000_000
 _PAGE = 4096
-_JOB_BYTES = 8 * (Job.CLAIMS + CLAIM_STRIDE * (os.cpu_count() or 1)) // _PAGE * _PAGE + _PAGE
+_MOST_THREADS = 1020
+_JOB_BYTES = 8 * (Job.CLAIMS + CLAIM_STRIDE * _MOST_THREADS)
 _KEPT_MEMORY = 64 << 20
 _NEVER_ABORTED = ctypes.c_int32(0)
 
@@ -53,7 +53,7 @@ class Segment(Step):
         self._scratch_stride = _whole_pages(scratch) + _PAGE
         self._workspace_bytes = _whole_pages(max(launch.workspace_bytes for launch in launches))
         # Workspaces may be sized for the team, so a replay keeps the team that was recorded.
-        self._threads = compute_units()
+        self._threads = min(compute_units(), _MOST_THREADS)
 
     @classmethod
     def join(cls, steps: Sequence[Self]) -> Sequence[Step]:
@@ -71,7 +71,7 @@ class Segment(Step):
         job = memory.job
         done = 0
         while done < count and not status.value:
-            job[: Job.YIELD + 1] = (
+            job[: Job.YIELD + 1] = [
                 self._table.buffer_info()[0],
                 done,
                 count,
@@ -83,7 +83,7 @@ class Segment(Step):
                 0,
                 *pool.queries,
                 *_system_calls(),
-            )
+            ]
             pool.run(_runner(pool.body_parameters).address, memory.address, self._threads)
             done = job[Job.END]
             if job[Job.FAULT]:

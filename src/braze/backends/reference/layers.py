@@ -67,6 +67,6 @@ def rotary(call: calls.Rotary) -> Tensor:
     x = widen(call.x)
     turning, rest = x[..., : 2 * pairs], x[..., 2 * pairs :]
     axis, shape = (-1, (pairs, 2)) if call.interleaved else (-2, (2, pairs))
-    first, second = turning.unflatten(-1, shape).unbind(axis)
+    first, second = torch.unflatten(turning, -1, shape).unbind(axis)
     turned = torch.stack((first * cos - second * sin, second * cos + first * sin), axis)
     return torch.cat((turned.flatten(-2), rest), -1)

@@ -48,14 +48,14 @@ def pack(weight: Tensor, format: WeightFormat, gated: bool) -> RowMajorWeight:
     facts = format, rows, columns, gated, weight.dtype, weight.device
     if format == "none":
         return RowMajorWeight(*facts, weight.clone())
-    balance = column_balance(weight)
+    balance = column_balance(weight, format)
     rotated = rotate(F.pad(weight.float() / balance, (0, -columns % BLOCK)))
     values, scales = _int8(rotated) if format == "int8" else _int4(rotated)
     return RowMajorWeight(*facts, values, scales, balance)
 
 
 def _groups(rows: Tensor, size: int) -> Tensor:
-    return rows.unflatten(1, (rows.shape[1] // size, size))
+    return torch.unflatten(rows, 1, (rows.shape[1] // size, size))
 
 
 def _int8(rotated: Tensor) -> tuple[Tensor, Tensor]:

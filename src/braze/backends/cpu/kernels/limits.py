@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 import torch
 
-from braze.backends.base import WeightFormat
 from braze.backends.cpu.language import Array, Kernel, Lanes, Value, Var, constant, fma
 from braze.backends.cpu.language.kernel import CACHE_LINE
 from braze.backends.cpu.launch import kernel
@@ -28,7 +27,7 @@ def memory_bandwidth() -> float:
     return buffer.nbytes / seconds
 
 
-def peak_arithmetic(format: WeightFormat) -> float:
+def peak_arithmetic(format: str) -> float:
     """Operations per second of the instructions that multiply this format, on registers alone."""
     target, quantized = current_target(), format != "none"
     sink = torch.ones(compute_units(), target.lanes, dtype=torch.int32)

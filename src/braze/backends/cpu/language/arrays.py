@@ -1,6 +1,5 @@
 """Memory: arrays, the runs of lanes that index them, and variables."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
@@ -103,8 +102,10 @@ class Array:
 
     def view(self, dtype: torch.dtype, *shape: Int) -> "Array":
         """This memory as a contiguous array. Constant sizes make the strides constants."""
-        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))  # type: ignore[type-var]
-        return Array(self.pointer, dtype, shape, strides)
+        strides: list[Int] = [1] if shape else []
+        for size in reversed(shape[1:]):
+            strides.insert(0, size * strides[0])
+        return Array(self.pointer, dtype, shape, tuple(strides))
 
     def __getitem__(self, index: Index) -> Value:
         pointer, count, mask = self._resolve(index)

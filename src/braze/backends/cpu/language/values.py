@@ -97,6 +97,7 @@ class Value:
     __xor__, __rxor__ = _arithmetic(None, "xor")
     __lshift__, __rlshift__ = _arithmetic(None, "shl")
     __rshift__, __rrshift__ = _arithmetic(None, "ashr", "lshr")
+    __hash__ = None  # type: ignore[assignment]
     __lt__: _Operator = _comparison("<")
     __le__: _Operator = _comparison("<=")
     __gt__: _Operator = _comparison(">")
@@ -181,7 +182,7 @@ class Value:
         firsts = [lane for lane in range(self.lanes) if lane % group < group // 2]
         return self.shuffle(firsts), self.shuffle(lane + group // 2 for lane in firsts)
 
-    def fold(self, combine: _Operator, group: int) -> "Value":
+    def fold(self, combine: Callable[["Value", "Value"], "Value"], group: int) -> "Value":
         """Combine each run of `group` lanes, a power of two, into one lane, in a fixed order."""
         return self if group == 1 else combine(*self.halves(group)).fold(combine, group // 2)
 

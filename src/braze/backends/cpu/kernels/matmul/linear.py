@@ -23,7 +23,6 @@ from braze.backends.cpu.lowering import lower
 from braze.backends.cpu.target import current_target
 from braze.runtime.processor import compute_units
 
-
 _TRIAL_ROWS = (2, 4, 8, 16)
 _TRIAL_COLUMNS = 1024
 

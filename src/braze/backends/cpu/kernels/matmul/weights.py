@@ -72,7 +72,7 @@ def pack_weight(weight: Tensor, format: WeightFormat, gated: bool) -> PanelWeigh
     assert isinstance(panels, int)
     panel_bytes = scheme.steps * scheme.panel_step.nbytes
     data = allocate_resident(panels * panel_bytes).view(panels, panel_bytes)
-    balance = None if format == "none" else column_balance(weight)
+    balance = None if format == "none" else column_balance(weight, format)
     inverse = None if balance is None else balance.reciprocal()
     pack_panels(weight, inverse, data, target=target, scheme=scheme, halves=halves)
     sliced = settings.current().weight_layout == "sliced"

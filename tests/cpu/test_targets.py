@@ -1,0 +1,97 @@
+"""Every instruction set: compiled for, emulated here, and run natively where the host allows."""
+
+import pytest
+import torch
+
+from braze import BrazeError, ops, settings
+from braze.backends.base.weights import rotate
+from braze.backends.cpu import target as targets
+from braze.backends.cpu.launch import KernelFunction
+from braze.backends.cpu.target import TARGETS, current_target
+from braze.conformance import CASES, Case, run_case, trials
+from braze.conformance.data import Data
+
+DOT_INSTRUCTIONS = {
+    "avx2": ("vpmaddubsw", "ymm"),
+    "avx2-vnni": ("vpdpbusd", "ymm"),
+    "avx512": ("vpmaddubsw", "zmm"),
+    "avx512-vnni": ("vpdpbusd", "zmm"),
+    "neon": ("sdot", ".4s"),
+}
+HEADS = {"lengths": ((1, 300), (21, 40)), "key_heads": 2, "group": 3, "size": 24}
+PRODUCT = {"rows": 29, "depth": 131, "columns": 75}
+# What a target's lanes, tile shape and dot product reach.
+SHAPED_BY_TARGET = [
+    Case(trials.linear, PRODUCT | {"weights": "int8"}),
+    Case(trials.linear, PRODUCT | {"weights": "int4", "gated": True, "norm": True}),
+    Case(trials.linear, PRODUCT | {"weight_dtype": torch.float16, "gated": True}),
+    Case(trials.pack_weight, {"rows": 75, "depth": 131, "format": "int8"}),
+    Case(trials.pack_weight, {"rows": 75, "depth": 131, "format": "int4", "gated": True}),
+    Case(trials.pack_weight, {"rows": 75, "depth": 131, "format": "none"}),
+    Case(trials.paged_attention, HEADS),
+    Case(trials.varlen_attention, HEADS),
+]
+
+
+def use(monkeypatch, target):
+    monkeypatch.setattr(targets, "_named", lambda name: target)
+
+
+RUNNABLE = [target if target.runs_here() else target.emulated() for target in TARGETS.values()]
+
+
+@pytest.mark.parametrize("target", RUNNABLE, ids=lambda target: target.name)
+def test_layouts_and_tiles_give_right_results(monkeypatch, target):
+    use(monkeypatch, target)
+    assert [str(case) for case in SHAPED_BY_TARGET if not run_case(case, "cpu").passed] == []
+
+
+@pytest.mark.parametrize("target", RUNNABLE, ids=lambda target: target.name)
+def test_the_largest_products_do_not_overflow(monkeypatch, target):
+    """Inputs parallel to the weights reach the Cauchy-Schwarz bound that int16 sums rely on."""
+    use(monkeypatch, target)
+    torch.manual_seed(0)
+    pairs = torch.eye(128)[:56] + torch.eye(128)[8:64]
+    shapes = [torch.ones(1, 128), torch.randn(70, 128).sign(), torch.randn(70, 128), pairs]
+    matrix = torch.cat((rotate(torch.cat(shapes)), torch.zeros(197, 3)), 1)
+    matrix = torch.cat((matrix, -matrix, torch.eye(131) * 100))  # Evens out the columns.
+    weight = ops.pack_weight(matrix, "int8")
+    x = matrix / weight.balance**2
+    exact = x @ weight.unpack().T
+    sizes = (x * weight.balance).norm(dim=1)[:, None] * (matrix / weight.balance).norm(dim=1)
+    assert ((ops.linear(x, weight) - exact).abs() / sizes).max() < 0.02
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_every_kernel_compiles(monkeypatch, name):
+    listings = {}
+
+    def compile_only(kernel, *values, **constants):
+        key = kernel.name, type(constants.get("scheme")).__name__
+        if key not in listings:
+            listings[key] = kernel.assembly(*values, **constants)
+
+    use(monkeypatch, TARGETS[name])
+    monkeypatch.setattr(KernelFunction, "__call__", compile_only)
+    with settings.override(gemv_threshold=1), torch.no_grad():
+        for case in CASES:
+            case.make(Data(0, torch.device("cpu"), "dense"), **case.parameters).run()
+
+    assert {"paged_attention", "varlen_attention", "norm", "sample"} <= {key[0] for key in listings}
+    for scheme in ("Int8Scheme", "Int4Scheme") if name in DOT_INSTRUCTIONS else ():
+        lines = listings["linear", scheme].splitlines()
+        assert any(all(part in line for part in DOT_INSTRUCTIONS[name]) for line in lines)
+    # A call into a maths or soft-float library would not link, or would be slow.
+    assert not [key for key, text in listings.items() if "__extend" in text or "__trunc" in text]
+
+
+def test_the_setting_picks_the_target():
+    with settings.override(cpu_target="generic"):
+        assert ops.pack_weight(torch.ones(2, 131), "int8").scheme.target.name == "generic"
+    assert current_target() is next(each for each in TARGETS.values() if each.runs_here())
+
+
+def test_a_target_that_the_processor_lacks_is_an_error():
+    absent = next(name for name, target in TARGETS.items() if not target.runs_here())
+    with settings.override(cpu_target=absent), pytest.raises(BrazeError, match=r"lacks.*generic"):
+        ops.rms_norm(torch.ones(2, 8))
