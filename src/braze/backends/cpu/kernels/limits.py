@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
@@ -14,16 +15,19 @@ from braze.runtime.memory import allocate
 from braze.runtime.processor import compute_units, processor
 
 _LINE_WORDS = CACHE_LINE // 4
+_READ_PATTERNS = ((1, 16), (4, 0), (4, 8), (8, 0))  # Streams, and lines prefetched ahead.
 _PASSES = 4_000_000
 
 
 def memory_bandwidth() -> float:
     """Bytes per second that all threads read from a buffer far larger than the caches."""
     words = max(8 * processor().l3_bytes, 256 << 20) // 4
-    buffer = allocate((words // _LINE_WORDS, _LINE_WORDS), torch.int32).fill_(1)
+    # The odd lines keep the streams from lying a power of two apart.
+    buffer = allocate((words // _LINE_WORDS + 8 * 331, _LINE_WORDS), torch.int32).fill_(1)
     sink = torch.empty(compute_units(), dtype=torch.int32)
-    # Processors differ in how many streams at once fill their queues, so the best counts.
-    seconds = min(_fastest(lambda n=n: read_all(buffer, sink, streams=n)) for n in (1, 2, 4))  # type: ignore[misc]
+    # Processors differ in which pattern fills their queues, so the best counts.
+    runs = (partial(read_all, buffer, sink, streams=n, ahead=lines) for n, lines in _READ_PATTERNS)
+    seconds = min(map(_fastest, runs))
     return buffer.nbytes / seconds
 
 
@@ -39,7 +43,7 @@ def peak_arithmetic(format: str) -> float:
 def _fastest(run: Callable[[], None]) -> float:
     times = []
     with unobserved():
-        for _ in range(4):
+        for _ in range(3):
             start = time.perf_counter()
             run()
             times.append(time.perf_counter() - start)
@@ -51,7 +55,7 @@ def _chains(target: Target) -> int:
 
 
 @kernel
-def read_all(k: Kernel, lines: Array, sink: Array, *, streams: int) -> None:
+def read_all(k: Kernel, lines: Array, sink: Array, *, streams: int, ahead: int) -> None:
     """Each thread reads its share of `lines`, from `streams` places at once."""
     lines = lines.view(torch.int32, lines.size(0), _LINE_WORDS)
     first, stop = k.share(lines.size(0))
@@ -59,7 +63,8 @@ def read_all(k: Kernel, lines: Array, sink: Array, *, streams: int) -> None:
     total = Var(constant(0, torch.int32, _LINE_WORDS))
     with k.loop(first, first + length) as line:
         for stream in range(streams):
-            lines.prefetch(line + stream * length + 32 // streams)
+            if ahead:
+                lines.prefetch(line + stream * length + ahead)
             total.value += lines[line + stream * length, Lanes(0, _LINE_WORDS)]
     sink[k.thread] = total.value.sum()
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from braze.backends.cpu.kernels.matmul.panels import Panels, chunk_steps
-from braze.backends.cpu.kernels.matmul.scheme import Prefetcher, Scheme
+from braze.backends.cpu.kernels.matmul.scheme import Panel, Prefetcher, Scheme
 from braze.backends.cpu.language import (
     Array,
     Int,
@@ -24,7 +24,6 @@ from braze.backends.cpu.language import (
     minimum,
     where,
 )
-from braze.backends.cpu.language.kernel import CACHE_LINE
 
 BLOCK_ROWS = 516
 """The most rows that one pass over the weights serves."""
@@ -32,8 +31,9 @@ BLOCK_ROWS = 516
 GROUP_COLUMNS = 64
 """Outputs are finished this many at a time, so that whole cache lines are written."""
 
-# How far a single tile prefetches ahead of itself, to cover the latency of memory.
-_STREAM_AHEAD = 2048
+# How far a single tile prefetches in each plane, in bytes, to cover the latency of memory.
+_STREAM_AHEAD = 512
+_MOST_SHARES = 128
 _PIECES_PER_THREAD = 8
 # Each band reads the weights anew, so it should have this many tiles to use them on.
 _BAND_TILES = 8
@@ -96,7 +96,7 @@ def multiply(
         sums[panel, row, Lanes(0, scheme.width)] = 0.0
 
     # Many rows stay in L2 while a chunk of every panel passes. A few rows stay in L1 anyway, so
-    # for them each panel is read to its end, and the weights are one unbroken stream.
+    # for them each panel is read to its end, and the weights are read in unbroken streams.
     chunk = chunk_steps(scheme)
     chunks = -(-scheme.steps // chunk)
     is_stream = row_count <= 4 * scheme.tile_heights[0]
@@ -105,7 +105,7 @@ def multiply(
         first = where(is_stream, piece % max(chunks, 1), piece // panel_count) * chunk
         steps = minimum(scheme.steps - first, chunk)
         current = weights.chunk(first_panel + panel, first, steps)
-        skip = where(is_stream, steps, scheme.steps) * scheme.panel_step.nbytes
+        skip = where(is_stream, steps, scheme.steps)
         accumulate(k, scheme, row_count, rows.at, sums.at(panel).at, current, first, steps, skip)
 
     with k.loop(row_count) as row, k.loop(panel_count) as panel:
@@ -118,21 +118,21 @@ def accumulate(
     count: Value,
     row_at: Callable[[Value], Array],
     sums_at: Callable[[Value], Array],
-    chunk: Array,
+    chunk: Panel,
     first: Int,
     steps: Int,
     next_chunk: Int,
 ) -> None:
     """For each `n < count`, add staged `row_at(n)` times `chunk` to `sums_at(n)`, by tiles.
 
-    `chunk` holds `steps` steps from `first` on. The next to be used lies `next_chunk` bytes after
+    `chunk` holds `steps` steps from `first` on. The next to be used lies `next_chunk` steps after
     it, and each full tile prefetches its share of that, so memory is busy all the while.
     """
     dtype, size = scheme.row_step
     tallest = scheme.tile_heights[0]
-    shares = minimum((count + tallest - 1) // tallest, 8)
-    distance = where(shares > 1, next_chunk, _STREAM_AHEAD)
-    ahead = Prefetcher(chunk.address + distance, CACHE_LINE // where(shares > 1, shares, 1))
+    tiles = minimum(maximum((count + tallest - 1) // tallest, 1), _MOST_SHARES)
+    lead = where(tiles > 1, next_chunk, -(-_STREAM_AHEAD // scheme.planes[0].nbytes))
+    ahead = Prefetcher(chunk, lead, tiles)
 
     done = Var(0)
     for height in scheme.tile_heights:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from braze.backends.cpu.kernels.matmul.scheme import Prefetcher, Reader, Record, Scheme
+from braze.backends.cpu.kernels.matmul.scheme import Panel, Prefetcher, Reader, Record, Scheme
 from braze.backends.cpu.kernels.outer_product import Tile
 from braze.backends.cpu.language import Array, Int, Kernel, Lanes, Value, transpose
 from braze.backends.cpu.language.kernel import CACHE_LINE
@@ -29,8 +29,8 @@ class FloatScheme(Scheme):
         return Record(torch.float32, 1)
 
     @property
-    def panel_step(self) -> Record:
-        return Record(self.dtype, self.width)
+    def planes(self) -> tuple[Record, ...]:
+        return (Record(self.dtype, self.width),)
 
     @property
     def tile_heights(self) -> tuple[int, ...]:
@@ -44,31 +44,33 @@ class FloatScheme(Scheme):
         self,
         k: Kernel,
         rows: Sequence[Array],
-        panel: Array,
+        panel: Panel,
         steps: Int,
         sums: Sequence[Array],
         ahead: Prefetcher,
     ) -> None:
         tile = Tile(k, len(rows), len(self.vectors))
         with k.loop(0, steps, _UNROLL) as first:
-            ahead.advance(max(_UNROLL * self.panel_step.nbytes, CACHE_LINE))
+            (upcoming,) = ahead.advance(_UNROLL)
+            for line in range(0, _UNROLL * self.width, CACHE_LINE // self.dtype.itemsize):
+                upcoming.prefetch(line)
             for offset in range(_UNROLL):
-                weights = [panel.offset(first)[offset, i] for i in self.vectors]
+                weights = [panel.planes[0].offset(first)[offset, i] for i in self.vectors]
                 tile.add([row.offset(first)[offset, 0] for row in rows], weights)
         for row, total in enumerate(sums):
             for vector, i in enumerate(self.vectors):
                 total[i] += tile[row, vector]
 
-    def pack(self, k: Kernel, column: Callable[[Int], Array], count: Int, panel: Array) -> None:
+    def pack(self, k: Kernel, column: Callable[[Int], Array], count: Int, panel: Panel) -> None:
         """Fill `panel` with the first `count` weights of each `column`, a square at a time."""
         with k.loop(0, self.width, k.lanes) as first:
             columns = [column(first + lane) for lane in range(k.lanes)]
             for i in k.vectors(count):
                 for lane, weights in enumerate(transpose([each[i] for each in columns])):
-                    panel[i.start + lane, Lanes(first, k.lanes)] = weights
+                    panel.planes[0][i.start + lane, Lanes(first, k.lanes)] = weights
 
     def unpack(
-        self, k: Kernel, panel: Array, column: Value, write: Callable[[Lanes, Value], None]
+        self, k: Kernel, panel: Panel, column: Value, write: Callable[[Lanes, Value], None]
     ) -> None:
         with k.loop(self.depth) as step:
-            write(Lanes(step, 1), panel[step, Lanes(column, 1)])
+            write(Lanes(step, 1), panel.planes[0][step, Lanes(column, 1)])

@@ -3,8 +3,10 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
+import torch
+
 from braze.backends.cpu.kernels.matmul.floats import FloatScheme
-from braze.backends.cpu.kernels.matmul.scheme import Scheme
+from braze.backends.cpu.kernels.matmul.scheme import Panel, Scheme
 from braze.backends.cpu.language import Array, Int, Kernel, Lanes, Value, minimum
 
 # A chunk of a panel is reused by every tile of rows, so it should stay in L1.
@@ -13,7 +15,7 @@ _CHUNK_BYTES = 17 << 10
 
 def chunk_steps(scheme: Scheme) -> int:
     """How many steps are multiplied at a time. It fixes the order of the sums."""
-    most = max(_CHUNK_BYTES // scheme.panel_step.nbytes, 1)
+    most = max(_CHUNK_BYTES // scheme.step_bytes, 1)
     return min(most - most % 16 if most > 16 else most, scheme.steps) or 1
 
 
@@ -52,21 +54,24 @@ class Panels(ABC):
     """A weight matrix, as the core reads it."""
 
     @abstractmethod
-    def chunk(self, panel: Value, first: Value, steps: Value) -> Array:
+    def chunk(self, panel: Value, first: Value, steps: Value) -> Panel:
         """`steps` steps of a panel, from step `first` on."""
 
 
 class PackedPanels(Panels):
-    """Panels that lie one after another in `data`."""
+    """Panels packed into `data` [panels, bytes]: all of the first plane, then all of the next."""
 
     def __init__(self, scheme: Scheme, data: Array) -> None:
-        dtype, size = scheme.panel_step
-        self._panels = data.view(dtype, data.shape[0], scheme.steps, size)
+        self._planes, panels, before = [], data.size(0), 0
+        for plane in scheme.planes:
+            start = data.view(torch.uint8, 1).offset(panels * (scheme.steps * before))
+            self._planes.append(start.view(plane.dtype, panels, scheme.steps, plane.size))
+            before += plane.nbytes
 
-    def panel(self, index: Value) -> Array:
-        return self._panels.at(index)
+    def panel(self, index: Value) -> Panel:
+        return Panel(tuple(plane.at(index) for plane in self._planes))
 
-    def chunk(self, panel: Value, first: Value, steps: Value) -> Array:
+    def chunk(self, panel: Value, first: Value, steps: Value) -> Panel:
         return self.panel(panel).offset(first)
 
 
@@ -83,16 +88,17 @@ class MatrixPanels(Panels):
         self._columns, self._transposed = columns, transposed
         self._chunk = k.scratch(scheme.dtype, chunk_steps(scheme), scheme.width)
 
-    def chunk(self, panel: Value, first: Value, steps: Value) -> Array:
+    def chunk(self, panel: Value, first: Value, steps: Value) -> Panel:
         count = minimum(steps, self._scheme.depth - first)
+        chunk = Panel((self._chunk,))
         if self._transposed:
             self._copy(panel, first, count, steps)
         else:
             matrix, columns = self._matrix.offset(0, first), self._columns
             self._scheme.pack(
-                self._k, lambda column: matrix.at(columns.row_at(panel, column)), count, self._chunk
+                self._k, lambda column: matrix.at(columns.row_at(panel, column)), count, chunk
             )
-        return self._chunk
+        return chunk
 
     def _copy(self, panel: Value, first: Value, count: Value, steps: Value) -> None:
         k, columns, size = self._k, self._columns, self._columns.per_panel

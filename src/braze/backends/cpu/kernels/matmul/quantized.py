@@ -16,7 +16,7 @@ from dataclasses import dataclass
 import torch
 
 from braze.backends.base.weights import BLOCK, INT4_GROUP, INT4_LEVELS, INT4_TRIALS
-from braze.backends.cpu.kernels.matmul.scheme import Prefetcher, Reader, Record, Scheme
+from braze.backends.cpu.kernels.matmul.scheme import Panel, Prefetcher, Reader, Record, Scheme
 from braze.backends.cpu.language import (
     Array,
     Int,
@@ -35,6 +35,7 @@ from braze.backends.cpu.language.maths import nearest_int
 from braze.backends.cpu.language.storage import rounded
 
 _WORDS = BLOCK // 4
+_WORD_PLANES = 4
 _RUN = 16
 # Rounding moves each of a run's 16 values by up to a half, and so its length by up to 2.
 _RUN_LENGTH = 181 - 2
@@ -42,6 +43,9 @@ _RUN_LENGTH = 181 - 2
 _SMALLEST_SCALE = 2.0**-60
 # A staged block: its words, its scale, and what the sums start from.
 _SCALE, _STARTS, _STAGED_WORDS = _WORDS, _WORDS + 1, _WORDS + 4
+
+Block = Sequence[Array]
+"""One step of a panel: its words, dealt out over the first planes, and its scales in the last."""
 
 
 def hadamard(block: Value) -> Value:
@@ -71,7 +75,7 @@ def _from_words(words: Value) -> Value:
 
 @dataclass(frozen=True)
 class QuantizedScheme(Scheme):
-    """What int8 and int4 share. A step is a block: its words for every column, then its scales."""
+    """What int8 and int4 share. A step is a block."""
 
     @property
     @abstractmethod
@@ -84,15 +88,15 @@ class QuantizedScheme(Scheme):
         """How many int32 hold one word of every column."""
 
     @abstractmethod
-    def load_words(self, block: Array, word: int) -> list[Value]:
+    def load_words(self, block: Block, word: int) -> list[Value]:
         """One word of every column, as bytes that include the dot product's offset."""
 
     @abstractmethod
-    def pack_block(self, k: Kernel, values: Value, block: Array, column: Value) -> None:
+    def pack_block(self, k: Kernel, values: Value, block: Block, column: Value) -> None:
         """Quantise rotated `values` into a column of `block`. Columns are packed in order."""
 
     @abstractmethod
-    def unpack_block(self, block: Array, column: Value) -> Value:
+    def unpack_block(self, block: Block, column: Value) -> Value:
         """A column's 64 levels, not yet scaled."""
 
     @property
@@ -104,18 +108,22 @@ class QuantizedScheme(Scheme):
         return Record(torch.int32, _STAGED_WORDS)
 
     @property
-    def panel_step(self) -> Record:
-        return Record(torch.int32, _WORDS * self.word_size + BLOCK // self.group * self.width // 2)
+    def planes(self) -> tuple[Record, ...]:
+        words = Record(torch.int32, _WORDS // _WORD_PLANES * self.word_size)
+        return *[words] * _WORD_PLANES, Record(torch.bfloat16, BLOCK // self.group * self.width)
 
     @property
     def _span(self) -> int:
         """How many values are summed before the sums are widened or scaled."""
         return 2 * _RUN if self.target.dot.narrow else self.group
 
-    def scales(self, block: Array) -> Array:
+    def scales(self, block: Block) -> Array:
         """The block's scales, [groups, width]."""
-        after_words = block.offset(_WORDS * self.word_size)
-        return after_words.view(torch.bfloat16, BLOCK // self.group, self.width)
+        return block[-1].view(torch.bfloat16, BLOCK // self.group, self.width)
+
+    def word(self, block: Block, word: int) -> Array:
+        """One word of every column, [word_size]."""
+        return block[word % _WORD_PLANES].offset(word // _WORD_PLANES * self.word_size)
 
     def _blocks(self, k: Kernel) -> Iterator[tuple[Int, Lanes]]:
         for i in k.vectors(self.depth, BLOCK):
@@ -154,16 +162,18 @@ class QuantizedScheme(Scheme):
         self,
         k: Kernel,
         rows: Sequence[Array],
-        panel: Array,
+        panel: Panel,
         steps: Int,
         sums: Sequence[Array],
         ahead: Prefetcher,
     ) -> None:
         with k.loop(steps) as step:
             inputs, block = [row.at(step) for row in rows], panel.at(step)
+            upcoming = ahead.advance(1)
+            self._prefetch(upcoming[-1], self.planes[-1].nbytes)
             for first in range(0, BLOCK, self.group):
                 spans = range(first // self._span, (first + self.group) // self._span)
-                products = [self._dot(k, inputs, block, span, ahead) for span in spans]
+                products = [self._dot(k, inputs, block, span, upcoming) for span in spans]
                 weight_scales = [self.scales(block)[first // self.group, i] for i in self.vectors]
                 for row, total in enumerate(sums):
                     input_scale = inputs[row][_SCALE].view(torch.float32)
@@ -173,24 +183,27 @@ class QuantizedScheme(Scheme):
                             whole += more[row][vector]
                         scale = weight_scales[vector] * input_scale
                         total[i] = fma(whole.to(torch.float32), scale, total[i])
-            ahead.advance(self.panel_step.nbytes - 4 * _WORDS * self.word_size)
+
+    def _prefetch(self, memory: Array, nbytes: int) -> None:
+        for start in range(0, nbytes, CACHE_LINE):
+            memory.prefetch(start // memory.dtype.itemsize)
 
     def _dot(
-        self, k: Kernel, inputs: Sequence[Array], block: Array, span: int, ahead: Prefetcher
+        self, k: Kernel, inputs: Sequence[Array], block: Block, span: int, upcoming: Block
     ) -> list[list[Value]]:
         """The exact int32 products over one span, by row and vector."""
         dot, word_bytes = self.target.dot, 4 * self.word_size
         tile = [[row[_STARTS + span].broadcast(k.lanes)] * len(self.vectors) for row in inputs]
         for word in range(span * self._span // 4, (span + 1) * self._span // 4):
-            if word * word_bytes % CACHE_LINE == 0:
-                ahead.advance(word_bytes)
+            if word // _WORD_PLANES * word_bytes % CACHE_LINE == 0:
+                self._prefetch(self.word(upcoming, word), word_bytes)
             weights = self.load_words(block, word)
             for row, sums in zip(inputs, tile, strict=True):
                 spread = row[word].broadcast(k.lanes)
                 sums[:] = (dot.step(*pair, spread) for pair in zip(sums, weights, strict=True))
         return [[dot.total(each) for each in sums] for sums in tile]
 
-    def pack(self, k: Kernel, read: Reader, panel: Array, column: Value) -> None:
+    def pack(self, k: Kernel, read: Reader, panel: Panel, column: Value) -> None:
         """Quantise one row of a matrix into a column of `panel`. Columns are packed in order."""
         with k.loop(self.steps) as step:
             values = Var(constant(0, torch.float32, BLOCK))
@@ -203,7 +216,7 @@ class QuantizedScheme(Scheme):
             self.pack_block(k, hadamard(values.value), panel.at(step), column)
 
     def unpack(
-        self, k: Kernel, panel: Array, column: Value, write: Callable[[Lanes, Value], None]
+        self, k: Kernel, panel: Panel, column: Value, write: Callable[[Lanes, Value], None]
     ) -> None:
         for step, i in self._blocks(k):
             block = panel.at(step)
@@ -228,19 +241,19 @@ class Int8Scheme(QuantizedScheme):
     def tile_heights(self) -> tuple[int, ...]:
         return self.target.tile_rows, 2, 1
 
-    def load_words(self, block: Array, word: int) -> list[Value]:
-        return [block[i + word * self.width] for i in self.vectors]
+    def load_words(self, block: Block, word: int) -> list[Value]:
+        return [self.word(block, word)[i] for i in self.vectors]
 
-    def pack_block(self, k: Kernel, values: Value, block: Array, column: Value) -> None:
+    def pack_block(self, k: Kernel, values: Value, block: Block, column: Value) -> None:
         # Raised first, so that rounding to bfloat16 cannot lower it.
         scale = rounded(self._scale(values, abs(values)) * (1 + 2**-8), torch.bfloat16)
         words = _to_words(nearest_int(values * (1.0 / scale)) + self.target.dot.weight_offset)
         for word in range(_WORDS):
-            block[word * self.width + column] = words[word]
+            self.word(block, word)[column] = words[word]
         self.scales(block)[0, column] = scale
 
-    def unpack_block(self, block: Array, column: Value) -> Value:
-        words = concat([block[word * self.width + column] for word in range(_WORDS)])
+    def unpack_block(self, block: Block, column: Value) -> Value:
+        words = concat([self.word(block, word)[column] for word in range(_WORDS)])
         return (_from_words(words) - self.target.dot.weight_offset).view(torch.int8)
 
 
@@ -263,14 +276,14 @@ class Int4Scheme(QuantizedScheme):
     def tile_heights(self) -> tuple[int, ...]:
         return self.target.tile_rows - 2, 2, 1  # The table and its mask take registers.
 
-    def load_words(self, block: Array, word: int) -> list[Value]:
+    def load_words(self, block: Block, word: int) -> list[Value]:
         table = tuple((level + self.target.dot.weight_offset) % 256 for level in INT4_LEVELS)
-        packed = [block[i + word * self.word_size] for i in self.vectors[: len(self.vectors) // 2]]
+        packed = [self.word(block, word)[i] for i in self.vectors[: len(self.vectors) // 2]]
         nibbles = [*packed, *(each >> 4 for each in packed)]
         codes = (each.view(torch.uint8) & 0xF for each in nibbles)
         return [self.target.lookup(table, each).view(torch.int32) for each in codes]
 
-    def pack_block(self, k: Kernel, values: Value, block: Array, column: Value) -> None:
+    def pack_block(self, k: Kernel, values: Value, block: Block, column: Value) -> None:
         codes = []
         for group, half in enumerate(values.halves(BLOCK)):
             scale = rounded(_search_scale(k, half), torch.bfloat16)
@@ -278,12 +291,12 @@ class Int4Scheme(QuantizedScheme):
             self.scales(block)[group, column] = scale
         words, is_high = _to_words(concat(codes)), column >= self.word_size
         for word in range(_WORDS):
-            place = word * self.word_size + column % self.word_size
-            block[place] = where(is_high, block[place] | words[word] << 4, words[word])
+            both = self.word(block, word).offset(column % self.word_size)
+            both[0] = where(is_high, both[0] | words[word] << 4, words[word])
 
-    def unpack_block(self, block: Array, column: Value) -> Value:
+    def unpack_block(self, block: Block, column: Value) -> Value:
         place, shift = column % self.word_size, (column // self.word_size * 4).to(torch.int32)
-        words = concat([block[word * self.word_size + place] for word in range(_WORDS)])
+        words = concat([self.word(block, word)[place] for word in range(_WORDS)])
         codes = _from_words(words >> shift) & 0xF
         size, table = 4 * self.target.lanes, tuple(level % 256 for level in INT4_LEVELS)
         pieces = (codes[start : start + size] for start in range(0, BLOCK, size))

@@ -26,18 +26,37 @@ class Record(NamedTuple):
         return self.size * self.dtype.itemsize
 
 
+class Panel(NamedTuple):
+    """Some steps of a panel of weights. Each of its planes is [steps, size].
+
+    A step is spread over planes that lie far apart, because one core draws a fifth more from
+    memory through several streams than through one.
+    """
+
+    planes: tuple[Array, ...]
+
+    def offset(self, step: Int) -> "Panel":
+        return Panel(tuple(plane.offset(step) for plane in self.planes))
+
+    def at(self, step: Int) -> list[Array]:
+        """One step's part of each plane."""
+        return [plane.at(step) for plane in self.planes]
+
+
 class Prefetcher:
-    """Runs ahead through the weights, covering `stride` bytes for each cache line multiplied."""
+    """A cursor that starts `lead` steps into a panel, and moves `shares` times slower than tiles."""
 
-    def __init__(self, address: Value, stride: Value) -> None:
-        self._address = Var(address)
-        self._stride = stride
+    _UNIT = 256
 
-    def advance(self, nbytes: int) -> None:
-        """Call this as `nbytes` of weights are multiplied."""
-        for _ in range(-(-nbytes // CACHE_LINE)):
-            Array.dense(self._address.value, torch.uint8, 1).prefetch(0)
-            self._address.value += self._stride
+    def __init__(self, panel: Panel, lead: Value, shares: Value) -> None:
+        self._panel, self._pace = panel, self._UNIT // shares
+        self._position = Var(lead * self._UNIT)
+
+    def advance(self, steps: int) -> list[Array]:
+        """The step to prefetch, in each plane, while the next `steps` are multiplied."""
+        step = self._position.value >> self._UNIT.bit_length() - 1
+        self._position.value += self._pace * steps
+        return self._panel.at(step)
 
 
 @dataclass(frozen=True)
@@ -45,7 +64,7 @@ class Scheme(ABC):
     """How rows and weights of `depth` values are laid out, and how a tile of them is multiplied.
 
     Weights lie in panels of `width` output columns. A panel and a staged input row are each a run
-    of steps along the depth, so both are read strictly in order.
+    of steps along the depth, so both are read in order.
     """
 
     target: Target
@@ -71,6 +90,11 @@ class Scheme(ABC):
         return lines * CACHE_LINE // self.row_step.dtype.itemsize
 
     @property
+    def step_bytes(self) -> int:
+        """The size of a step of a panel."""
+        return sum(plane.nbytes for plane in self.planes)
+
+    @property
     @abstractmethod
     def steps(self) -> int: ...
 
@@ -80,7 +104,8 @@ class Scheme(ABC):
 
     @property
     @abstractmethod
-    def panel_step(self) -> Record: ...
+    def planes(self) -> tuple[Record, ...]:
+        """A step of a panel, in each plane."""
 
     @property
     @abstractmethod
@@ -96,7 +121,7 @@ class Scheme(ABC):
         self,
         k: Kernel,
         rows: Sequence[Array],
-        panel: Array,
+        panel: Panel,
         steps: Int,
         sums: Sequence[Array],
         ahead: Prefetcher,
@@ -108,6 +133,6 @@ class Scheme(ABC):
 
     @abstractmethod
     def unpack(
-        self, k: Kernel, panel: Array, column: Value, write: Callable[[Lanes, Value], None]
+        self, k: Kernel, panel: Panel, column: Value, write: Callable[[Lanes, Value], None]
     ) -> None:
         """Hand the weights of one column of `panel` to `write`."""

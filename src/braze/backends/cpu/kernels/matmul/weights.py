@@ -28,7 +28,7 @@ def scheme_for(target: Target, format: WeightFormat, depth: int, dtype: torch.dt
 
 @dataclass(frozen=True, eq=False)
 class PanelWeight(PackedWeight):
-    """A matrix in the panels of `scheme`. `data` is [panels, bytes].
+    """A matrix in the panels of `scheme`.
 
     When `sliced`, each thread packed, and so placed on its own NUMA node, the panels that it
     multiplies. Otherwise panels are handed out as threads fall free.
@@ -70,7 +70,7 @@ def pack_weight(weight: Tensor, format: WeightFormat, gated: bool) -> PanelWeigh
     scheme = scheme_for(target, format, depth, weight.dtype)
     panels = Columns(rows // halves, scheme.width, halves).panels
     assert isinstance(panels, int)
-    panel_bytes = scheme.steps * scheme.panel_step.nbytes
+    panel_bytes = scheme.steps * scheme.step_bytes
     data = allocate_resident(panels * panel_bytes).view(panels, panel_bytes)
     balance = None if format == "none" else column_balance(weight, format)
     inverse = None if balance is None else balance.reciprocal()
