@@ -9,19 +9,24 @@ from braze.ops.attention import paged_attention, varlen_attention, write_kv
 from braze.ops.matmul import RmsNorm, linear, pack_weight
 from braze.ops.norms import layer_norm, rms_norm
 from braze.ops.sampling import sample
+from braze.ops.sparse import group_norm, indexed_attention, neighbour_map, sparse_conv
 from braze.ops.tables import embedding, rotary
 
 __all__ = [
     "PackedWeight",
     "RmsNorm",
     "embedding",
+    "group_norm",
+    "indexed_attention",
     "layer_norm",
     "linear",
+    "neighbour_map",
     "pack_weight",
     "paged_attention",
     "rms_norm",
     "rotary",
     "sample",
+    "sparse_conv",
     "varlen_attention",
     "write_kv",
 ]

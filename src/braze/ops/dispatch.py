@@ -15,6 +15,7 @@ from braze.backends.reference import ReferenceBackend, compute
 from braze.errors import ArgumentError, DeviceError, SettingError, StateError, warn_once
 from braze.ops import checks, layout
 from braze.runtime.graph import is_recording
+from braze.runtime.memory import prefer_huge_pages
 
 _log = logging.getLogger("braze")
 
@@ -98,7 +99,9 @@ def run(call: Call, outputs: Sequence[Output], in_place: Sequence[Tensor] = ()) 
         target = None if buffer is None else _direct(buffer, output, inputs, in_place)
         if target is None:
             dtype = output.dtype if buffer is None else buffer.dtype
-            target = torch.empty(output.backend_shape, dtype=dtype, device=device)
+            target = prefer_huge_pages(
+                torch.empty(output.backend_shape, dtype=dtype, device=device)
+            )
             if buffer is not None:
                 detours.append((target.view(output.shape), buffer))
         targets.append(target)

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import math
 import mmap
 import os
@@ -41,6 +42,21 @@ def allocate_resident(nbytes: int) -> torch.Tensor:
     if not 0 < nbytes < _CHUNK:
         return allocate((nbytes,), torch.uint8)
     return _chunks.carve(nbytes)
+
+
+def prefer_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
+    """Ask for huge pages under a fresh tensor: faulting in small ones can outlast its kernel."""
+    if tensor.nbytes >= 2 * HUGE_PAGE and tensor.is_cpu and hasattr(mmap, "MADV_HUGEPAGE"):
+        start = _round_up(tensor.data_ptr(), mmap.PAGESIZE)
+        length = (tensor.data_ptr() + tensor.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+        # Advice only: a kernel built without huge pages refuses it, which does no harm.
+        _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+    return tensor
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
 
 
 class Arena:

@@ -16,10 +16,14 @@ class Tile:
 
     def add(self, scalars: Sequence[Value], vectors: Sequence[Value]) -> None:
         """Add `scalars[row] * vectors[column]` to each sum."""
-        for scalar, sums in zip(scalars, self._sums, strict=True):
-            spread = scalar.broadcast(vectors[0].lanes)
-            for vector, total in zip(vectors, sums, strict=True):
-                total.value = fma(spread, vector, total.value)
+        places = [(row, column) for row in range(len(scalars)) for column in range(len(vectors))]
+        # The shorter side stays in registers while the longer one passes through a single register.
+        if len(scalars) < len(vectors):
+            places.sort(key=lambda place: place[1])
+        spread = [scalar.broadcast(vectors[0].lanes) for scalar in scalars]
+        for row, column in places:
+            total = self._sums[row][column]
+            total.value = fma(spread[row], vectors[column], total.value)
 
     def __getitem__(self, index: tuple[int, int]) -> Value:
         row, vector = index

@@ -33,6 +33,7 @@ BLOCK_ROWS = 192
 
 # The largest score of a row that has seen no key. It is finite, so differences are never NaN.
 _NO_SCORE = -1e37
+_UNROLL = 4
 
 
 @dataclass(frozen=True)
@@ -209,7 +210,7 @@ class _Tile:
             columns = [self.keys.key_columns(start) for start in starts]
             upcoming = self.keys.upcoming(key)
             tile = Tile(k, self.height, self.vectors)
-            unroll = math.gcd(heads.key_size, 4)
+            unroll = math.gcd(heads.key_size, _UNROLL)
             with k.loop(0, heads.key_size, unroll) as first:
                 for offset in range(unroll):
                     for memory in upcoming:
@@ -263,9 +264,19 @@ class _Tile:
             used = span.count if span.stop is None else self.block.heads.value_size % span.count
             parts = [Lanes(span.start + at, k.lanes, span.stop) for at in range(0, used, k.lanes)]
             tile = Tile(k, self.height, len(parts))
-            with self.keys.value_rows(self.first, self.stop) as (key, value):
-                weights = [self.scores[row, key] for row in range(self.height)]
-                tile.add(weights, [value[i] for i in parts])
+            with self.keys.value_runs(self.first, self.stop) as run:
+                whole = run.length & -_UNROLL
+                for first, stop, step in ((0, whole, _UNROLL), (whole, run.length, 1)):
+                    with k.loop(first, stop, step) as key:
+                        weights, values = (
+                            self.scores.offset(0, run.first + key),
+                            run.values.offset(key),
+                        )
+                        for offset in range(step):
+                            tile.add(
+                                [weights[row, offset] for row in range(self.height)],
+                                [values[offset, i] for i in parts],
+                            )
             for row in range(self.height):
                 for vector, i in enumerate(parts):
                     self.results[row, i] = tile[row, vector]

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from typing import NamedTuple
 
 import torch
 
@@ -11,6 +12,14 @@ from braze.backends.cpu.language import Array, Kernel, Lanes, Value, maximum, mi
 PIECE = 256
 """Keys are taken in pieces of this many, counted from a sequence's start. A query's result is
 merged from its pieces in order, so it depends neither on threads nor on the other queries."""
+
+
+class Run(NamedTuple):
+    """The values [length, size] of the keys from `first` on."""
+
+    first: Value
+    length: Value
+    values: Array
 
 
 class Keys(ABC):
@@ -25,8 +34,8 @@ class Keys(ABC):
         """[size, lanes] for a vector of keys from `key` on. Unused keys may hold anything."""
 
     @abstractmethod
-    def value_rows(self, first: Value, stop: Value) -> AbstractContextManager[tuple[Value, Array]]:
-        """Loop over keys in order, giving each one's number and its [size] value."""
+    def value_runs(self, first: Value, stop: Value) -> AbstractContextManager[Run]:
+        """Loop over the keys `first` up to `stop` in order, in runs whose values lie together."""
 
     def upcoming(self, key: Value) -> list[Array]:
         """Memory, shaped like `key_columns`, to prefetch while the keys from `key` are scored."""
@@ -74,13 +83,13 @@ class PagedKeys(Keys):
         ]
 
     @contextmanager
-    def value_rows(self, first: Value, stop: Value) -> Iterator[tuple[Value, Array]]:
+    def value_runs(self, first: Value, stop: Value) -> Iterator[Run]:
         k, size = self._k, self._page_size
         begin, end = self._start + first, self._start + stop
         with k.loop(begin - begin % size, end, size) as top:
             page = self._page(self._value_cache, top, size, self._value_size)
-            with k.loop(maximum(begin - top, 0), minimum(end - top, size)) as row:
-                yield top - self._start + row, page.at(row)
+            low, high = maximum(begin - top, 0), minimum(end - top, size)
+            yield Run(top - self._start + low, high - low, page.offset(low))
 
 
 class StagedKeys(Keys):
@@ -120,6 +129,5 @@ class StagedKeys(Keys):
         return self._keys.at(key // self._width).offset(0, key % self._width)
 
     @contextmanager
-    def value_rows(self, first: Value, stop: Value) -> Iterator[tuple[Value, Array]]:
-        with self._k.loop(first, stop) as key:
-            yield key, self._values.at(key)
+    def value_runs(self, first: Value, stop: Value) -> Iterator[Run]:
+        yield Run(first, stop - first, self._values.offset(first))

@@ -44,7 +44,7 @@ class Panel(NamedTuple):
 
 
 class Prefetcher:
-    """A cursor that starts `lead` steps into a panel, and moves `shares` times slower than tiles."""
+    """A cursor that starts `lead` steps into a panel, and takes `shares` tiles to cross it."""
 
     _UNIT = 256
 
