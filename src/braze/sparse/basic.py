@@ -174,8 +174,10 @@ class SparseTensor:
     def to(self, *args: Any, **kwargs: Any) -> "SparseTensor":
         """As `Tensor.to`. The coords follow the device only."""
         feats = self.feats.to(*args, **kwargs)
-        moved = feats.device != self.device
-        return self.replace(feats, self.coords.to(feats.device) if moved else None)
+        if feats.device == self.device:
+            return self.replace(feats)
+        data = SparseData(feats, self.coords.to(feats.device), self.grid.to(feats.device))
+        return SparseTensor(data, scale=self._scale, spatial_cache=self._spatial_cache)
 
     def type(self, dtype: torch.dtype) -> "SparseTensor":
         return self.replace(self.feats.type(dtype))

@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 
 from braze import ops
+from braze.ops.sparse import activate
 
 
 class Linear(nn.Linear):
@@ -10,6 +11,13 @@ class Linear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         return ops.linear(input, self.weight, self.bias)
+
+
+class SiLU(nn.SiLU):
+    """Unlike PyTorch's, its result does not depend on the number of threads."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return activate(input, "silu")
 
 
 class LayerNorm32(nn.LayerNorm):

@@ -40,13 +40,13 @@ class Grid:
         if self.voxels.matches(coords):
             return self
         if self.voxels.matches(coords.to(self.voxels.coords.device)):
-            return self._on(coords.device)
+            return self.to(coords.device)
         voxels = Voxels(coords, self.voxels.batch_size)
         return Grid(voxels, tuple(map(max, self.extent, voxels.extent)))
 
-    def _on(self, device: torch.device) -> "Grid":
-        voxels = Voxels(self.voxels.coords.to(device), self.voxels.batch_size)
+    def to(self, device: torch.device) -> "Grid":
+        """This grid and its origins, on another device."""
         origins = {
-            key: Origin(grid._on(device), sizes) for key, (grid, sizes) in self.origins.items()
+            key: Origin(grid.to(device), sizes) for key, (grid, sizes) in self.origins.items()
         }
-        return Grid(voxels, self.extent, origins)
+        return Grid(self.voxels.to(device), self.extent, origins)

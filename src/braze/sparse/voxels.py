@@ -52,7 +52,18 @@ class Voxels:
 
     def matches(self, coords: Tensor) -> bool:
         """Whether `coords` are these, in this order and on this device."""
-        return coords.device == self.coords.device and torch.equal(coords, self.coords)
+        if coords.device != self.coords.device:
+            return False
+        return coords.is_meta or torch.equal(coords, self.coords)
+
+    def to(self, device: torch.device) -> "Voxels":
+        """These voxels on another device, with no need to check them again."""
+        moved = object.__new__(Voxels)
+        with torch.inference_mode(False):
+            for name, value in vars(self).items():
+                setattr(moved, name, value.to(device) if isinstance(value, Tensor) else value)
+        moved._derived = {}
+        return moved
 
     def derive(self, make: Callable[..., T], *arguments: Hashable) -> T:
         """`make(self, *arguments)`, computed once."""

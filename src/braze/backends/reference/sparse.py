@@ -77,13 +77,18 @@ def group_norm(call: calls.GroupNorm) -> Tensor:
         for item in torch.split(
             x, [stop - first for first, stop in pairwise(call.starts.tolist())]
         ):
-            centred = item - item.mean((0, 2), keepdim=True)
-            variance = centred.square().mean((0, 2), keepdim=True)
+            centred = item - _group_means(item)
+            variance = _group_means(centred.square())
             parts.append(centred * torch.rsqrt(variance + call.eps))
     out = (torch.cat(parts) if x.numel() else x).flatten(1)
     if call.gain is not None:
         out = out * call.gain
     return out if call.bias is None else out + call.bias
+
+
+def _group_means(item: Tensor) -> Tensor:
+    """One dimension at a time: PyTorch sums over two at once far less accurately."""
+    return item.mean(0).mean(1, keepdim=True)
 
 
 def head_norm(call: calls.HeadNorm) -> Tensor:

@@ -6,7 +6,7 @@ from braze.errors import ArgumentError
 from braze.sparse.attention import SerializeMode, SparseMultiHeadAttention
 from braze.sparse.attention.operands import Operand
 from braze.sparse.basic import SparseTensor
-from braze.sparse.dense import Linear
+from braze.sparse.dense import Linear, SiLU
 from braze.sparse.transformer.blocks import Block, SparseFeedForwardNet, add_branch, block_norm
 from braze.sparse.triples import Sizes
 
@@ -14,7 +14,7 @@ __all__ = ["ModulatedSparseTransformerBlock", "ModulatedSparseTransformerCrossBl
 
 
 def _modulation(channels: int) -> nn.Sequential:
-    return nn.Sequential(nn.SiLU(), Linear(channels, 6 * channels))
+    return nn.Sequential(SiLU(), Linear(channels, 6 * channels))
 
 
 def _add_gated(x: SparseTensor, norm: nn.Module, branch: nn.Module, mod: Tensor) -> SparseTensor:
