@@ -7,7 +7,11 @@ from torch import nn
 
 import braze.sparse as sp
 from braze import settings
-from braze.backends.cpu import team
+from braze.backends.cpu import target, team
+from braze.backends.cpu.kernels.attention import schedule
+from braze.backends.cpu.kernels.sparse import attention, conv
+from braze.conformance import Case, run_case
+from braze.conformance import sparse as trials
 from braze.runtime.graph import profile
 from braze.sparse import transformer
 
@@ -75,13 +79,26 @@ def test_results_do_not_depend_on_threads(net, scatter, monkeypatch):
     try:
         for count in (1, 1, 2, 3, 7):
             # The setting is capped at the cores, and larger teams divide the work otherwise.
-            monkeypatch.setattr(team, "compute_units", lambda count=count: count)
+            for module in (team, conv, attention, schedule):
+                monkeypatch.setattr(module, "compute_units", lambda count=count: count)
             torch.set_num_threads(count)
-            with settings.override(compute_units=count):
-                results.append(net(scatter([2999, 0, 700], WIDTH, side=19)).feats)
+            results.append(net(scatter([2999, 0, 700], WIDTH, side=19)).feats)
     finally:
         torch.set_num_threads(threads)
     assert all(torch.equal(results[0], each) for each in results)
+
+
+@pytest.mark.parametrize("name", ["generic", "avx512", "neon"])
+def test_other_tile_shapes(monkeypatch, name):
+    emulated = target.TARGETS[name].emulated()
+    monkeypatch.setattr(target, "_named", lambda name: emulated)
+    windows = {"lengths": ((200, 70), (9, 3), (5, 260)), "size": 19, "value_size": 70}
+    for case in (
+        Case(trials.sparse_conv, {"voxels": 90, "sites": 700, "depth": 301, "columns": 530}),
+        Case(trials.indexed_attention, windows),
+        Case(trials.neighbour_map, {"voxels": 3, "sites": 50}),
+    ):
+        assert run_case(case, "cpu").passed, case
 
 
 def test_training_after_inference(net, scatter):
