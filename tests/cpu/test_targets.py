@@ -25,6 +25,7 @@ SHAPED_BY_TARGET = [
     Case(trials.linear, PRODUCT | {"weights": "int8"}),
     Case(trials.linear, PRODUCT | {"weights": "int4", "gated": True, "norm": True}),
     Case(trials.linear, PRODUCT | {"weight_dtype": torch.float16, "gated": True}),
+    Case(trials.linear, PRODUCT | {"weight_dtype": torch.bfloat16, "weights": "none"}),
     Case(trials.pack_weight, {"rows": 75, "depth": 131, "format": "int8"}),
     Case(trials.pack_weight, {"rows": 75, "depth": 131, "format": "int4", "gated": True}),
     Case(trials.pack_weight, {"rows": 75, "depth": 131, "format": "none"}),

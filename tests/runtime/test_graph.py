@@ -61,6 +61,15 @@ def test_an_index_spoiled_after_recording_is_an_error(spoiled):
     assert_close(out, torch.ones(1, 6, 64))
 
 
+def test_a_buffer_resized_after_recording_is_an_error():
+    x = torch.ones(2, 131)
+    with runtime.record() as graph:
+        ops.rms_norm(x)
+    x.resize_(5000, 131)
+    with pytest.raises(BrazeError, match="resized"):
+        graph.replay()
+
+
 @kernel
 def tick(k, state):
     """Counts its launches in state[0], and takes state[1] pauses over each."""

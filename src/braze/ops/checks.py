@@ -26,7 +26,7 @@ def tensor(name: str, value: object, dtypes: Sequence[torch.dtype], shape: Shape
     if value.dtype not in dtypes:
         allowed = ", ".join(map(str, dtypes))
         raise ArgumentError(f"{name} has dtype {value.dtype}; it must be one of {allowed}")
-    if shape is not None and not _fits(value.shape, shape):
+    if shape is not None and value.shape != shape and not _fits(value.shape, shape):
         wanted = ", ".join(map(str, shape))
         raise ArgumentError(f"{name} has shape {list(value.shape)}; it must be [{wanted}]")
 
@@ -34,7 +34,10 @@ def tensor(name: str, value: object, dtypes: Sequence[torch.dtype], shape: Shape
 def _fits(actual: Sequence[int], wanted: Shape) -> bool:
     if len(actual) != len(wanted):
         return False
-    return all(size == want or type(want) is str for size, want in zip(actual, wanted, strict=True))
+    for size, want in zip(actual, wanted, strict=True):
+        if size != want and type(want) is not str:
+            return False
+    return True
 
 
 def floats(name: str, value: object, shape: Shape | None = None) -> None:
@@ -63,9 +66,9 @@ def matrix(name: str, value: Tensor | PackedWeight) -> None:
 def within(name: str, values: Tensor, low: float, high: float) -> None:
     """Every element lies between `low` and `high`, both included."""
     if values.numel():
-        for extreme in torch.aminmax(values.detach()):
-            if not low <= extreme.item() <= high:
-                raise ArgumentError(f"{name} holds {extreme.item()}, outside {low} to {high}")
+        for extreme in map(Tensor.item, torch.aminmax(values.detach())):
+            if not low <= extreme <= high:
+                raise ArgumentError(f"{name} holds {extreme}, outside {low} to {high}")
 
 
 def number(name: str, value: object, low: float = -math.inf) -> None:

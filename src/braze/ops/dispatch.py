@@ -77,50 +77,56 @@ class Output(NamedTuple):
 
 def run(call: Call, outputs: Sequence[Output], in_place: Sequence[Tensor] = ()) -> list[Tensor]:
     """Carry out `call`. A backend may write straight over the inputs listed as `in_place`."""
-    inputs = list(call.tensors())
-    buffers = [output.buffer for output in outputs if output.buffer is not None]
+    inputs, buffers = list(call.tensors()), []
     for output in outputs:
-        _check_buffer(output)
-    device = _common_device(call, inputs + buffers)
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs + buffers):
+        if output.buffer is not None:
+            _check_buffer(output.buffer, output)
+            buffers.append(output.buffer)
+    tensors = inputs + buffers
+    device = _common_device([*tensors, *call.packed_weights()])
+    if torch.is_grad_enabled() and True in [tensor.requires_grad for tensor in tensors]:
         return _run_with_gradients(call, outputs)
 
-    backend = backend_for(device)
-    if backend.name != "reference" and (reason := _declines(backend, call, inputs + buffers)):
-        warn_once(f"the {backend.name} backend {reason}; using plain PyTorch for such calls")
-        backend = _backend("reference")
-    elif isinstance(call, VarlenAttention) and settings.current().varlen_attention == "sdpa":
-        backend = _backend("reference")
-    _log.debug("%s runs on the %s backend", type(call).__name__, backend.name)
-
+    current = settings.current()
+    backend = _backend_for_call(call, tensors, device, current)
     results, targets, detours = [], [], []
     for output in outputs:
-        buffer = output.buffer
-        target = None if buffer is None else _direct(buffer, output, inputs, in_place)
-        if target is None:
-            dtype = output.dtype if buffer is None else buffer.dtype
-            target = prefer_huge_pages(
-                torch.empty(output.backend_shape, dtype=dtype, device=device)
-            )
-            if buffer is not None:
-                detours.append((target.view(output.shape), buffer))
+        result = output.buffer
+        target = None if result is None else _direct(result, output, inputs, in_place)
+        if result is None or target is None:
+            dtype = output.dtype if result is None else result.dtype
+            fresh = prefer_huge_pages(torch.empty(output.shape, dtype=dtype, device=device))
+            same_shape = output.shape == output.backend_shape
+            target = fresh if same_shape else fresh.view(output.backend_shape)
+            if result is None:
+                result = fresh
+            else:
+                detours.append((fresh, result))
         targets.append(target)
-        results.append(target.view(output.shape) if buffer is None else buffer)
+        results.append(result)
     backend.run(call, targets)
     for source, destination in detours:
         layout.copy(source, destination)
-    if settings.current().debug:
+    if buffers:  # Autograd must learn that values which it may have saved have changed.
+        torch.autograd.graph.increment_version(buffers)
+    if current.debug:
+        _log.debug("%s ran on the %s backend", type(call).__name__, backend.name)
         _warn_of_nan(call, results)
-    # Autograd must learn that values which it may have saved have changed.
-    torch.autograd.graph.increment_version(buffers)
     return results
 
 
-def _declines(backend: Backend, call: Call, tensors: Sequence[Tensor]) -> str | None:
-    for tensor in tensors:
-        if tensor.dtype == torch.float64:
-            return "computes in float32, not float64"
-    return backend.declines(call)
+def _backend_for_call(
+    call: Call, tensors: Sequence[Tensor], device: torch.device, current: settings.Settings
+) -> Backend:
+    backend, reference = _choose(current.backend, device), _backend("reference")
+    wants_sdpa = type(call) is VarlenAttention and current.varlen_attention == "sdpa"
+    if backend is reference or wants_sdpa:
+        return reference
+    is_wide = torch.float64 in [tensor.dtype for tensor in tensors]
+    if reason := "computes in float32, not float64" if is_wide else backend.declines(call):
+        warn_once(f"the {backend.name} backend {reason}; using plain PyTorch for such calls")
+        return reference
+    return backend
 
 
 def _warn_of_nan(call: Call, results: Sequence[Tensor]) -> None:
@@ -128,17 +134,15 @@ def _warn_of_nan(call: Call, results: Sequence[Tensor]) -> None:
         warn_once(f"a {type(call).__name__} call gave NaN or infinity")
 
 
-def _check_buffer(output: Output) -> None:
-    if output.buffer is not None:
-        dtypes = checks.FLOATS if output.dtype.is_floating_point else checks.INDICES
-        checks.tensor(output.name, output.buffer, dtypes, output.shape)
-        if layout.repeats_elements(output.buffer):
-            raise ArgumentError(f"{output.name} has strides that repeat elements")
+def _check_buffer(buffer: Tensor, output: Output) -> None:
+    dtypes = checks.FLOATS if output.dtype.is_floating_point else checks.INDICES
+    checks.tensor(output.name, buffer, dtypes, output.shape)
+    if layout.repeats_elements(buffer):
+        raise ArgumentError(f"{output.name} has strides that repeat elements")
 
 
-def _common_device(call: Call, tensors: Sequence[Tensor]) -> torch.device:
-    devices = {tensor.device for tensor in tensors}
-    devices.update(each.device for each in vars(call).values() if isinstance(each, PackedWeight))
+def _common_device(arguments: Sequence[Tensor | PackedWeight]) -> torch.device:
+    devices = {argument.device for argument in arguments}
     if len(devices) > 1:
         names = " and ".join(sorted(map(str, devices)))
         raise ArgumentError(f"the arguments must be on one device, not on {names}")

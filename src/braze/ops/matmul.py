@@ -52,7 +52,9 @@ def linear(
     checks.matrix("weight", weight)
     checks.choice("activation", activation, (None, *expr.ACTIVATIONS))
     out_features, in_features = weight.shape
-    checks.floats("x", x, (*x.shape[:-1], in_features))
+    *leading, depth = x.shape
+    if depth != in_features:
+        checks.floats("x", x, (*leading, in_features))
     _check_halves(weight, gated)
     if norm is not None:
         if not isinstance(norm, RmsNorm):
@@ -61,20 +63,23 @@ def linear(
         checks.number("norm.eps", norm.eps, low=0)
 
     halves = 2 if gated else 1
-    shape = (*x.shape[:-1], out_features // halves)
+    shape = (*leading, out_features // halves)
     flat = layout.matrix_shape(shape)
     operands: list[Tensor] = []
     if bias is not None:
         checks.floats("bias", bias, (out_features,))
-        operands += (half.expand(flat) for half in layout.dense(bias).tensor_split(halves))
+        parts = layout.dense(bias).tensor_split(2) if gated else [layout.dense(bias)]
+        operands += [part.expand(flat) for part in parts]
     if residual is not None:
         checks.floats("residual", residual, shape)
         operands.append(layout.dense(residual, flat))
-    if isinstance(weight, Tensor) and not layout.has_dense_rows(weight.T):
+    if isinstance(weight, Tensor) and not (
+        layout.has_dense_rows(weight) or layout.has_dense_rows(weight.T)
+    ):
         weight = layout.dense(weight)
 
     call = calls.Linear(
-        x=layout.dense(x, layout.matrix_shape(x.shape)),
+        x=layout.dense(x, (flat[0], depth)),
         weight=weight,
         gated=bool(gated),
         norm_gain=None if norm is None else layout.dense(norm.weight),

@@ -27,6 +27,11 @@ class Call:
             elif isinstance(value, tuple):
                 yield from value
 
+    def packed_weights(self) -> list[PackedWeight]:
+        """Every packed weight among the arguments."""
+        # Much faster than isinstance, which an abstract class answers in Python.
+        return [each for each in vars(self).values() if PackedWeight in type(each).__mro__]
+
 
 Launchers = dict[type[Call], Callable[[Any, Sequence[Tensor]], None]]
 """A tuned backend's table: for each kind of call, what launches it with its outputs."""

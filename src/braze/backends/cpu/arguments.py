@@ -5,7 +5,8 @@ import struct
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from itertools import count
-from typing import Any, NamedTuple
+from operator import mul
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,8 +16,10 @@ from braze.backends.cpu.language.job import Job
 from braze.backends.cpu.language.kernel import CACHE_LINE
 from braze.errors import ArgumentError, ArgumentTypeError
 
+_WORD, _DOUBLE = struct.Struct("q"), struct.Struct("d")
 
-@dataclass(frozen=True)
+
+@dataclass(slots=True)
 class Workspace:
     """An argument that asks for uninitialised memory which the team shares during one launch."""
 
@@ -24,56 +27,49 @@ class Workspace:
     shape: tuple[int, ...]
 
 
-class _ArrayType(NamedTuple):
-    dtype: torch.dtype
-    rank: int
-    is_workspace: bool
-
-
-class _TupleType(NamedTuple):
-    kind: Any
-    members: tuple[Hashable, ...]
-
-
 class Encoder:
-    """Collects words. The types that `encode` returns are what a kernel is specialised on."""
+    """Collects words. The types that `encode` returns are what a kernel is specialised on.
+
+    This runs at every launch, so the types are plain tuples, tagged with the argument's class.
+    """
 
     def __init__(self) -> None:
         self.words: list[int] = []
+        self.storages: list[torch.UntypedStorage] = []
         self.workspace_bytes = 0
 
     def encode(self, argument: object) -> Hashable:
-        if isinstance(argument, Tensor):
-            return self._tensor(argument)
         if argument is None:
             return None
         if isinstance(argument, int):
             self.words.append(argument)
             return int
         if isinstance(argument, float):
-            self.words += struct.unpack("q", struct.pack("d", argument))
+            self.words += _WORD.unpack(_DOUBLE.pack(argument))
             return float
         if isinstance(argument, tuple):
-            return _TupleType(type(argument), tuple(map(self.encode, argument)))
+            return type(argument), *map(self.encode, argument)
+        if isinstance(argument, Tensor):
+            return self._tensor(argument)
         if isinstance(argument, Workspace):
             self.words += (self.workspace_bytes, *argument.shape)
             nbytes = math.prod(argument.shape) * argument.dtype.itemsize
             self.workspace_bytes += nbytes + -nbytes % CACHE_LINE
-            return _ArrayType(argument.dtype, len(argument.shape), is_workspace=True)
+            return Workspace, argument.dtype, len(argument.shape)
         raise ArgumentTypeError(f"a kernel cannot take a {type(argument).__name__} by position")
 
     def _tensor(self, tensor: Tensor) -> Hashable:
-        shape, strides, address = tensor.shape, tensor.stride(), tensor.data_ptr()
-        if not tensor.is_cpu or not shape or (strides[-1] != 1 and shape[-1] > 1):
+        shape, strides, dtype = tensor.shape, tensor.stride(), tensor.dtype
+        if not tensor.is_cpu or not strides or (strides[-1] != 1 and shape[-1] > 1):
             raise ArgumentError("a kernel takes CPU tensors with a dense last dimension")
-        if tensor.numel():
-            # A storage can be shrunk, or freed, under the tensors that view it.
-            reach = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-            needed = (tensor.storage_offset() + reach + 1) * tensor.element_size()
-            if not address or needed > tensor.untyped_storage().nbytes():
-                raise ArgumentError(f"a tensor of shape {list(shape)} has lost its memory")
+        # A storage can be shrunk, or freed, under the tensors that view it.
+        last = tensor.storage_offset() + sum(map(mul, shape, strides)) - sum(strides)
+        address, storage = tensor.data_ptr(), tensor.untyped_storage()
+        if (not address or (last + 1) * dtype.itemsize > storage.nbytes()) and 0 not in shape:
+            raise ArgumentError(f"a tensor of shape {list(shape)} has lost its memory")
+        self.storages.append(storage)
         self.words += (address, *shape, *strides[:-1])
-        return _ArrayType(tensor.dtype, len(shape), is_workspace=False)
+        return Tensor, dtype, len(strides)
 
 
 def decode(k: Kernel, types: Hashable, address: Value) -> Any:
@@ -82,19 +78,20 @@ def decode(k: Kernel, types: Hashable, address: Value) -> Any:
     return _decode(k, types, (array[index] for index in count()))
 
 
-def _decode(k: Kernel, kind: Hashable, words: Iterator[Value]) -> Any:
+def _decode(k: Kernel, kind: Any, words: Iterator[Value]) -> Any:
     if kind is None:
         return None
     if kind is int:
         return next(words)
     if kind is float:
         return next(words).view(torch.float64).to(torch.float32)
-    if isinstance(kind, _TupleType):
-        members = [_decode(k, member, words) for member in kind.members]
-        return tuple(members) if kind.kind is tuple else kind.kind(*members)
-    assert isinstance(kind, _ArrayType)
-    address, shape = next(words), tuple(next(words) for _ in range(kind.rank))
-    if kind.is_workspace:
-        return Array.dense(k.job[Job.WORKSPACE] + address, kind.dtype, *shape)
-    strides: tuple[Int, ...] = (*(next(words) for _ in range(kind.rank - 1)), 1)
-    return Array(Array.dense(address, kind.dtype).pointer, kind.dtype, shape, strides)
+    tag, *details = kind
+    if issubclass(tag, tuple):
+        members = [_decode(k, member, words) for member in details]
+        return tuple(members) if tag is tuple else tag(*members)
+    dtype, rank = details
+    address, shape = next(words), tuple(next(words) for _ in range(rank))
+    if tag is Workspace:
+        return Array.dense(k.job[Job.WORKSPACE] + address, dtype, *shape)
+    strides: tuple[Int, ...] = (*(next(words) for _ in range(rank - 1)), 1)
+    return Array(Array.dense(address, dtype).pointer, dtype, shape, strides)

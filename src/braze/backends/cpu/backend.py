@@ -39,8 +39,8 @@ class CpuBackend(Backend):
         return device.type == "cpu"
 
     def declines(self, call: calls.Call) -> str | None:
-        for value in vars(call).values():
-            if isinstance(value, PackedWeight) and not isinstance(value, weights.PanelWeight):
+        for weight in call.packed_weights():
+            if type(weight) is not weights.PanelWeight:
                 return "cannot read weights that another backend packed"
         return None
 

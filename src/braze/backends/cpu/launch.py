@@ -37,7 +37,7 @@ class KernelFunction:
         if loaded is None:
             program = self._program(target, types, constants)
             loaded = self._loaded[key] = compiler.load(program, self.function, repr(key[1:]))
-        launch = Launch(self.name, loaded, encoder.words, encoder.workspace_bytes, values)
+        launch = Launch(self.name, loaded, encoder.words, encoder.workspace_bytes, encoder.storages)
         submit(Segment([launch]))
 
     def assembly(self, *values: object, target: Target | None = None, **constants: Hashable) -> str:

@@ -14,8 +14,8 @@ from braze.backends.cpu import compiler, openmp
 from braze.backends.cpu.language import Array, Kernel, Value, Var, constant
 from braze.backends.cpu.language.job import CLAIM_STRIDE, Job
 from braze.backends.cpu.target import probed_target
-from braze.errors import ArgumentError
-from braze.runtime.graph import Step, active_profile
+from braze.errors import ArgumentError, StateError
+from braze.runtime.graph import Step, active_profile, is_recording
 from braze.runtime.memory import allocate
 from braze.runtime.processor import compute_units
 
@@ -29,13 +29,13 @@ _NEVER_ABORTED = ctypes.c_int32(0)
 
 
 class Launch(NamedTuple):
-    """A kernel with its encoded arguments. `values` keeps their memory alive."""
+    """A kernel with its encoded arguments. `storages` keeps their memory alive."""
 
     name: str
     code: compiler.Loaded
     words: list[int]
     workspace_bytes: int
-    values: tuple[object, ...]
+    storages: list[torch.UntypedStorage]
 
 
 class Segment(Step):
@@ -43,15 +43,16 @@ class Segment(Step):
 
     def __init__(self, launches: Sequence[Launch]) -> None:
         self.launches = launches
-        self._words = array("q", [word for launch in launches for word in launch.words])
+        self._words = [array("q", launch.words) for launch in launches]
         self._table = array("q")
-        address = self._words.buffer_info()[0]
-        for launch in launches:
-            self._table.extend((launch.code.address, address))
-            address += len(launch.words) * self._words.itemsize
-        scratch = max(launch.code.scratch_bytes for launch in launches)
-        self._scratch_stride = _whole_pages(scratch) + _PAGE
-        self._workspace_bytes = _whole_pages(max(launch.workspace_bytes for launch in launches))
+        scratch = workspace = 0
+        for launch, words in zip(launches, self._words, strict=True):
+            self._table.extend((launch.code.address, words.buffer_info()[0]))
+            scratch = max(scratch, launch.code.scratch_bytes)
+            workspace = max(workspace, launch.workspace_bytes)
+        self._scratch_stride = _whole_pages(scratch + 1)  # The runner needs a little too.
+        self._workspace_bytes = _whole_pages(workspace)
+        self._places = _places(launches) if is_recording() else {}
         # Workspaces may be sized for the team, so a replay keeps the team that was recorded.
         self._threads = min(compute_units(), _MOST_THREADS)
 
@@ -59,9 +60,17 @@ class Segment(Step):
     def join(cls, steps: Sequence[Self]) -> Sequence[Step]:
         joined = cls([launch for step in steps for launch in step.launches])
         joined._threads = min(step._threads for step in steps)
+        joined._places = {
+            storage: place for step in steps for storage, place in step._places.items()
+        }
         return [joined]
 
     def run(self, status: ctypes.c_int32 | None = None) -> None:
+        for storage, place in self._places.items():
+            if (storage.data_ptr(), storage.nbytes()) != place:
+                raise StateError(
+                    "a tensor of this graph was resized or moved after it was recorded"
+                )
         status = _NEVER_ABORTED if status is None else status
         pool, profile, count = openmp.pool(), active_profile(), len(self.launches)
         times = None if profile is None else array("q", [0] * count)
@@ -94,6 +103,12 @@ class Segment(Step):
         if profile is not None and times is not None:
             for launch, nanoseconds in zip(self.launches, times, strict=True):
                 profile[launch.name] += nanoseconds * 1e-9
+
+
+def _places(launches: Sequence[Launch]) -> dict[torch.UntypedStorage, tuple[int, int]]:
+    """The address and size of each storage that `resize_` could take from under a replay."""
+    storages = (each for launch in launches for each in launch.storages if each.resizable())
+    return {storage: (storage.data_ptr(), storage.nbytes()) for storage in storages}
 
 
 class _JobMemory:

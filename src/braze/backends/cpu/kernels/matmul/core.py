@@ -86,10 +86,12 @@ def multiply(
     first_panel: Value,
     panel_count: Value,
     finish: Callable[[Value, Value, Array], None],
+    expect: Callable[[Value, Value], None] | None = None,
 ) -> None:
     """Multiply up to `BLOCK_ROWS` staged rows by a group of panels.
 
     `finish(row, panel, sums)` receives each row's [width] sums for each panel.
+    `expect(row, panel)` comes a while earlier, to prefetch what `finish` will touch.
     """
     sums = k.scratch(torch.float32, group_panels(scheme), BLOCK_ROWS + 1, scheme.width)
     with k.loop(panel_count) as panel, k.loop(row_count) as row:
@@ -106,7 +108,13 @@ def multiply(
         steps = minimum(scheme.steps - first, chunk)
         current = weights.chunk(first_panel + panel, first, steps)
         skip = where(is_stream, steps, scheme.steps)
-        accumulate(k, scheme, row_count, rows.at, sums.at(panel).at, current, first, steps, skip)
+
+        def sums_at(row: Value) -> Array:
+            if expect is not None:
+                expect(row, first_panel + panel)
+            return sums.at(panel, row)
+
+        accumulate(k, scheme, row_count, rows.at, sums_at, current, first, steps, skip)
 
     with k.loop(row_count) as row, k.loop(panel_count) as panel:
         finish(row, first_panel + panel, sums.at(panel, row))

@@ -55,11 +55,31 @@ class FloatScheme(Scheme):
             for line in range(0, _UNROLL * self.width, CACHE_LINE // self.dtype.itemsize):
                 upcoming.prefetch(line)
             for offset in range(_UNROLL):
-                weights = [panel.planes[0].offset(first)[offset, i] for i in self.vectors]
+                weights = self._load(panel.planes[0].offset(first).at(offset))
                 tile.add([row.offset(first)[offset, 0] for row in rows], weights)
         for row, total in enumerate(sums):
-            for vector, i in enumerate(self.vectors):
-                total[i] += tile[row, vector]
+            products = self._in_order([tile[row, vector] for vector in range(len(self.vectors))])
+            for i, product in zip(self.vectors, products, strict=True):
+                total[i] += product
+
+    def _load(self, step: Array) -> list[Value]:
+        """A step's weights. bfloat16 widens fastest into even columns and odd ones."""
+        if self.dtype != torch.bfloat16:
+            return [step[i] for i in self.vectors]
+        words = step.view(torch.int32, self.width // 2)
+        pairs = [words[i] for i in self.vectors[: len(self.vectors) // 2]]
+        return [
+            half.view(torch.float32) for pair in pairs for half in (pair << 16, pair & -(2**16))
+        ]
+
+    def _in_order(self, sums: Sequence[Value]) -> Sequence[Value]:
+        """Undo the order of `_load`."""
+        if self.dtype != torch.bfloat16:
+            return sums
+        lanes = self.target.lanes
+        woven = [lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)]
+        pairs = zip(sums[::2], sums[1::2], strict=True)
+        return [half for even, odd in pairs for half in even.shuffle(woven, odd).halves(2 * lanes)]
 
     def pack(self, k: Kernel, column: Callable[[Int], Array], count: Int, panel: Panel) -> None:
         """Fill `panel` with the first `count` weights of each `column`, a square at a time."""

@@ -28,7 +28,7 @@ _TRIAL_COLUMNS = 1024
 
 
 def launch(call: calls.Linear, outs: Sequence[Tensor]) -> None:
-    rows, threshold = len(call.x), settings.current().gemv_threshold
+    rows, threshold = call.x.shape[0], settings.current().gemv_threshold
     if threshold is None and 1 < rows <= _TRIAL_ROWS[-1]:
         kind = call.weight.format if isinstance(call.weight, PanelWeight) else "none"
         name = f"the matrix-vector threshold of {kind} on {current_target().name}"
@@ -53,15 +53,15 @@ def _measure_threshold(call: calls.Linear, out: Tensor) -> int:
 
 def _launch(call: calls.Linear, out: Tensor, is_private: bool) -> None:
     weight, (rows, depth) = call.weight, call.x.shape
-    if isinstance(weight, PanelWeight):
-        scheme, source, data = weight.scheme, "packed", weight.data
-        balance, sliced = weight.balance, weight.sliced
-    else:
-        assert isinstance(weight, Tensor)
+    if isinstance(weight, Tensor):
         scheme = scheme_for(current_target(), "none", depth, torch.float32)
         is_transposed = weight.stride(1) != 1 and depth > 1
         source, data = ("transposed", weight.T) if is_transposed else ("matrix", weight)
         balance, sliced = None, False
+    else:
+        assert isinstance(weight, PanelWeight)
+        scheme, source, data = weight.scheme, "packed", weight.data
+        balance, sliced = weight.balance, weight.sliced
 
     staging = compute_units() if is_private else 1, core.block_rows(scheme, rows), scheme.row_size
     linear(
@@ -135,9 +135,20 @@ def linear(
                     k, columns, epilogue, operands, out, base + piece.first_row + row, panel, sums
                 )
 
+            def expect(row: Value, panel: Value) -> None:
+                out.prefetch(base + piece.first_row + row, panel * columns.per_panel, level=2)
+
             rows = staged.offset(piece.first_row)
             core.multiply(
-                k, scheme, rows, piece.rows, weights, piece.first_panel, piece.panels, finish
+                k,
+                scheme,
+                rows,
+                piece.rows,
+                weights,
+                piece.first_panel,
+                piece.panels,
+                finish,
+                expect,
             )
 
 

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -80,7 +81,7 @@ class Scheme(ABC):
         lanes = self.target.lanes
         return [Lanes(start, lanes) for start in range(0, self.width, lanes)]
 
-    @property
+    @cached_property
     def row_size(self) -> int:
         """Elements from one staged row to the next: an odd number of cache lines.
 
