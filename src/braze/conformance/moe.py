@@ -1,5 +1,105 @@
 """The cases for mixtures of experts."""
 
-from braze.conformance.runner import Case
+from collections.abc import Iterator
+from typing import Any
 
-CASES: tuple[Case, ...] = ()
+import torch
+
+from braze.backends.base import WeightFormat
+from braze.conformance.data import Data
+from braze.conformance.runner import Case, Trial, variants_of
+from braze.ops import RmsNorm, scaling
+from braze.ops import experts as operators
+
+# The reference does not quantise inputs; here two products in a row do, and one is gated.
+_INPUT_QUANTIZATION = 0.06
+
+
+def route(
+    data: Data, tokens: int, experts: int, top_k: int, bias: bool = False, **options: Any
+) -> Trial:
+    logits, offsets = data.normal(tokens, experts), data.normal(experts, scale=0.2)
+    return Trial(lambda: operators.route(logits, top_k, bias=offsets if bias else None, **options))
+
+
+def moe(
+    data: Data,
+    tokens: int,
+    experts: int,
+    top_k: int,
+    format: WeightFormat,
+    hidden: int = 75,
+    inner: int = 37,
+    shared: int = 0,
+    dtype: torch.dtype = torch.float32,
+    fused: bool = False,
+) -> Trial:
+    """Ids are drawn freely, so a token may name an expert twice. `shared` is a width."""
+
+    def mlp(*count: int, width: int) -> tuple[torch.Tensor, torch.Tensor]:
+        gate_up = data.normal(*count, 2 * width, hidden, dtype=dtype, scale=hidden**-0.5)
+        return gate_up, data.normal(*count, hidden, width, dtype=dtype, scale=width**-0.5)
+
+    packed = operators.pack_experts(
+        *mlp(experts, width=inner), format, shared=mlp(width=shared) if shared else None
+    )
+    x = data.normal(tokens, hidden, dtype=dtype)
+    weights, ids = data.uniform(tokens, top_k), data.below(experts, tokens, top_k)
+    options: dict[str, Any] = {
+        "norm": RmsNorm(data.normal(hidden), 1e-3),
+        "residual": data.normal(tokens, hidden, dtype=dtype),
+        "activation": "gelu_tanh",
+    }
+    return Trial(
+        lambda: operators.moe(x, packed, weights, ids, **options if fused else {}),
+        0.0 if format == "none" else _INPUT_QUANTIZATION,
+    )
+
+
+def scaled_sum(data: Data, rows: int, width: int, residual: bool = False) -> Trial:
+    x, added = data.normal(rows, width), data.normal(rows, width) if residual else None
+    return Trial(lambda: scaling.scaled_sum(x, 0.22, added))
+
+
+def _cases() -> Iterator[Case]:
+    grouped = {"experts": 45, "top_k": 6, "groups": 5, "top_groups": 2}
+    yield from variants_of(
+        route,
+        {},
+        {"tokens": 0},
+        {"top_k": 37},
+        {"experts": 1, "top_k": 1},
+        {"renormalize": False, "scale": 2.5},
+        grouped,
+        grouped | {"scoring": "sigmoid", "bias": True},
+        tokens=29,
+        experts=37,
+        top_k=3,
+    )
+    for format in ("none", "int8", "int4"):
+        yield from variants_of(
+            moe,
+            {"tokens": 1},
+            {"tokens": 0},
+            {"top_k": 0},
+            {"experts": 1, "top_k": 1},
+            {"shared": 50},
+            {"tokens": 700, "experts": 3, "shared": 37},
+            tokens=23,
+            experts=7,
+            top_k=3,
+            format=format,
+        )
+    yield from variants_of(
+        moe,
+        {"format": "none", "hidden": 1, "inner": 1, "dtype": torch.bfloat16},
+        {"format": "int8", "hidden": 1100, "inner": 131},
+        tokens=31,
+        experts=4,
+        top_k=2,
+        fused=True,
+    )
+    yield from variants_of(scaled_sum, {}, {"rows": 0}, {"residual": True}, rows=5, width=37)
+
+
+CASES: tuple[Case, ...] = tuple(_cases())

@@ -1,5 +1,11 @@
 """Kernels for mixtures of experts."""
 
+from braze.backends.base import expert_calls
 from braze.backends.base.calls import Launchers
+from braze.backends.cpu.kernels.moe import experts, routing, scaling
 
-LAUNCHERS: Launchers = {}
+LAUNCHERS: Launchers = {
+    expert_calls.Route: routing.launch,
+    expert_calls.Moe: experts.launch,
+    expert_calls.ScaledSum: scaling.launch,
+}

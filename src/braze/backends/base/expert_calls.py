@@ -1,0 +1,61 @@
+"""The calls of mixtures of experts. What `calls` promises holds for these too."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from braze.backends.base.calls import Call
+from braze.backends.base.weights import PackedWeight
+from braze.expr import Expr
+
+EXPERT_ALIGNMENT = 64
+"""Each expert's rows in a stacked matrix are padded to a multiple of this, with zeros."""
+
+
+@dataclass(frozen=True)
+class Route(Call):
+    """For each row of `logits` [tokens, experts], the weights and ids of its best `top_k`.
+
+    Only experts in the best `top_groups` of `groups` equal groups can be chosen. `bias` counts in
+    the choice but not in the weights. Ties go to the lower id.
+    """
+
+    logits: Tensor
+    bias: Tensor | None
+    top_k: int
+    groups: int
+    top_groups: int
+    sigmoid: bool
+    renormalize: bool
+    scale: float
+
+
+@dataclass(frozen=True)
+class Moe(Call):
+    """`residual` plus each token's experts `ids` [tokens, top_k], times their `weights`.
+
+    `gate_up` stacks the gates of all experts and then what those multiply, and `gate` combines
+    the two. `down` stacks their output matrices. Of the `experts`, the last `shared` serve every
+    token with a weight of 1. The output may be `x` or `residual`.
+    """
+
+    x: Tensor
+    ids: Tensor
+    weights: Tensor
+    gate_up: PackedWeight
+    down: PackedWeight
+    experts: int
+    shared: int
+    norm_gain: Tensor | None
+    norm_eps: float
+    gate: Expr
+    residual: Tensor | None
+
+
+@dataclass(frozen=True)
+class ScaledSum(Call):
+    """`x * scale + residual`, for `x` [rows, width]. The output may be either input."""
+
+    x: Tensor
+    residual: Tensor | None
+    scale: float

@@ -1,0 +1,199 @@
+"""Mixtures of experts: routing tokens, packing the experts, and running them."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from braze import expr
+from braze.backends.base import PackedWeight, WeightFormat, expert_calls
+from braze.backends.base.expert_calls import EXPERT_ALIGNMENT
+from braze.errors import ArgumentError, ArgumentTypeError
+from braze.ops import checks, dispatch, layout
+from braze.ops.matmul import RmsNorm, pack_weight
+
+
+@dataclass(frozen=True)
+class Experts:
+    """Gated MLPs as `pack_experts` stacks them: those that are routed to, then the shared ones."""
+
+    gate_up: PackedWeight
+    down: PackedWeight
+    routed: int
+    shared: int
+
+    def __post_init__(self) -> None:
+        _check_count("routed", self.routed, low=1)
+        _check_count("shared", self.shared, low=0)
+        count, up, down = self.routed + self.shared, self.gate_up, self.down
+        if not (isinstance(up, PackedWeight) and isinstance(down, PackedWeight)) or (
+            (up.gated, up.out_features) != (True, 2 * count * _aligned(down.in_features))
+            or (down.gated, down.out_features) != (False, count * _aligned(up.in_features))
+        ):
+            raise ArgumentError(f"these weights are not {count} experts from pack_experts")
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the packed form takes."""
+        return self.gate_up.nbytes + self.down.nbytes
+
+
+def pack_experts(
+    gate_up: Tensor,
+    down: Tensor,
+    format: WeightFormat,
+    *,
+    shared: tuple[Tensor, Tensor] | None = None,
+) -> Experts:
+    """Pack `gate_up` [experts, 2 * inner, hidden] (gates first) and the matching `down`.
+
+    `down` is [experts, hidden, inner]. `shared` is the `gate_up` and `down` matrix of an MLP
+    of any width that serves every token.
+    """
+    checks.floats("down", down, ("experts", "hidden", "inner"))
+    routed, hidden, inner = down.shape
+    checks.floats("gate_up", gate_up, (routed, 2 * inner, hidden))
+    if not down.numel():
+        raise ArgumentError(f"down has shape {list(down.shape)}; no size may be 0")
+    halves = gate_up.detach().reshape(routed, 2, inner, hidden).transpose(0, 1)
+    if shared is not None:
+        shared_halves, shared_down = _as_experts(shared, hidden, inner)
+        halves, down = torch.cat((halves, shared_halves), 1), torch.cat((down, shared_down))
+    return Experts(
+        pack_weight(_stacked(halves), format, gated=True),
+        pack_weight(_stacked(down.detach()), format),
+        routed,
+        len(down) - routed,
+    )
+
+
+def route(
+    logits: Tensor,
+    top_k: int,
+    *,
+    scoring: Literal["softmax", "sigmoid"] = "softmax",
+    renormalize: bool = True,
+    groups: int = 1,
+    top_groups: int = 1,
+    bias: Tensor | None = None,
+    scale: float = 1.0,
+    out: Tensor | None = None,
+    ids_out: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The weights and ids, both [tokens, top_k], of the best experts by `logits` [tokens, experts].
+
+    Experts are chosen by their score plus `bias`, from the best `top_groups` of `groups` equal
+    groups. A group counts as its best expert, or with a bias as the sum of its best two. The
+    weights are the scores, made to sum to 1 if `renormalize`, times `scale`.
+    """
+    checks.floats("logits", logits, ("tokens", "experts"))
+    tokens, experts = logits.shape
+    checks.choice("scoring", scoring, ("softmax", "sigmoid"))
+    checks.number("scale", scale)
+    for name, count in (("top_k", top_k), ("groups", groups), ("top_groups", top_groups)):
+        _check_count(name, count, low=1)
+    if experts % groups or top_groups > groups:
+        raise ArgumentError(f"{experts} experts cannot give {top_groups} of {groups} equal groups")
+    if top_k > (eligible := experts // groups * top_groups):
+        raise ArgumentError(f"top_k is {top_k}, but only {eligible} experts can be chosen")
+    if bias is not None:
+        checks.floats("bias", bias, (experts,))
+
+    call = expert_calls.Route(
+        logits=layout.dense(logits),
+        bias=layout.optional(bias),
+        top_k=top_k,
+        groups=groups,
+        top_groups=top_groups,
+        sigmoid=scoring == "sigmoid",
+        renormalize=bool(renormalize),
+        scale=float(scale),
+    )
+    shape = tokens, top_k
+    outputs = [
+        dispatch.Output("out", out, shape, logits.dtype, shape),
+        dispatch.Output("ids_out", ids_out, shape, torch.int64, shape),
+    ]
+    weights, ids = dispatch.run(call, outputs)
+    return weights, ids
+
+
+def moe(
+    x: Tensor,
+    experts: Experts,
+    weights: Tensor,
+    ids: Tensor,
+    *,
+    norm: RmsNorm | None = None,
+    activation: str = "silu",
+    residual: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`residual` plus the experts that `route` chose, and the shared ones, applied to `norm(x)`.
+
+    `x` is [tokens, hidden]. A token's result does not depend on the other tokens.
+    """
+    if not isinstance(experts, Experts):
+        raise ArgumentTypeError(f"experts must come from pack_experts, not be a {type(experts)}")
+    hidden = experts.gate_up.in_features
+    checks.floats("x", x, ("tokens", hidden))
+    checks.indices("ids", ids, (len(x), "top_k"))
+    checks.floats("weights", weights, ids.shape)
+    checks.within("ids", ids, 0, experts.routed - 1)
+    checks.choice("activation", activation, expr.ACTIVATIONS)
+    if norm is not None:
+        if not isinstance(norm, RmsNorm):
+            raise ArgumentTypeError(f"norm must be an RmsNorm, not {type(norm).__name__}")
+        checks.floats("norm.weight", norm.weight, (hidden,))
+        checks.number("norm.eps", norm.eps, low=0)
+    if residual is not None:
+        checks.floats("residual", residual, x.shape)
+
+    call = expert_calls.Moe(
+        x=layout.dense(x),
+        ids=layout.dense(ids),
+        weights=layout.dense(weights),
+        gate_up=experts.gate_up,
+        down=experts.down,
+        experts=experts.routed + experts.shared,
+        shared=experts.shared,
+        norm_gain=None if norm is None else layout.dense(norm.weight),
+        norm_eps=0.0 if norm is None else float(norm.eps),
+        gate=expr.Apply(activation, (expr.Input(0),)) * expr.Input(1),
+        residual=layout.optional(residual),
+    )
+    in_place = [call.x] if call.residual is None else [call.x, call.residual]
+    return dispatch.run(call, [dispatch.Output("out", out, x.shape, x.dtype, x.shape)], in_place)[0]
+
+
+def _check_count(name: str, value: object, low: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise ArgumentTypeError(f"{name} must be an int, not {type(value).__name__}")
+    checks.number(name, value, low)
+
+
+def _aligned(rows: int) -> int:
+    return rows + -rows % EXPERT_ALIGNMENT
+
+
+def _stacked(matrices: Tensor) -> Tensor:
+    """[..., rows, columns] as one matrix, in which each starts at an aligned row."""
+    padding = -matrices.shape[-2] % EXPERT_ALIGNMENT
+    return (F.pad(matrices, (0, 0, 0, padding)) if padding else matrices).flatten(0, -2)
+
+
+def _as_experts(shared: tuple[Tensor, Tensor], hidden: int, inner: int) -> tuple[Tensor, Tensor]:
+    """A gated MLP is the sum of narrower ones, so it can be cut into experts of width `inner`."""
+    if not isinstance(shared, tuple | list) or len(shared) != 2:
+        raise ArgumentTypeError("shared must be a pair of matrices: gate_up and down")
+    gate_up, down = shared
+    checks.floats("shared down", down, (hidden, "width"))
+    width = down.shape[1]
+    checks.floats("shared gate_up", gate_up, (2 * width, hidden))
+    padding = -width % inner
+    count = (width + padding) // inner
+    halves = F.pad(gate_up.detach().reshape(2, width, hidden), (0, 0, 0, padding))
+    columns = F.pad(down, (0, padding)).reshape(hidden, count, inner)
+    return halves.reshape(2, count, inner, hidden), columns.transpose(0, 1)
