@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks.harness import describe_machine, positive, progress
 from benchmarks.llm import costs, quality, report, speed
 from benchmarks.llm.engines import CONTENDERS
-from benchmarks.llm.models import CACHE, TITLES, WIDE
+from benchmarks.llm.models import CACHE, LARGE, TITLES, WIDE
 from benchmarks.llm.workloads import WORKLOADS, workloads_for
 
 PARTS = ["speed", "quality", *costs.PARTS]
@@ -54,12 +54,12 @@ def parse_arguments() -> argparse.Namespace:
 def speed_plan(model: str, arguments: argparse.Namespace) -> dict[str, list[str]]:
     def is_timed(name: str, workload: str) -> bool:
         bits = CONTENDERS[name].bits
-        if model == WIDE and not name.startswith(("braze", "llama")):
+        if model in LARGE and not name.startswith(("braze", "llama")):
             return False
         return (
             arguments.every_pair
             or bits == 8
-            or (bits == 4 and workload == "decode" and model != WIDE)
+            or (bits == 4 and workload == "decode" and model not in LARGE)
         )
 
     plan = {
@@ -73,7 +73,7 @@ def speed_plan(model: str, arguments: argparse.Namespace) -> dict[str, list[str]
 def measure(part: str, model: str, arguments: argparse.Namespace) -> dict:
     if part == "speed":
         return speed.measure(model, speed_plan(model, arguments), arguments.rounds)
-    if model == WIDE:
+    if model in LARGE:
         return {}
     if part == "quality":
         return quality.measure(model, arguments.engines, arguments.paths)

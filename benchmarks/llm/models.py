@@ -17,8 +17,10 @@ CACHE = platformdirs.user_cache_path("braze-benchmarks")
 TRAINED = {
     "135m": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "360m": "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
 }
 WIDE = "wide"
+LARGE = (WIDE, "granite")  # Only Braze and llama.cpp run these, and only prefill and decode.
 TITLES = {name: repository.split("/")[1] for name, repository in TRAINED.items()} | {
     WIDE: "Llama-3-8B's widths, 8 layers, random weights"
 }
@@ -79,8 +81,9 @@ def head_size(config: dict) -> int:
 
 
 def layer_shapes(config: dict) -> dict[str, tuple[int, int]]:
-    """The weight matrices of one layer, as (outputs, inputs)."""
-    hidden, inner = config["hidden_size"], config["intermediate_size"]
+    """The weight matrices that a token meets in one layer, as (outputs, inputs)."""
+    hidden = config["hidden_size"]
+    inner = config["intermediate_size"] * config.get("num_experts_per_tok", 1)
     keys = config["num_key_value_heads"] * head_size(config)
     return {
         "self_attn.q_proj": (hidden, hidden),

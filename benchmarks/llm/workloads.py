@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from benchmarks.llm.models import WIDE, checkpoint
+from benchmarks.llm.models import LARGE, WIDE, checkpoint
 
 TEXT = Path(__file__).with_name("english.txt")
 
@@ -51,7 +51,9 @@ WARM_UP = Workload("Warm-up", 32, steps=4)
 
 
 def workloads_for(model: str) -> dict[str, Workload]:
-    return WIDE_WORKLOADS if model == WIDE else WORKLOADS
+    if model == WIDE:
+        return WIDE_WORKLOADS
+    return {key: WORKLOADS[key] for key in WIDE_WORKLOADS} if model in LARGE else WORKLOADS
 
 
 @functools.cache

@@ -48,13 +48,11 @@ def test_ctrl_c_stops_within_a_second_and_the_llm_works_on(llm):
     assert_idle(llm)
 
 
-@pytest.mark.parametrize(("longest", "replays"), [(60, 11), (0, 0)])
-def test_only_short_steps_are_one_native_call(llm, monkeypatch, longest, replays):
+def test_each_decode_step_is_one_replay(llm, monkeypatch):
     expected, replay, seen = llm.generate("Hi", PARAMS), LaunchGraph.replay, []
-    monkeypatch.setattr("braze.llm.runner._LONGEST_REPLAY", longest)
     monkeypatch.setattr(LaunchGraph, "replay", lambda graph: seen.append(replay(graph)))
     assert llm.generate("Hi", PARAMS) == expected
-    assert len(seen) == replays
+    assert len(seen) == 11
 
 
 def interrupt_at(target):

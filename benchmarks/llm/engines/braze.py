@@ -21,7 +21,9 @@ class Engine:
     reset_peak = staticmethod(resident.reset_peak)
 
     def __init__(self, model: str, format: str) -> None:
-        self.llm = braze.LLM(checkpoint(model), quantization=format, device="cpu")
+        self.llm = braze.LLM(
+            checkpoint(model), quantization=format, device="cpu", enable_prefix_caching=False
+        )
 
     def seconds(
         self, workload: Workload, prompts: list[list[int]], sampling: dict | None = None

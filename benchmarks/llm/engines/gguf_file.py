@@ -1,6 +1,7 @@
-"""Writes a bfloat16 Llama checkpoint as GGUF, for llama.cpp to quantise."""
+"""Writes a bfloat16 Llama or Granite MoE checkpoint as GGUF, for llama.cpp to quantise."""
 
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import gguf
@@ -12,7 +13,9 @@ from benchmarks.llm.models import checkpoint, head_size, read_config
 
 def write_gguf(model: str, path: Path) -> None:
     config = read_config(model)
-    writer = gguf.GGUFWriter(path, "llama")
+    is_mixture = config["model_type"] == "granitemoe"
+    architecture = gguf.MODEL_ARCH.GRANITE_MOE if is_mixture else gguf.MODEL_ARCH.LLAMA
+    writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
@@ -24,21 +27,39 @@ def write_gguf(model: str, path: Path) -> None:
     writer.add_rope_freq_base(config["rope_theta"])
     writer.add_vocab_size(config["vocab_size"])
     writer.add_tokenizer_model("none")  # It is only ever given token ids.
+    if is_mixture:
+        writer.add_expert_count(config["num_local_experts"])
+        writer.add_expert_used_count(config["num_experts_per_tok"])
+        writer.add_embedding_scale(config["embedding_multiplier"])
+        writer.add_attention_scale(config["attention_multiplier"])
+        writer.add_residual_scale(config["residual_multiplier"])
+        writer.add_logit_scale(config["logits_scaling"])
 
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    for name, stored in load_file(checkpoint(model) / "model.safetensors").items():
+    names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
+    for name, stored in tensors(model):
         target = names.get_name(name, try_suffixes=(".weight",))
         is_rotated = name.endswith(("q_proj.weight", "k_proj.weight"))
         tensor = pair_rotary_rows(stored, head_size(config)) if is_rotated else stored
-        if tensor.ndim == 1:
+        if tensor.ndim == 1 or "router" in name:
             writer.add_tensor(target, tensor.float().numpy())
         else:
-            raw = tensor.bfloat16().view(torch.uint8).numpy()
+            raw = tensor.bfloat16().contiguous().view(torch.uint8).numpy()
             writer.add_tensor(target, raw, raw_dtype=gguf.GGMLQuantizationType.BF16)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def tensors(model: str) -> Iterator[tuple[str, torch.Tensor]]:
+    """Granite stores its experts' gates and what those multiply as one; llama.cpp has two."""
+    for name, tensor in load_file(checkpoint(model) / "model.safetensors").items():
+        if name.endswith("input_linear.weight"):
+            gate, up = tensor.chunk(2, dim=1)
+            yield f"blk.{name.split('.')[2]}.ffn_gate_exps.weight", gate
+            yield f"blk.{name.split('.')[2]}.ffn_up_exps.weight", up
+        else:
+            yield name, tensor
 
 
 def pair_rotary_rows(weight: torch.Tensor, size: int) -> torch.Tensor:

@@ -11,6 +11,7 @@ from braze import settings
 from braze.errors import ArgumentError, ArgumentTypeError
 from braze.llm.hub import locate
 from braze.llm.loader import load
+from braze.llm.messages import read_messages
 from braze.llm.outputs import RequestOutput
 from braze.llm.request import Prompt, Request, Stream, checked_token_ids
 from braze.llm.sampling_params import SamplingParams
@@ -34,6 +35,7 @@ class LLM:
         device: "auto", "cpu", or another PyTorch device. By default, the setting.
         max_model_len: The most tokens in a prompt and its output. By default, the model's limit.
         kv_cache_tokens: The tokens that the KV cache holds, over all sequences.
+        enable_prefix_caching: Reuse the keys and values of prompts that start alike.
     """
 
     def __init__(
@@ -44,18 +46,26 @@ class LLM:
         device: str | torch.device | None = None,
         max_model_len: int | None = None,
         kv_cache_tokens: int | None = None,
+        enable_prefix_caching: bool = True,
     ) -> None:
         if not isinstance(model, str | os.PathLike):
             raise ArgumentTypeError(f"model must be a hub name or a folder, not {model!r:.80}")
         _check_count("max_model_len", max_model_len)
         _check_count("kv_cache_tokens", kv_cache_tokens)
+        if not isinstance(enable_prefix_caching, bool):
+            raise ArgumentTypeError(
+                f"enable_prefix_caching must be True or False, not {enable_prefix_caching!r}"
+            )
         given = {"quantization": quantization, "device": None if device is None else str(device)}
         overrides = {name: value for name, value in given.items() if value is not None}
         with settings.override(**overrides), torch.inference_mode():
             self.quantization: str = settings.current().quantization
             self.device = resolve_device(settings.current().device)
             self._folder = locate(model)
-            loaded = load(self._folder, self.device, max_model_len, kv_cache_tokens)
+            loaded = load(
+                self._folder, self.device, max_model_len, kv_cache_tokens, enable_prefix_caching
+            )
+        self._vision = loaded.vision
         self._engine, self._tokenizer, self.config = loaded.engine, loaded.tokenizer, loaded.config
         self.max_model_len = loaded.max_model_len
         self.weight_bytes = loaded.weight_bytes
@@ -107,6 +117,7 @@ class LLM:
     def close(self) -> None:
         """Free the weights and the KV cache. Requests still running raise `StateError`."""
         self._engine.close()
+        self._vision = None
 
     def __enter__(self) -> Self:
         return self
@@ -129,7 +140,7 @@ class LLM:
             raise ArgumentTypeError(
                 f"a prompt is a string or {{'prompt_token_ids': [...]}}, not {prompt!r:.80}"
             )
-        token_ids = self._tokenizer.encode(prompt, add_special_tokens=True) if prompt else []
+        token_ids = self._tokenize(prompt, add_special_tokens=True) if prompt else []
         return Prompt(prompt, self._checked_prompt(token_ids))
 
     @cached_property
@@ -139,10 +150,22 @@ class LLM:
         return ChatTemplate(self._folder)
 
     def _render(self, messages: Any) -> Prompt:
-        text = self._chat_template.render(messages)
+        self._engine.check_open()
+        conversation, pictures = read_messages(messages, sees=self._vision is not None)
+        text = self._chat_template.render(conversation)
         # The template writes the special tokens itself.
-        token_ids = self._tokenizer.encode(text, add_special_tokens=False)
-        return Prompt(text, self._checked_prompt(token_ids))
+        token_ids = self._checked_prompt(self._tokenize(text, add_special_tokens=False))
+        if self._vision is None or not pictures:
+            return Prompt(text, token_ids)
+        return Prompt(text, *self._vision.insert(token_ids, pictures, self.max_model_len))
+
+    def _tokenize(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        if self._tokenizer.far_exceeds(text, self.max_model_len):
+            raise ArgumentError(
+                f"the prompt has {len(text):,} characters, which is far more than the context's "
+                f"{self.max_model_len} tokens (max_model_len)"
+            )
+        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
     def _checked_prompt(self, values: object, room: int = 1) -> list[int]:
         token_ids = checked_token_ids(values, self.config.vocab_size, "the prompt")
@@ -161,7 +184,9 @@ class LLM:
             raise ArgumentTypeError(f"expected SamplingParams, not {params!r:.80}")
         checked_token_ids(params.stop_token_ids, self.config.vocab_size, "stop_token_ids")
         sequences = [
-            Sequence(prompt.token_ids, params, self._tokenizer, self.max_model_len, index)
+            Sequence(
+                prompt.token_ids, params, self._tokenizer, self.max_model_len, index, prompt.images
+            )
             for index in range(params.n)
         ]
         return Request(prompt, sequences)
@@ -181,8 +206,7 @@ class LLM:
                 while not sequence.finish_reason:
                     self._engine.step()
         finally:
-            for sequence in sequences:
-                sequence.cancel()
+            self._engine.cancel(sequences)
 
 
 def _check_count(name: str, value: object) -> None:

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from braze.errors import ArgumentError, ArgumentTypeError, ModelError
+from braze.errors import ArgumentError, ModelError
 from braze.llm.files import read_json, read_text
 from braze.llm.tokenizer import special_tokens
 
@@ -21,7 +21,10 @@ _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")
 def read_template(folder: Path) -> str | None:
     if (folder / "chat_template.jinja").exists():
         return read_text(folder / "chat_template.jinja")
-    source = read_json(folder / "tokenizer_config.json", optional=True).get("chat_template")
+    # Multimodal models keep theirs in the first, and may have a text-only one in the second.
+    files = folder / "chat_template.json", folder / "tokenizer_config.json"
+    sources = (read_json(file, optional=True).get("chat_template") for file in files)
+    source = next(filter(None, sources), None)
     if isinstance(source, list):
         named = {
             item.get("name"): item.get("template") for item in source if isinstance(item, dict)
@@ -53,7 +56,6 @@ class ChatTemplate:
             raise ModelError(f"the chat template in {folder} is not valid: {error}") from None
 
     def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
-        _check_messages(messages)
         try:
             return self._template.render(
                 messages=messages, add_generation_prompt=True, tools=None, documents=None
@@ -62,20 +64,6 @@ class ChatTemplate:
             raise
         except Exception as error:  # A template can raise whatever its expressions can.
             raise ModelError(f"the model's chat template failed: {error}") from error
-
-
-def _check_messages(messages: object) -> None:
-    if isinstance(messages, str) or not isinstance(messages, Sequence):
-        raise ArgumentTypeError(f"a conversation is a list of messages, not {messages!r:.80}")
-    if not messages:
-        raise ArgumentError("the conversation is empty")
-    for message in messages:
-        if not isinstance(message, Mapping) or not all(
-            isinstance(message.get(key), str) for key in ("role", "content")
-        ):
-            raise ArgumentTypeError(
-                f"a message is a dict whose 'role' and 'content' are strings, not {message!r:.80}"
-            )
 
 
 def _refuse(reason: str) -> NoReturn:

@@ -1,6 +1,7 @@
 """The tensors of a safetensors checkpoint, read one at a time."""
 
 import math
+import re
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,17 @@ from braze.llm.files import read_json
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 _FLOAT_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
+_COMPARED_ELEMENTS = 1 << 20
+# Multimodal checkpoints nest their parts in a way that depends on the version that saved them.
+_PREFIXES = {
+    "language_model.model.": "model.",
+    "language_model.lm_head.": "lm_head.",
+    "model.language_model.": "model.",
+    "model.visual.": "visual.",
+    "model.vision_tower.": "vision_tower.",
+    "model.multi_modal_projector.": "multi_modal_projector.",
+}
+_PREFIX = re.compile(f"^({'|'.join(map(re.escape, _PREFIXES))})")
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -42,30 +54,50 @@ def _open(path: Path) -> Any:
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        files = [_open(path) for path in weight_files(folder)]
-        self._files = {name: file for file in files for name in file.keys()}  # noqa: SIM118
-        # Older checkpoints store the rotary frequencies, and some a copy of a tied head.
-        self.unread = {n for n in self._files if not n.endswith(("inv_freq", "lm_head.weight"))}
+    """Tensors whose names start with one of `ignored` are as good as absent."""
+
+    def __init__(self, folder: Path, ignored: tuple[str, ...] = ()) -> None:
+        self.folder = folder
+        self._tensors = {}  # by plain name: the file, and the name in it
+        for file in map(_open, weight_files(folder)):
+            for stored in file.keys():  # noqa: SIM118
+                name = _PREFIX.sub(lambda found: _PREFIXES[found[0]], stored)
+                # Older checkpoints store the rotary frequencies.
+                if not name.startswith(ignored) and not name.endswith("inv_freq"):
+                    self._tensors[name] = file, stored
+        self.unread = set(self._tensors)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._files
+        return name in self._tensors
 
-    def sizes(self) -> list[tuple[int, int]]:
+    def sizes(self) -> dict[str, tuple[int, int]]:
         """The element count of each tensor, and the bytes that it takes in the file."""
-        sizes = []
-        for name, file in self._files.items():
-            header = file.get_slice(name)
+        sizes = {}
+        for name, (file, stored) in self._tensors.items():
+            header = file.get_slice(stored)
             count = math.prod(header.get_shape())
-            sizes.append((count, count * _FLOAT_BYTES.get(header.get_dtype(), 1)))
+            sizes[name] = count, count * _FLOAT_BYTES.get(header.get_dtype(), 1)
         return sizes
 
     def read(self, name: str, *shape: int) -> torch.Tensor:
         """The tensor `name`, which the config says has `shape`."""
-        if name not in self._files:
-            raise ModelError(f"config.json calls for {name}, which {self._folder} does not hold")
-        header = self._files[name].get_slice(name)
+        self._header(name, shape)
+        file, stored = self._tensors[name]
+        tensor: torch.Tensor = file.get_tensor(stored)
+        return tensor
+
+    def holds_copy(self, name: str, matrix: torch.Tensor) -> bool:
+        """Whether the tensor `name` equals `matrix`. It is read a piece at a time."""
+        header = self._header(name, tuple(matrix.shape))
+        rows, step = len(matrix), max(_COMPARED_ELEMENTS // matrix.shape[1], 1)
+        pieces = (slice(first, min(first + step, rows)) for first in range(0, rows, step))
+        return all(header[piece].to(matrix).equal(matrix[piece]) for piece in pieces)
+
+    def _header(self, name: str, shape: tuple[int, ...]) -> Any:
+        if name not in self._tensors:
+            raise ModelError(f"config.json calls for {name}, which {self.folder} does not hold")
+        file, stored = self._tensors[name]
+        header = file.get_slice(stored)
         if header.get_dtype() not in _FLOAT_BYTES:
             raise ModelError(
                 f"{name} is stored as {header.get_dtype()}, a quantised or unusual format that "
@@ -76,5 +108,4 @@ class Checkpoint:
                 f"{name} has shape {header.get_shape()}, but config.json implies {list(shape)}"
             )
         self.unread.discard(name)
-        tensor: torch.Tensor = self._files[name].get_tensor(name)
-        return tensor
+        return header

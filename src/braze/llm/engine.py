@@ -34,11 +34,19 @@ class Engine:
         self._stepping = threading.Lock()
         self._stepped = threading.Condition()
         self._in_step = False  # Still set after a step that was cut short.
+        self._has_cancelled = False
         _engines.add(self)
 
     def add(self, sequences: Iterable[Sequence]) -> None:
-        self._open_runner()
+        self.check_open()
         self.scheduler.queue.extend(sequences)
+
+    def cancel(self, sequences: Iterable[Sequence]) -> None:
+        """End those that have not finished. The next step frees their pages."""
+        for sequence in sequences:
+            if not sequence.finish_reason:
+                sequence.cancel()
+                self._has_cancelled = True
 
     def step(self) -> None:
         """Advance the queue by a step, or wait for the step that another thread is taking."""
@@ -52,6 +60,9 @@ class Engine:
             if self._in_step:
                 self._recover()
             self._in_step = True
+            if self._has_cancelled:
+                self._has_cancelled = False
+                self.scheduler.sweep()
             self._compute(runner, self.scheduler.schedule())
             self._in_step = False
         with self._stepped:
@@ -60,6 +71,9 @@ class Engine:
     def close(self) -> None:
         """Let go of the weights and the KV cache. A step under way finishes first."""
         self._runner = None
+
+    def check_open(self) -> None:
+        self._open_runner()
 
     def _open_runner(self) -> Runner:
         runner = self._runner

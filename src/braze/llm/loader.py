@@ -10,6 +10,7 @@ from braze.errors import ArgumentError, OutOfMemoryError, warn_once
 from braze.llm.checkpoint import Checkpoint
 from braze.llm.config import ModelConfig
 from braze.llm.engine import Engine
+from braze.llm.images import Vision
 from braze.llm.kv_cache import PAGE_SIZE, bytes_per_token, pages_for
 from braze.llm.models import read_config
 from braze.llm.page_pool import PagePool
@@ -21,6 +22,7 @@ from braze.llm.weights import WeightLoader, check_fits
 from braze.runtime.devices import free_bytes
 
 _DEFAULT_CACHE_TOKENS = 2**17
+_DEFAULT_PREFIX_TOKENS = 2**13
 
 
 class Loaded(NamedTuple):
@@ -29,20 +31,26 @@ class Loaded(NamedTuple):
     config: ModelConfig
     max_model_len: int
     weight_bytes: int
+    vision: Vision | None
 
 
 def load(
-    folder: Path, device: torch.device, max_model_len: int | None, kv_cache_tokens: int | None
+    folder: Path,
+    device: torch.device,
+    max_model_len: int | None,
+    kv_cache_tokens: int | None,
+    prefix_caching: bool,
 ) -> Loaded:
     """The engine keeps the settings that are current now."""
     current = settings.current()
     family, config = read_config(folder)
     context = _context_length(config, max_model_len, kv_cache_tokens)
-    checkpoint = Checkpoint(folder)
-    check_fits(checkpoint, current.quantization, device)
+    checkpoint = Checkpoint(folder, family.unused_weights)
+    check_fits(checkpoint, config.stacked_weights, current.quantization, device)
     tokenizer = Tokenizer(folder)
 
-    with progress_bar("Loading", sum(count for count, _ in checkpoint.sizes())) as advance:
+    total = sum(count for count, _ in checkpoint.sizes().values())
+    with progress_bar("Loading", total) as advance:
         model = family(
             config, WeightLoader(checkpoint, current.quantization, device, advance), context
         )
@@ -58,9 +66,12 @@ def load(
         context = pages * PAGE_SIZE
         warn_once(f"free memory limits the context to {context} tokens; see kv_cache_tokens")
     runner = Runner(model, pages, context, device)
-    scheduler = Scheduler(PagePool(pages, paged=current.paged_kv))
+    # A host's memory is committed as it is touched, so a default cache is not filled for this.
+    is_paid_for = kv_cache_tokens is not None or device.type != "cpu"
+    cached = (pages if is_paid_for else pages_for(_DEFAULT_PREFIX_TOKENS)) if prefix_caching else 0
+    scheduler = Scheduler(PagePool(pages, paged=current.paged_kv, cached_pages=cached))
     engine = Engine(runner, scheduler, tokenizer, current)
-    return Loaded(engine, tokenizer, config, context, model.weight_bytes)
+    return Loaded(engine, tokenizer, config, context, model.weight_bytes, model.vision)
 
 
 def _context_length(

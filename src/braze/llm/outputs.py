@@ -1,6 +1,6 @@
 """What a request returns. Names follow vLLM's."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 FinishReason = Literal["stop", "length", "abort"]
@@ -29,3 +29,4 @@ class RequestOutput:
     prompt: str | None
     prompt_token_ids: list[int]
     outputs: list[CompletionOutput]
+    num_cached_tokens: int = field(compare=False)  # of the prompt, from the prefix cache

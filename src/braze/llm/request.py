@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from braze.errors import ArgumentError, ArgumentTypeError
 from braze.llm.engine import Engine
+from braze.llm.images import Image
 from braze.llm.outputs import RequestOutput
 from braze.llm.sequence import Sequence
 
@@ -15,6 +16,7 @@ from braze.llm.sequence import Sequence
 class Prompt:
     text: str | None
     token_ids: list[int]
+    images: tuple[Image, ...] = ()
 
 
 def checked_token_ids(values: Any, vocab_size: int, name: str) -> list[int]:
@@ -39,7 +41,8 @@ class Request:
 
     def output(self) -> RequestOutput:
         outputs = [sequence.output() for sequence in self.sequences]
-        return RequestOutput(self.prompt.text, self.prompt.token_ids, outputs)
+        cached = self.sequences[0].cached_tokens or 0
+        return RequestOutput(self.prompt.text, self.prompt.token_ids, outputs, cached)
 
 
 class Stream:
@@ -78,4 +81,4 @@ def _pieces(engine: Engine, sequence: Sequence) -> Generator[str, None, None]:
             else:
                 engine.step()
     finally:
-        sequence.cancel()
+        engine.cancel([sequence])

@@ -1,10 +1,14 @@
 """The cosine and sine tables of rotary position embedding."""
 
 import math
+from typing import Protocol
 
 import torch
 
+from braze import ops
+from braze.llm.batch import Batch
 from braze.llm.config import RopeConfig
+from braze.llm.scheduler import Chunk
 from braze.runtime.memory import allocate
 
 _BLOCK = 1024  # positions filled at a time
@@ -55,6 +59,14 @@ def amplitude(rope: RopeConfig) -> float:
     return 1 + growth
 
 
+class Rope(Protocol):
+    def prepare(self, chunks: list[Chunk]) -> None:
+        """Get ready for a step, outside its graph."""
+
+    def rotate(self, heads: torch.Tensor, batch: Batch) -> None:
+        """Turn `heads` [tokens, heads, size] in place."""
+
+
 class RopeTables:
     """Filled only as far as has been needed: a long context's tables take tens of megabytes."""
 
@@ -65,8 +77,11 @@ class RopeTables:
         shape = (2, math.ceil(length / _BLOCK) * _BLOCK, head_dim // 2)
         self.cos, self.sin = allocate(shape, torch.float32, device)
 
-    def cover(self, length: int) -> None:
-        """Make the first `length` positions valid."""
+    def rotate(self, heads: torch.Tensor, batch: Batch) -> None:
+        ops.rotary(heads, batch.positions, self.cos, self.sin, out=heads)
+
+    def prepare(self, chunks: list[Chunk]) -> None:
+        length = max([chunk.end for chunk in chunks])
         while self._filled < length:
             start, end = self._filled, self._filled + _BLOCK
             angles = torch.outer(torch.arange(start, end, dtype=torch.float32), self._frequencies)

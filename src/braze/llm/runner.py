@@ -7,7 +7,7 @@ import torch
 from braze import ops, runtime
 from braze.llm.batch import BatchBuffers
 from braze.llm.kv_cache import allocate_cache, pages_for
-from braze.llm.models.base import Model
+from braze.llm.models import Model
 from braze.llm.sampler import has_penalties, penalized
 from braze.llm.scheduler import MAX_STEP_SEQUENCES, MAX_STEP_TOKENS, Chunk
 from braze.runtime.memory import allocate
@@ -55,7 +55,7 @@ class Runner:
         self._model.forward(self._buffers.batch(tokens, 1, tokens), self._cache, out)
 
     def _prepare(self, chunks: list[Chunk]) -> int:
-        self._model.cover(max([chunk.end for chunk in chunks]))
+        self._model.prepare(chunks)
         return self._buffers.write(chunks)
 
     def _step(self, shape: _Shape) -> None:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from braze.llm.kv_cache import PAGE_SIZE
 from braze.llm.page_pool import PagePool
 from braze.llm.sequence import Sequence
 
@@ -22,13 +23,15 @@ class Scheduler:
 
     The sequences that hold pages are always the front of the queue, and one that needs a page
     takes it from those behind it. The cache holds any one sequence, so the oldest always
-    advances. A sequence that lost its pages keeps its tokens, and computes them again.
+    advances. A sequence that lost its pages keeps its tokens, and computes again whatever
+    the prefix cache no longer has.
     """
 
     def __init__(self, pool: PagePool) -> None:
         self.pool = pool
         # Any thread may append. Only the stepping thread removes.
         self.queue: list[Sequence] = []
+        self.preemptions = 0
 
     def schedule(self) -> list[Chunk]:
         """The next step's work. Only the last chunk can stop short of its sequence's end."""
@@ -46,19 +49,30 @@ class Scheduler:
             end = min(len(sequence.token_ids), start + budget)
             chunks.append(Chunk(sequence, start, end))
             budget -= end - start
+            if start // PAGE_SIZE < end // PAGE_SIZE:
+                self.pool.publish(sequence, start, end)
         return chunks
 
     def retire(self, sequence: Sequence) -> None:
         self.pool.release(sequence)
         self.queue.remove(sequence)
 
+    def sweep(self) -> None:
+        """Retire what was cancelled, even far back in the queue."""
+        for sequence in [each for each in self.queue if each.finish_reason]:
+            self.retire(sequence)
+
     def _find_room(self, sequence: Sequence, place: int) -> bool:
         if not sequence.pages:
             # Leave a page for each one ahead, or the newcomer would be pre-empted at once.
-            return self.pool.reserve(sequence, spare=place)
+            admitted = self.pool.reserve(sequence, spare=place)
+            if admitted and sequence.cached_tokens is None:
+                sequence.cached_tokens = sequence.computed
+            return admitted
         while not self.pool.reserve(sequence):
             newest = next(other for other in reversed(self.queue) if other.pages)
             if newest is sequence:
                 return False
+            self.preemptions += not newest.finish_reason
             self.pool.release(newest)
         return True

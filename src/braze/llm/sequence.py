@@ -5,6 +5,7 @@ import random
 import torch
 
 from braze.llm.detokenizer import Detokenizer
+from braze.llm.images import Image
 from braze.llm.outputs import CompletionOutput, FinishReason, Logprob
 from braze.llm.sampling_params import SamplingParams
 from braze.llm.tokenizer import Tokenizer
@@ -18,6 +19,7 @@ class Sequence:
         tokenizer: Tokenizer,
         max_model_len: int,
         index: int = 0,
+        images: tuple[Image, ...] = (),
     ) -> None:
         self.params = params
         self.index = index  # among its request's `n`
@@ -25,11 +27,14 @@ class Sequence:
         self.prompt_length = len(prompt)
         self.max_length = min(len(prompt) + (params.max_tokens or max_model_len), max_model_len)
         self.token_ids = list(prompt)  # the prompt, then the output
+        self.images = images
         self.logprobs: list[dict[int, Logprob]] = []
         self.finish_reason: FinishReason | None = None
 
         self.pages: list[int] = []
         self.computed = 0  # how many tokens have their keys and values in `pages`
+        self.page_keys: list[bytes] = []  # of its full pages, in the prefix cache
+        self.cached_tokens: int | None = None  # what that cache spared it when it first ran
         # When set, the prompt's logits are written here, and nothing is generated.
         self.prompt_logits: torch.Tensor | None = None
 
@@ -61,6 +66,10 @@ class Sequence:
     def text(self) -> str:
         """As much of the final text as is known."""
         return self._detokenizer.text if self.finish_reason else self._detokenizer.certain_text()
+
+    def holds_text(self) -> bool:
+        """Whether `text` leaves out an ending that may begin a stop string."""
+        return len(self.text()) < len(self._detokenizer.text)
 
     def output(self) -> CompletionOutput:
         token_ids = self.token_ids[self.prompt_length :]

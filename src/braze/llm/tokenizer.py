@@ -1,11 +1,17 @@
 """A model's tokenizer.json, and the tokens that end its answers."""
 
+import re
 from pathlib import Path
 
 import tokenizers
 
 from braze.errors import ArgumentError, ModelError
 from braze.llm.files import read_json, read_text
+
+_PIECE = 1 << 14  # characters
+_TOKENS_PER_CUT = 64  # More than cutting a text in two could add.
+# Byte-level BPE spells these bytes with the letters from U+0100 on, and all others as Latin-1.
+_UNPRINTABLE = (*range(33), *range(127, 161), 173)
 
 
 def special_tokens(folder: Path) -> dict[str, str]:
@@ -51,8 +57,21 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise ArgumentError(f"the prompt is not valid Unicode: {error}") from None
-        ids: list[int] = self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
-        return ids
+        encoding = self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        ids: list[int] = encoding.ids
+        # Text that was already put through a chat template brings its own BOS.
+        is_doubled = encoding.special_tokens_mask[:2] == [1, 0] and ids[0] == ids[1]
+        return ids[1:] if is_doubled else ids
+
+    def far_exceeds(self, text: str, tokens: int) -> bool:
+        """Whether a long text is surely over `tokens`, found without tokenising all of it."""
+        count = 0
+        for end in range(_PIECE, len(text), _PIECE):
+            piece = self.encode(text[end - _PIECE : end], add_special_tokens=False)
+            count += len(piece) - _TOKENS_PER_CUT
+            if count > tokens:
+                return True
+        return False
 
     def decode(self, token_ids: list[int]) -> str:
         text: str = self._tokenizer.decode(token_ids, skip_special_tokens=True)
@@ -60,4 +79,15 @@ class Tokenizer:
 
     def token_text(self, token_id: int) -> str:
         text: str = self._tokenizer.decode([token_id], skip_special_tokens=False)
-        return text
+        # SentencePiece drops the space of what it takes to be the first token.
+        piece = self._tokenizer.id_to_token(token_id) or ""
+        return " " * (piece.startswith("▁") and len(text) == len(piece) - 1) + text
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """The token's UTF-8, even if that is only part of a character."""
+        text, piece = self.token_text(token_id), self._tokenizer.id_to_token(token_id) or ""
+        if "\ufffd" not in text or "\ufffd" in piece:
+            return text.encode()
+        if re.fullmatch("<0x[0-9A-F]{2}>", piece):
+            return bytes.fromhex(piece[3:5])
+        return bytes(ord(c) if ord(c) < 256 else _UNPRINTABLE[ord(c) - 256] for c in piece)

@@ -7,14 +7,16 @@ from typing import Literal
 import torch
 
 from braze import ops
-from braze.errors import OutOfMemoryError
+from braze.errors import ModelError, OutOfMemoryError, warn_once
 from braze.llm.checkpoint import Checkpoint
+from braze.ops.experts import Experts, pack_experts
 from braze.runtime.devices import free_bytes
 
 Quantization = Literal["int8", "int4", "none"]
 
 # With scales, and for int4 with some room for the tables that stay int8.
 _BYTES_PER_WEIGHT = {"int8": 1.125, "int4": 0.7}
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,14 +25,20 @@ class Linear:
     bias: torch.Tensor | None
 
 
-def check_fits(checkpoint: Checkpoint, quantization: Quantization, device: torch.device) -> None:
+def check_fits(
+    checkpoint: Checkpoint, stacked_weights: int, quantization: Quantization, device: torch.device
+) -> None:
     """Refuse a model that would not fit, before any of it is read."""
-    counts, stored = zip(*checkpoint.sizes(), (0, 0), strict=True)
-    packed = (
-        sum(stored) if quantization == "none" else sum(counts) * _BYTES_PER_WEIGHT[quantization]
-    )
-    # The largest tensor is held whole while it is packed.
-    needed, free = packed + max(stored), free_bytes(device)
+    packed, largest, widest = 0.0, 0, 0
+    for name, (count, stored) in checkpoint.sizes().items():
+        if name.startswith("visual."):  # A vision tower runs in float32.
+            packed += 4 * count
+        else:
+            packed += stored if quantization == "none" else count * _BYTES_PER_WEIGHT[quantization]
+        if stored > largest:
+            largest, widest = stored, stored // count
+    # The largest tensor is held whole while it is packed, and a layer's experts twice over.
+    needed, free = packed + max(largest, 2 * stacked_weights * widest), free_bytes(device)
     if needed > free:
         raise OutOfMemoryError(
             f"the model needs {needed / 1e6:,.1f} MB with quantization={quantization!r}, "
@@ -46,25 +54,61 @@ class WeightLoader:
     on_read: Callable[[int], None]  # told the element count of each tensor
 
     def norm(self, name: str, width: int, eps: float) -> ops.RmsNorm:
-        return ops.RmsNorm(self._read(f"{name}.weight", width).float(), eps)
+        return ops.RmsNorm(self.read(f"{name}.weight", width).float(), eps)
 
-    def table(self, name: str, rows: int, width: int) -> ops.PackedWeight:
-        """An embedding or an output head. Four bits would cost these too much accuracy."""
-        weight = self._read(f"{name}.weight", rows, width)
-        return ops.pack_weight(weight, "none" if self.quantization == "none" else "int8")
+    def tables(
+        self, rows: int, width: int, *, tied: bool
+    ) -> tuple[ops.PackedWeight, ops.PackedWeight]:
+        """The embedding and the output head. A tied pair is stored under either name, or both."""
+        # Four bits would cost these too much accuracy.
+        format: Quantization = "none" if self.quantization == "none" else "int8"
+        has_head = _HEAD in self.checkpoint
+        if not (tied or has_head):
+            raise ModelError(
+                f"{self.checkpoint.folder} holds no {_HEAD}, but tie_word_embeddings is not true "
+                "in config.json"
+            )
+        only_head = tied and has_head and _EMBEDDING not in self.checkpoint
+        matrix = self.read(_HEAD if only_head else _EMBEDDING, rows, width)
+        embedding = ops.pack_weight(matrix, format)
+        if tied and (only_head or not has_head or self.checkpoint.holds_copy(_HEAD, matrix)):
+            return embedding, embedding
+        if tied:
+            warn_once(
+                f"tie_word_embeddings is true, but {self.checkpoint.folder} holds an {_HEAD} "
+                "that differs from the embedding; using that head"
+            )
+        del matrix
+        return embedding, ops.pack_weight(self.read(_HEAD, rows, width), format)
+
+    def experts(self, names: list[str], count: int, hidden: int, inner: int) -> Experts:
+        """`names` are the stacked gate_up and down, or each expert's gate, up and down.
+
+        In the latter, `{}` stands for the expert's number.
+        """
+        if len(names) == 2:
+            gate_up = self.read(names[0], count, 2 * inner, hidden)
+            return pack_experts(
+                gate_up, self.read(names[1], count, hidden, inner), self.quantization
+            )
+        gate, up, down = names
+        halves = (name.format(expert) for expert in range(count) for name in (gate, up))
+        gate_up = torch.stack([self.read(name, inner, hidden) for name in halves])
+        downs = torch.stack([self.read(down.format(n), hidden, inner) for n in range(count)])
+        return pack_experts(gate_up.view(count, 2 * inner, hidden), downs, self.quantization)
 
     def linear(
         self, outputs: dict[str, int], inputs: int, *, bias: bool, gated: bool = False
     ) -> Linear:
         """One layer that computes all of `outputs` (name: width) side by side."""
-        weight = _join([self._read(f"{name}.weight", n, inputs) for name, n in outputs.items()])
+        weight = _join([self.read(f"{name}.weight", n, inputs) for name, n in outputs.items()])
         packed = ops.pack_weight(weight, self.quantization, gated=gated)
         if not bias:
             return Linear(packed, None)
-        biases = [self._read(f"{name}.bias", n).float() for name, n in outputs.items()]
+        biases = [self.read(f"{name}.bias", n).float() for name, n in outputs.items()]
         return Linear(packed, _join(biases))
 
-    def _read(self, name: str, *shape: int) -> torch.Tensor:
+    def read(self, name: str, *shape: int) -> torch.Tensor:
         tensor = self.checkpoint.read(name, *shape)
         self.on_read(tensor.numel())
         return tensor.to(self.device)

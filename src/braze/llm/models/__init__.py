@@ -1,5 +1,6 @@
 """The families of models that Braze runs."""
 
+import pkgutil
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +9,23 @@ from pydantic import ValidationError
 from braze.errors import ModelError
 from braze.llm.config import ModelConfig
 from braze.llm.files import read_json
-from braze.llm.models.base import Model
-from braze.llm.models.llama import Llama
+from braze.llm.models.decoder import Decoder
 
-FAMILIES: dict[str, type[Model]] = {"llama": Llama}  # by config.json's model_type
+Model = Decoder[Any]
+
+# By config.json's model_type. Only the family in use is imported, which keeps the start quick.
+FAMILIES = {
+    "llama": "llama:Llama",
+    "mistral": "mistral:Mistral",
+    "qwen2": "qwen2:Qwen2",
+    "qwen3": "qwen3:Qwen3",
+    "gemma3_text": "gemma3:Gemma3",
+    "gemma3": "gemma3:Gemma3",
+    "granitemoe": "granite_moe:GraniteMoe",
+    "mixtral": "mixtral:Mixtral",
+    "qwen3_moe": "qwen3_moe:Qwen3Moe",
+    "qwen2_vl": "qwen2_vl:Qwen2Vl",
+}
 
 
 def read_config(folder: Path) -> tuple[type[Model], ModelConfig]:
@@ -37,11 +51,14 @@ def read_config(folder: Path) -> tuple[type[Model], ModelConfig]:
 
 def _find_family(path: Path, fields: dict[str, Any]) -> type[Model]:
     model_type, architectures = fields.get("model_type"), fields.get("architectures")
-    family = FAMILIES.get(str(model_type))
     names = architectures if isinstance(architectures, list) else [architectures]
-    if family and (not architectures or family.architecture in names):
-        return family
-    known = ", ".join(f"{family.architecture} ({name})" for name, family in FAMILIES.items())
+    if str(model_type) in FAMILIES:
+        family: type[Model] = pkgutil.resolve_name(f"{__name__}.{FAMILIES[str(model_type)]}")
+        if not architectures or any(name in family.architectures for name in names):
+            return family
+        known = f"{model_type} as {' or '.join(family.architectures)}"
+    else:
+        known = f"the types {', '.join(FAMILIES)}"
     remote = " Code that comes with a model is never run." if "auto_map" in fields else ""
     raise ModelError(
         f"{path}: unknown architecture {architectures!r} with model_type {model_type!r}. "

@@ -1,0 +1,84 @@
+"""Gemma 3's language model: norms on both sides of each block, and local and global layers."""
+
+from dataclasses import replace
+from typing import Any, Literal
+
+import torch
+from pydantic import Field, PositiveInt
+
+from braze import ops
+from braze.llm.config import Activation, Positive, RopeConfig, WindowedConfig, gather_rope
+from braze.llm.models.decoder import Decoder
+from braze.llm.models.layers import Attention, Block, GatedMlp, Output
+from braze.llm.rope import Rope, RopeTables
+from braze.llm.weights import WeightLoader
+
+
+class Gemma3Config(WindowedConfig):
+    """The larger checkpoints leave out whatever has its default value."""
+
+    has_head_norms = True
+
+    vocab_size: PositiveInt = 262_208
+    num_attention_heads: PositiveInt = 8
+    num_key_value_heads: PositiveInt = 4
+    head_dim: PositiveInt = 256
+    hidden_act: Activation = Field("gelu_tanh", validation_alias="hidden_activation")
+    tie_word_embeddings: bool = True
+    query_pre_attn_scalar: Positive = 256
+    sliding_window: PositiveInt | None = 4096
+    sliding_window_pattern: PositiveInt = 6
+    local_rope: RopeConfig
+    # No released Gemma 3 language model sets these.
+    attn_logit_softcapping: None = None
+    final_logit_softcapping: None = None
+    use_bidirectional_attention: Literal[False] = False
+
+    @classmethod
+    def with_rope(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        fields = {"max_position_embeddings": 131_072, "rope_theta": 1e6, **fields}
+        far, near = fields.get("rope_parameters"), None
+        if isinstance(far, dict) and far.keys() & {"full_attention", "sliding_attention"}:
+            far, near = far.get("full_attention"), far.get("sliding_attention")
+        local = {"rope_scaling": None, "rope_theta": fields.get("rope_local_base_freq", 1e4)}
+        return fields | {
+            "rope": gather_rope(fields | {"rope_parameters": far}),
+            "local_rope": gather_rope(fields | local | {"rope_parameters": near}),
+        }
+
+    def slides(self, layer: int) -> bool:
+        return (layer + 1) % self.sliding_window_pattern != 0
+
+    @property
+    def embedding_scale(self) -> float:
+        return float(self.hidden_size**0.5)
+
+
+class Gemma3(Decoder[Gemma3Config]):
+    architectures = ("Gemma3ForCausalLM", "Gemma3ForConditionalGeneration")
+    config_type = Gemma3Config
+    unused_weights = ("vision_tower.", "multi_modal_projector.")
+
+    def load_ropes(self, device: torch.device, length: int) -> list[Rope]:
+        ropes = self.config.rope, self.config.local_rope
+        return [RopeTables(rope, self.config.head_dim, length, device) for rope in ropes]
+
+    def load_norm(self, weights: WeightLoader, name: str, width: int = 0) -> ops.RmsNorm:
+        norm = super().load_norm(weights, name, width)
+        return ops.RmsNorm(norm.weight + 1, norm.eps)
+
+    def load_attention(self, weights: WeightLoader, index: int) -> Attention:
+        attention = super().load_attention(weights, index)
+        after = self.load_norm(weights, f"model.layers.{index}.post_attention_layernorm")
+        return replace(
+            attention,
+            output=replace(attention.output, norm=after),
+            rope=self.ropes[self.config.is_local(index)],
+            scale=self.config.query_pre_attn_scalar**-0.5,
+        )
+
+    def load_mlp(self, weights: WeightLoader, index: int) -> Block:
+        gate_up, down = self.load_mlp_weights(weights, index)
+        before = self.load_norm(weights, f"model.layers.{index}.pre_feedforward_layernorm")
+        after = self.load_norm(weights, f"model.layers.{index}.post_feedforward_layernorm")
+        return GatedMlp(before, gate_up, Output(down, norm=after), self.config.hidden_act)

@@ -1,0 +1,15 @@
+"""Mistral: Llama with a sliding window."""
+
+from pydantic import PositiveInt
+
+from braze.llm.config import WindowedConfig
+from braze.llm.models.decoder import Decoder
+
+
+class MistralConfig(WindowedConfig):
+    sliding_window: PositiveInt | None = 4096
+
+
+class Mistral(Decoder[MistralConfig]):
+    architectures = ("MistralForCausalLM",)
+    config_type = MistralConfig

@@ -1,0 +1,22 @@
+"""Mixtral: Mistral with a mixture of experts in each layer."""
+
+from braze.llm.config import Positive, WindowedConfig
+from braze.llm.models.layers import Block
+from braze.llm.models.mixture import MixtureConfig, MixtureDecoder
+from braze.llm.weights import WeightLoader
+
+_EXPERTS = tuple(f"block_sparse_moe.experts.{{}}.{name}.weight" for name in ("w1", "w3", "w2"))
+
+
+class MixtralConfig(MixtureConfig, WindowedConfig):
+    default_rope_theta = 1e6
+
+    rms_norm_eps: Positive = 1e-5
+
+
+class Mixtral(MixtureDecoder[MixtralConfig]):
+    architectures = ("MixtralForCausalLM",)
+    config_type = MixtralConfig
+
+    def load_mlp(self, weights: WeightLoader, index: int) -> Block:
+        return self.load_mixture(weights, index, "block_sparse_moe.gate.weight", _EXPERTS)
