@@ -3,6 +3,7 @@ import io
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import warnings
@@ -142,3 +143,9 @@ def test_a_cached_model_answers_with_no_compiler_transformers_or_network():
     result = run_without("transformers", *arguments, PATH="", HF_HUB_OFFLINE="1")
     assert result.returncode == 0, result.stderr
     assert "Paris" in result.stdout
+
+
+def test_serve_refuses_a_busy_port_or_an_empty_key_before_it_loads(run):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "cannot listen" in run("serve", "absent/", "--port", taken.getsockname()[1])[0]
+    assert "--api-key is empty" in run("serve", "absent/", "--api-key", "")[0]

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 import braze
+from braze.errors import ArgumentError, StateError, warn_once
 
 app = typer.Typer(
     add_completion=False,
@@ -77,12 +78,61 @@ def chat(
 
 
 @app.command()
+def serve(
+    model: Model,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
+    api_key: Annotated[str | None, typer.Option(help="The bearer token that /v1 requires.")] = None,
+    served_model_name: Annotated[
+        str | None, typer.Option(help="The name that clients use. By default, MODEL.")
+    ] = None,
+    quantization: Quantization = None,
+    max_model_len: Annotated[
+        int | None, typer.Option(help="The most tokens in a prompt and its answer.")
+    ] = None,
+    kv_cache_tokens: Annotated[
+        int | None, typer.Option(help="The tokens that the KV cache holds, over all requests.")
+    ] = None,
+    enable_prefix_caching: Annotated[
+        bool, typer.Option(help="Reuse the work on prompts that start alike.")
+    ] = True,
+    max_requests: Annotated[
+        int, typer.Option(min=1, help="The most requests running or queued; more get a 429.")
+    ] = 256,
+) -> None:
+    """Serve OpenAI's completion routes. SIGTERM lets running requests finish."""
+    if api_key is not None and not api_key.strip():
+        raise ArgumentError("--api-key is empty")
+    _import_engine()
+    try:
+        from braze.server import listener
+        from braze.server.app import create_app
+    except ImportError as error:
+        raise StateError(
+            f"this needs the serve extra: pip install 'braze[serve]' ({error})"
+        ) from None
+
+    with listener.bind(host, port) as socket:
+        if api_key is None and not listener.is_loopback(socket):
+            warn_once(f"anyone who can reach {host} can use this server; see --api-key")
+        with braze.LLM(
+            model,
+            quantization=quantization,
+            max_model_len=max_model_len,
+            kv_cache_tokens=kv_cache_tokens,
+            enable_prefix_caching=enable_prefix_caching,
+        ) as llm:
+            name = served_model_name or model
+            listener.run(create_app(llm, name, api_key=api_key, max_requests=max_requests), socket)
+
+
+@app.command()
 def bench(model: Model, quantization: Quantization = None) -> None:
     """Measure prefill and decode against this machine's limits, kernel by kernel."""
     _import_engine()
     from braze.cli.bench import report
 
-    with braze.LLM(model, quantization=quantization) as llm:
+    with braze.LLM(model, quantization=quantization, enable_prefix_caching=False) as llm:
         report(llm)
 
 

@@ -1,0 +1,96 @@
+"""The routes."""
+
+import secrets
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.responses import Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from braze.llm import LLM
+from braze.server.bodies import ChatBody, CompletionBody
+from braze.server.completions import Endpoint, Service
+from braze.server.driver import Driver
+from braze.server.errors import ApiError
+from braze.server.metrics import Metrics
+
+_OPEN_PATHS = ("/health", "/metrics")
+
+
+def create_app(llm: LLM, name: str, *, api_key: str | None, max_requests: int) -> FastAPI:
+    """The app has `llm` to itself for as long as it runs."""
+    metrics = Metrics(llm._engine.scheduler)
+    driver = Driver(llm._engine, metrics)
+    service = Service(llm, name, driver, max_requests)
+    card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "braze"}
+    card["max_model_len"] = llm.max_model_len
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        driver.start()
+        yield
+        driver.stop()
+
+    async def refuse(request: Request, error: Exception) -> Response:
+        refusal = _as_api_error(request, error)
+        metrics.errors.labels(refusal.status).inc()
+        return refusal.response()
+
+    app = FastAPI(lifespan=lifespan, openapi_url=None)
+    for kind in (ApiError, HTTPException, Exception):
+        app.add_exception_handler(kind, refuse)
+    if api_key is not None:
+        app.add_middleware(_Guard, api_key, metrics)
+    for path, body in (("/v1/chat/completions", ChatBody), ("/v1/completions", CompletionBody)):
+        app.router.routes.append(Route(path, Endpoint(service, body), methods=["POST"]))
+
+    @app.get("/v1/models")
+    async def list_models() -> dict[str, Any]:
+        return {"object": "list", "data": [card]}
+
+    @app.get("/v1/models/{model:path}")
+    async def describe_model(model: str) -> dict[str, Any]:
+        service.check_model(model)
+        return card
+
+    @app.get("/health")
+    async def health() -> dict[str, str]:
+        driver.check()
+        return {"status": "ok"}
+
+    @app.get("/metrics")
+    async def report() -> Response:
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    return app
+
+
+def _as_api_error(request: Request, error: Exception) -> ApiError:
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, HTTPException):
+        return ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}")
+    return ApiError(500, "the server failed on this request; its log has the cause")
+
+
+class _Guard:
+    """Asks for the key on every path but those listed as open, before the body is read."""
+
+    def __init__(self, app: ASGIApp, key: str, metrics: Metrics) -> None:
+        self._app, self._key, self._metrics = app, key.encode(), metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        handler = self._app
+        if scope["type"] != "lifespan" and scope["path"] not in _OPEN_PATHS:
+            scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+            if not (secrets.compare_digest(key.strip(), self._key) and scheme.lower() == b"bearer"):
+                self._metrics.errors.labels(401).inc()
+                message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
+                handler = ApiError(401, message, code="invalid_api_key").response()
+        await handler(scope, receive, send)

@@ -1,0 +1,89 @@
+"""The thread that steps the engine, so that the event loop never waits for the model."""
+
+import asyncio
+import logging
+import queue
+import threading
+import time
+
+from braze.llm.engine import Engine
+from braze.server.errors import ApiError
+from braze.server.job import Delta, Job
+from braze.server.metrics import Metrics
+
+
+class Driver:
+    """Only its thread touches the scheduler. Other methods are for the event loop."""
+
+    def __init__(self, engine: Engine, metrics: Metrics) -> None:
+        self.failure: str | None = None
+        self._engine, self._metrics = engine, metrics
+        self._arrivals: queue.SimpleQueue[Job | None] = queue.SimpleQueue()  # None stops it.
+        self._awaited: set[Job] = set()  # by handlers
+        self._thread = threading.Thread(target=self._run, name="braze-engine", daemon=True)
+
+    def start(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._arrivals.put(None)
+        self._thread.join()
+
+    def check(self) -> None:
+        if self.failure is not None:
+            raise ApiError(503, self.failure, code="engine_failed")
+
+    def submit(self, job: Job) -> None:
+        self.check()
+        self._awaited.add(job)
+        self._arrivals.put(job)
+
+    def release(self, job: Job) -> None:
+        """Nobody waits for `job` any more, so whatever is left of it is cancelled."""
+        self._awaited.discard(job)
+        self._engine.cancel(job.sequences)
+
+    def _run(self) -> None:
+        jobs: list[Job] = []
+        try:
+            while self._admit(jobs):
+                self._engine.step()
+                self._report(jobs)
+        except BaseException as error:
+            logging.getLogger("braze").exception("the engine failed")
+            self._loop.call_soon_threadsafe(self._fail, f"the engine failed: {error!r}")
+
+    def _admit(self, jobs: list[Job]) -> bool:
+        """Take in new jobs, waiting for one if there is no work. False means stop."""
+        while not (jobs or self._engine.scheduler.queue) or not self._arrivals.empty():
+            job = self._arrivals.get()
+            if job is None:
+                return False
+            self._engine.add(job.sequences)
+            jobs.append(job)
+        return True
+
+    def _report(self, jobs: list[Job]) -> None:
+        news = []
+        for job in jobs:
+            if not job.has_begun and job.sequences[0].generated:
+                job.has_begun = True
+                self._metrics.first_token.observe(time.monotonic() - job.arrival)
+            if deltas := job.collect():
+                news.append((job, deltas))
+                if job.is_done:
+                    self._metrics.count_job(job)
+        jobs[:] = [job for job in jobs if not job.is_done]
+        if news:  # One wake-up a step: each takes a core from the kernels for a moment.
+            self._loop.call_soon_threadsafe(_deliver, news)
+
+    def _fail(self, reason: str) -> None:
+        self.failure = reason
+        for job in self._awaited:
+            job.deliver(ApiError(500, reason, code="engine_failed"))
+
+
+def _deliver(news: list[tuple[Job, list[Delta]]]) -> None:
+    for job, deltas in news:
+        job.deliver(deltas)

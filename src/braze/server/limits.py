@@ -1,0 +1,9 @@
+"""What one request may ask for. docs/server.md states each of these."""
+
+MAX_BODY_BYTES = 16 << 20
+MAX_BODY_SECONDS = 60
+MAX_CHOICES = 16  # `n`, times the prompts of a request
+MAX_MESSAGES = 4096  # and as many parts in each
+MAX_STOPS = 16
+MAX_STOP_LENGTH = 256
+MAX_LOGPROBS = 20

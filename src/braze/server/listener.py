@@ -1,0 +1,65 @@
+"""The socket, and uvicorn on it."""
+
+import ipaddress
+import signal
+import socket
+import sys
+
+import uvicorn
+from fastapi import FastAPI
+
+from braze.errors import ArgumentError
+
+# Longer than clients and load balancers keep a connection, so that it is they who close it.
+_KEEP_ALIVE_SECONDS = 75
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Claim the address, so that a busy port shows before a model takes its time to load."""
+    listener = None
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(
+            host, port, type=socket.SOCK_STREAM
+        )[0]
+        listener = socket.socket(family, kind, protocol)
+        if sys.platform != "win32":  # There it would let two servers share the port.
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        if listener is not None:
+            listener.close()
+        raise ArgumentError(f"cannot listen on {host} port {port}: {error}") from None
+    return listener
+
+
+def is_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def server_for(app: FastAPI) -> uvicorn.Server:
+    config = uvicorn.Config(
+        app, log_level="warning", ws="none", lifespan="on", timeout_keep_alive=_KEEP_ALIVE_SECONDS
+    )
+    return uvicorn.Server(config)
+
+
+def run(app: FastAPI, listener: socket.socket) -> None:
+    """Serve until SIGTERM or Ctrl-C, and then until the running requests have finished."""
+    server = server_for(app)
+
+    # uvicorn has its own handler while it runs, and raises the signal again afterwards.
+    def stop(*_: object) -> None:
+        server.should_exit = True
+
+    previous = signal.signal(signal.SIGTERM, stop)
+    try:
+        listener.listen()
+        print(f"Serving on {url_of(listener)}", file=sys.stderr, flush=True)
+        server.run([listener])
+    finally:
+        signal.signal(signal.SIGTERM, previous)

@@ -1,0 +1,62 @@
+"""What /metrics reports."""
+
+import time
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from braze.llm.kv_cache import PAGE_SIZE
+from braze.llm.scheduler import Scheduler
+from braze.server.job import Job
+
+_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 300)
+
+
+class Metrics:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        registry.register(_SchedulerState(scheduler))
+
+        def counter(name: str, text: str, *labels: str) -> Counter:
+            return Counter(f"braze_{name}", text, labels, registry=registry)
+
+        def histogram(name: str, text: str) -> Histogram:
+            return Histogram(f"braze_{name}_seconds", text, buckets=_SECONDS, registry=registry)
+
+        self.errors = counter("errors", "Error responses.", "status")
+        self.first_token = histogram("time_to_first_token", "From queueing to the first token.")
+        self._duration = histogram("request_duration", "From queueing to the last token.")
+        self._finished = counter("completions", "Completions that ended.", "finish_reason")
+        self._tokens = (  # In the order of `Job.usage`.
+            counter("prompt_tokens", "Prompt tokens of requests that ended."),
+            counter("cached_prompt_tokens", "Those of them that the prefix cache held."),
+            counter("generation_tokens", "Tokens generated for requests that ended."),
+        )
+
+    def count_job(self, job: Job) -> None:
+        self._duration.observe(time.monotonic() - job.arrival)
+        for counter, tokens in zip(self._tokens, job.usage(), strict=True):
+            counter.inc(tokens)
+        for sequence in job.sequences:
+            self._finished.labels(sequence.finish_reason).inc()
+
+
+class _SchedulerState(Collector):
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+
+    def collect(self) -> Iterator[Metric]:
+        pool, sequences = self._scheduler.pool, list(self._scheduler.queue)
+        running = sum(bool(sequence.pages) for sequence in sequences)
+        for name, text, value in (
+            ("sequences_running", "Sequences that hold pages.", running),
+            ("sequences_waiting", "Sequences that wait for pages.", len(sequences) - running),
+            ("kv_cache_tokens", "The size of the KV cache.", pool.size * PAGE_SIZE),
+            ("kv_cache_usage_ratio", "The share that sequences hold.", 1 - pool.free / pool.size),
+        ):
+            yield GaugeMetricFamily(f"braze_{name}", text, value)
+        text = "Times that a sequence gave up its pages to an older one."
+        yield CounterMetricFamily("braze_preemptions", text, self._scheduler.preemptions)

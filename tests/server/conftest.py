@@ -1,0 +1,31 @@
+import warnings
+
+import pytest
+
+from braze import LLM
+from tests.llm.checkpoints import write_checkpoint
+from tests.server.serving import serving
+
+
+@pytest.fixture(autouse=True)
+def _allow_the_older_route():
+    """The client marks /v1/completions as deprecated."""
+    warnings.filterwarnings("ignore", category=DeprecationWarning, module="tests.server")
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    """Its context is long enough for a request that outlasts any test."""
+    return write_checkpoint(tmp_path_factory.mktemp("model"), max_position_embeddings=100_000)
+
+
+@pytest.fixture(scope="session")
+def offline(folder):
+    with LLM(folder, quantization="none", device="cpu", enable_prefix_caching=False) as llm:
+        yield llm
+
+
+@pytest.fixture(scope="module")
+def server(folder):
+    with serving(folder) as server:
+        yield server

@@ -1,0 +1,86 @@
+"""A real server on a loopback port, in a thread, so that tests can also see its engine."""
+
+import http.client
+import json
+import threading
+import time
+from contextlib import closing, contextmanager
+
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+from braze import LLM
+from braze.server import listener
+from braze.server.app import create_app
+
+NAME = "org/tiny"
+HELLO = [{"role": "user", "content": "Héllo"}]
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+class Server:
+    def __init__(self, port, llm=None, api_key=None):
+        self.port, self.llm = port, llm
+        self.client = openai.OpenAI(
+            base_url=f"http://127.0.0.1:{port}/v1",
+            api_key=api_key or "none",
+            max_retries=0,
+            timeout=60,
+            http_client=openai.DefaultHttpxClient(trust_env=False),
+        )
+
+    def chat(self, messages=HELLO, **fields):
+        return self.client.chat.completions.create(model=NAME, messages=messages, **fields)
+
+    def complete(self, prompt, *, ignore_eos=True, **fields):
+        extra = {"ignore_eos": ignore_eos}
+        return self.client.completions.create(model=NAME, prompt=prompt, extra_body=extra, **fields)
+
+    def connect(self):
+        return http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
+
+    def send(self, path, body=None, headers=None):
+        """The status and the text of a plain request: a GET if it has no body."""
+        data = json.dumps(body) if isinstance(body, dict) else body
+        with closing(self.connect()) as connection:
+            connection.request("GET" if body is None else "POST", path, data, headers or {})
+            response = connection.getresponse()
+            return response.status, response.read().decode()
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.send("/metrics")[1])
+        samples = (sample for family in families for sample in family.samples)
+        return sum(
+            sample.value
+            for sample in samples
+            if sample.name == f"braze_{name}" and labels.items() <= sample.labels.items()
+        )
+
+    def sequences(self):
+        return self.metric("sequences_running") + self.metric("sequences_waiting")
+
+
+@contextmanager
+def serving(folder, *, api_key=None, max_requests=256, **options):
+    with (
+        LLM(folder, quantization="none", device="cpu", **options) as llm,
+        listener.bind("127.0.0.1", 0) as socket,
+    ):
+        app = create_app(llm, NAME, api_key=api_key, max_requests=max_requests)
+        uvicorn, server = listener.server_for(app), Server(socket.getsockname()[1], llm, api_key)
+        thread = threading.Thread(target=uvicorn.run, args=([socket],), daemon=True)
+        thread.start()
+        try:
+            wait_for(lambda: uvicorn.started)
+            with server.client:
+                yield server
+        finally:
+            uvicorn.should_exit = True
+            thread.join(30)
+        assert not thread.is_alive()

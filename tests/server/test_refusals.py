@@ -1,0 +1,128 @@
+"""A bad request gets a 4xx in OpenAI's shape, and harms no other."""
+
+import json
+import re
+from contextlib import closing
+
+import openai
+import pytest
+
+from braze import SamplingParams
+from braze.server import limits
+from tests.llm.families import asking, image_part, picture
+from tests.server.serving import HELLO, serving, wait_for
+
+CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+TOOL = {"type": "function", "function": {"name": "f"}}
+
+
+def chat(**fields):
+    return CHAT, {"messages": HELLO} | fields
+
+
+def text(**fields):
+    return TEXT, {"prompt": "a"} | fields
+
+
+BAD = [
+    (chat(tools=[TOOL]), 400, "`tools` is not supported"),
+    (chat(response_format={"type": "json_object"}), 400, "`response_format`"),
+    (chat(logit_bias={"1": 5}), 400, "`logit_bias`"),
+    (chat(max_token=5), 400, "`max_token`"),
+    (text(echo=True), 400, "`echo`"),
+    (chat(messages=[HELLO[0] | {"tool_calls": [TOOL]}]), 400, "tool_calls"),
+    (chat(messages=[{"role": "tool", "content": ""}]), 400, "messages.0.role"),
+    (chat(messages=[{"role": "user"}]), 400, "messages.0.content"),
+    (chat(messages=[{"role": "user", "content": 5}]), 400, "'content'"),
+    (chat(messages=asking({"type": "input_audio"})), 400, "input_audio"),
+    (chat(messages=asking(image_part(picture(4, 4)))), 400, "takes only text"),
+    (chat(messages=[]), 400, "empty"),
+    (chat(messages=HELLO * (limits.MAX_MESSAGES + 1)), 400, "at most 4096"),
+    (chat(messages=None), 400, "messages: Field required"),
+    (chat(model="other"), 404, "no model 'other'"),
+    (chat(n=limits.MAX_CHOICES + 1), 400, "n: .* 16"),
+    (text(prompt=["a"] * 9, n=2), 400, "at most 16"),
+    (chat(max_tokens=0), 400, "max_tokens"),
+    (chat(max_tokens=100_000), 400, "exceed the context"),
+    (chat(temperature=-1), 400, "temperature"),
+    (chat(temperature="hot"), 400, "temperature"),
+    (chat(seed=2**70), 400, "seed"),
+    (chat(top_logprobs=3), 400, "needs logprobs"),
+    (text(logprobs=21), 400, "logprobs"),
+    (chat(stop=["a"] * 17), 400, "stop"),
+    (chat(stop="a" * 257), 400, "stop"),
+    (chat(stop=""), 400, "stop"),
+    (text(prompt=[1, 261]), 400, "outside the vocabulary"),
+    (text(prompt=[1, "a"]), 400, "list of integers"),
+    (text(prompt={"prompt_token_ids": [1]}), 400, "prompt must be"),
+    (text(prompt=[]), 400, "empty"),
+    (text(prompt="a" * 4_000_000), 400, "far more than the context"),
+    (text(prompt="\ud800"), 400, "not valid JSON"),
+    ((TEXT, '{"prompt": "a", "temperature": NaN}'), 400, "not valid JSON"),
+    ((TEXT, "[" * 100_000), 400, "not valid JSON"),
+    ((TEXT, b"\xff"), 400, "not valid JSON"),
+    ((TEXT, "[]"), 400, "JSON object"),
+    ((TEXT, None), 405, "Not Allowed"),
+    (("/v1/embeddings", "{}"), 404, "/v1/embeddings"),
+]
+EXTREME = [
+    {"temperature": 1e-300},
+    {"temperature": 1e300},
+    {"top_k": 10**30, "top_p": 1e-300},
+    {"repetition_penalty": 1e300, "logprobs": 20},
+    {"repetition_penalty": 1e-300, "frequency_penalty": 2},
+]
+
+
+def assert_refused(reply, status, message):
+    error = json.loads(reply[1])["error"]
+    assert error.keys() == {"message", "type", "param", "code"}
+    assert reply[0] == status, error
+    assert re.search(message, error["message"])
+
+
+@pytest.mark.parametrize(("sent", "status", "message"), BAD, ids=[case[2] for case in BAD])
+def test_a_bad_request(server, sent, status, message):
+    assert_refused(server.send(*sent), status, message)
+
+
+def test_bad_and_extreme_requests_leave_a_running_one_as_it_is(server, offline):
+    params = SamplingParams(max_tokens=1500, seed=0, ignore_eos=True)
+    stream = server.complete("Hi", max_tokens=1500, seed=0, stream=True)
+    for fields in EXTREME:
+        assert server.send(*text(**fields))[0] == 200
+    for sent, status, _ in BAD:
+        assert server.send(*sent)[0] == status
+    answer = "".join(chunk.choices[0].text for chunk in stream)
+    assert answer == offline.generate("Hi", params)[0].outputs[0].text
+
+
+def test_a_large_body_is_refused_before_it_is_sent(server):
+    with closing(server.connect()) as connection:
+        connection.request("POST", TEXT, headers={"Content-Length": str(limits.MAX_BODY_BYTES + 1)})
+        response = connection.getresponse()
+        assert_refused((response.status, response.read()), 413, "16,777,216 bytes")
+
+
+def test_a_body_of_unstated_length_is_cut_off(server):
+    pieces = (b" " * (1 << 20) for _ in range(17))
+    assert_refused(server.send(TEXT, pieces), 413, "16,777,216 bytes")
+
+
+def test_a_body_that_never_comes(server, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_BODY_SECONDS", 0.05)
+    assert_refused(server.send(TEXT, "{", {"Content-Length": "9"}), 408, "must arrive")
+
+
+def test_a_full_queue_refuses_until_there_is_room(folder):
+    with serving(folder, max_requests=2) as server:
+        streams = [server.complete("a", max_tokens=99_000, stream=True) for _ in range(2)]
+        with pytest.raises(openai.RateLimitError, match="limit of 2") as refusal:
+            server.complete("a")
+        assert refusal.value.response.headers["retry-after"] == "1"
+        assert server.send("/health")[0] == 200
+        assert server.metric("errors_total", status="429") == 1
+        for stream in streams:
+            stream.close()
+        wait_for(lambda: not server.sequences())
+        assert server.complete("a").choices
