@@ -39,7 +39,8 @@ class Gemma3Config(WindowedConfig):
         fields = {"max_position_embeddings": 131_072, "rope_theta": 1e6, **fields}
         far, near = fields.get("rope_parameters"), None
         if isinstance(far, dict) and far.keys() & {"full_attention", "sliding_attention"}:
-            far, near = far.get("full_attention"), far.get("sliding_attention")
+            near = far.get("sliding_attention")
+            far = far.get("full_attention")
         local = {"rope_scaling": None, "rope_theta": fields.get("rope_local_base_freq", 1e4)}
         return fields | {
             "rope": gather_rope(fields | {"rope_parameters": far}),
