@@ -6,6 +6,7 @@ operator runs its reference in plain PyTorch.
 
 from braze.backends.base import PackedWeight
 from braze.ops.attention import paged_attention, varlen_attention, write_kv
+from braze.ops.experts import Experts, moe, pack_experts, route
 from braze.ops.matmul import RmsNorm, linear, pack_weight
 from braze.ops.norms import layer_norm, rms_norm
 from braze.ops.sampling import sample
@@ -13,6 +14,7 @@ from braze.ops.sparse import group_norm, indexed_attention, neighbour_map, spars
 from braze.ops.tables import embedding, rotary
 
 __all__ = [
+    "Experts",
     "PackedWeight",
     "RmsNorm",
     "embedding",
@@ -20,11 +22,14 @@ __all__ = [
     "indexed_attention",
     "layer_norm",
     "linear",
+    "moe",
     "neighbour_map",
+    "pack_experts",
     "pack_weight",
     "paged_attention",
     "rms_norm",
     "rotary",
+    "route",
     "sample",
     "sparse_conv",
     "varlen_attention",

@@ -38,6 +38,16 @@ class Settings(Schema):
         ),
     ] = None
 
+    warp_size: Annotated[
+        int | None,
+        Field(ge=1),
+        About(
+            "Lanes per warp that GPU launch shapes assume.",
+            aliases={"VLLM_BR_DEVICE_WARP_SIZE": {}},
+            default="the device's own",
+        ),
+    ] = None
+
     cpu_target: Annotated[
         Literal["auto", "generic", "avx2", "avx2-vnni", "avx512", "avx512-vnni", "neon"],
         About("Instruction set to compile for. One that the processor lacks is an error."),

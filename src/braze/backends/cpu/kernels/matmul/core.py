@@ -25,10 +25,10 @@ from braze.backends.cpu.language import (
     where,
 )
 
-BLOCK_ROWS = 516
+BLOCK_ROWS = 258
 """The most rows that one pass over the weights serves."""
 
-GROUP_COLUMNS = 64
+GROUP_COLUMNS = 128
 """Outputs are finished this many at a time, so that whole cache lines are written."""
 
 # How far a single tile prefetches in each plane, in bytes, to cover the latency of memory.

@@ -10,8 +10,7 @@ from braze.backends.cpu.kernels.outer_product import Tile
 from braze.backends.cpu.language import Array, Int, Kernel, Lanes, Value, transpose
 from braze.backends.cpu.language.kernel import CACHE_LINE
 
-# Steps written out per pass of the loop. Rows and panels are padded with zeros to a multiple.
-_UNROLL = 4
+_MOST_UNROLLED = 8
 
 
 @dataclass(frozen=True)
@@ -22,7 +21,8 @@ class FloatScheme(Scheme):
 
     @property
     def steps(self) -> int:
-        return self.depth + -self.depth % max(self.target.lanes, _UNROLL)
+        """Rows and panels are padded with zeros to whole vectors."""
+        return self.depth + -self.depth % self.target.lanes
 
     @property
     def row_step(self) -> Record:
@@ -49,12 +49,12 @@ class FloatScheme(Scheme):
         sums: Sequence[Array],
         ahead: Prefetcher,
     ) -> None:
-        tile = Tile(k, len(rows), len(self.vectors))
-        with k.loop(0, steps, _UNROLL) as first:
-            (upcoming,) = ahead.advance(_UNROLL)
-            for line in range(0, _UNROLL * self.width, CACHE_LINE // self.dtype.itemsize):
+        tile, unroll = Tile(k, len(rows), len(self.vectors)), min(k.lanes, _MOST_UNROLLED)
+        with k.loop(0, steps, unroll) as first:
+            (upcoming,) = ahead.advance(unroll)
+            for line in range(0, unroll * self.width, CACHE_LINE // self.dtype.itemsize):
                 upcoming.prefetch(line)
-            for offset in range(_UNROLL):
+            for offset in range(unroll):
                 weights = self._load(panel.planes[0].offset(first).at(offset))
                 tile.add([row.offset(first)[offset, 0] for row in rows], weights)
         for row, total in enumerate(sums):

@@ -10,7 +10,7 @@ from braze.backends.cpu.kernels.matmul.scheme import Panel, Scheme
 from braze.backends.cpu.language import Array, Int, Kernel, Lanes, Value, minimum
 
 # A chunk of a panel is reused by every tile of rows, so it should stay in L1.
-_CHUNK_BYTES = 17 << 10
+_CHUNK_BYTES = 25 << 10
 
 
 def chunk_steps(scheme: Scheme) -> int:
