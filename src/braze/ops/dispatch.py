@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from functools import cache
+from importlib.util import find_spec
 from typing import NamedTuple
 
 import torch
@@ -26,8 +27,22 @@ def _load_cpu() -> Backend:
     return CpuBackend()
 
 
-# In order of preference: "auto" takes the first that serves the device.
-_LOADERS: dict[str, Callable[[], Backend]] = {"cpu": _load_cpu, "reference": ReferenceBackend}
+def _load_triton() -> Backend:
+    if find_spec("triton") is None:
+        raise DeviceError("the triton backend needs Triton: pip install 'braze[gpu]'")
+    try:
+        from braze.backends.triton import TritonBackend  # type: ignore[import-not-found,import-untyped,unused-ignore]
+    except ImportError as error:
+        raise DeviceError(f"the triton backend does not load: {error}") from error
+    backend: Backend = TritonBackend()
+    return backend
+
+
+_LOADERS: dict[str, Callable[[], Backend]] = {
+    "cpu": _load_cpu,
+    "triton": _load_triton,
+    "reference": ReferenceBackend,
+}
 
 
 @cache
@@ -44,10 +59,12 @@ def _choose(name: str, device: torch.device) -> Backend:
         if not _backend(name).serves(device):
             raise DeviceError(f"the {name} backend does not run on {device}")
         return _backend(name)
-    backend = next(each for each in map(_backend, _LOADERS) if each.serves(device))
-    if backend.name == "reference":
-        warn_once(f"Braze has no tuned kernels for {device.type}; using plain PyTorch there")
-    return backend
+    try:
+        return _choose("cpu" if device.type == "cpu" else "triton", device)
+    except DeviceError as error:
+        reason = str(error).replace(str(device), device.type)  # One warning for all of a kind.
+        warn_once(f"Braze has no tuned kernels for {device.type}, and uses plain PyTorch: {reason}")
+        return _backend("reference")
 
 
 def packer_for(weight: Tensor) -> Backend:
@@ -62,7 +79,15 @@ def backend_for(device: torch.device) -> Backend:
 
 def describe_backends() -> dict[str, str]:
     """Each backend's description, by name."""
-    return {name: _backend(name).describe() for name in _LOADERS}
+    return {name: _describe(name) for name in _LOADERS}
+
+
+def _describe(name: str) -> str:
+    try:
+        backend = _backend(name)
+    except DeviceError as error:
+        return f"unavailable: {error}"
+    return backend.describe()
 
 
 class Output(NamedTuple):

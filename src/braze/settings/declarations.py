@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import platformdirs
-from pydantic import ByteSize, Field
+from pydantic import ByteSize, Field, NonNegativeInt, field_validator
 
 from braze.settings.schema import About, Schema
 
@@ -16,7 +16,7 @@ class Settings(Schema):
         str,
         About(
             "Whose kernels run. auto takes the tuned ones where the device has them.",
-            allowed="auto, cpu, reference",
+            allowed="auto, cpu, triton, reference, or a plugin's name",
         ),
     ] = "auto"
 
@@ -28,13 +28,24 @@ class Settings(Schema):
         ),
     ] = "auto"
 
+    visible_devices: Annotated[
+        tuple[NonNegativeInt, ...] | None,
+        About(
+            "The accelerators that Braze may use. They keep PyTorch's numbering.",
+            static=True,
+            default="all",
+            allowed="all, or indices such as 0,2",
+        ),
+    ] = None
+
     compute_units: Annotated[
         int | None,
         Field(ge=1),
         About(
-            "Threads on a CPU, capped by the process's affinity and CPU quota.",
+            "Threads on a CPU, capped by the process's affinity and CPU quota. On a GPU, the "
+            "multiprocessors to fill.",
             aliases={"VLLM_BR_DEVICE_SPC_NUM": {}},
-            default="physical cores",
+            default="physical cores, or the GPU's own",
         ),
     ] = None
 
@@ -159,3 +170,136 @@ class Settings(Schema):
             },
         ),
     ] = "auto"
+
+    comm_backend: Annotated[
+        str | None,
+        About(
+            "The torch.distributed backend that ranks talk through.",
+            default="by device",
+            allowed="a backend's name, such as gloo or nccl",
+        ),
+    ] = None
+
+    comm_library: Annotated[
+        Path | None,
+        About(
+            "A vendor's collective library, loaded before the process group starts.",
+            aliases={"VLLM_SCCL_SO_PATH": {}},
+            static=True,
+            default="none",
+            allowed="a path",
+        ),
+    ] = None
+
+    comm_shm_size: Annotated[
+        ByteSize,
+        Field(gt=0),
+        About(
+            "Shared buffer of each group of ranks. Larger messages go in pieces.",
+            aliases={"IXFORMER_COMM_SHM_SIZE": {}},
+            allowed="a size above 0, such as 64MiB",
+        ),
+    ] = ByteSize(16 << 20)
+
+    comm_timeout: Annotated[
+        float,
+        Field(gt=0, allow_inf_nan=False),
+        About("Seconds before a silent rank is an error.", allowed="a number above 0"),
+    ] = 60
+
+    fused_allreduce: Annotated[
+        int | None,
+        Field(ge=0),
+        About(
+            "Largest directly linked group that reduces inside the kernel, with residual and "
+            "norm. 0 or 1 is off.",
+            aliases={"VLLM_BR_USE_FUSED_ALLREDUCE": {}},
+            default="from the topology",
+        ),
+    ] = None
+
+    host_allreduce: Annotated[
+        bool,
+        About("Reduce through host memory and gloo.", aliases={"VLLM_BR_USE_CPU_ALL_REDUCE": {}}),
+    ] = False
+
+    fp32_allreduce: Annotated[
+        bool,
+        About(
+            "Sum half-precision tensors across ranks in fp32.",
+            aliases={"VLLM_BR_USE_FP32_ALL_REDUCE": {}},
+        ),
+    ] = True
+
+    host_pipeline: Annotated[
+        bool,
+        About(
+            "Pipeline stages pass activations through host memory and gloo.",
+            aliases={"VLLM_PP_CPU_SEND_RECV": {}},
+        ),
+    ] = False
+
+    overlap: Annotated[
+        bool,
+        About(
+            "All-reduce one chunk of rows while multiplying the next.",
+            aliases={"IXFORMER_ENABLE_OVERLAP_COMM": {}},
+        ),
+    ] = False
+
+    overlap_chunks: Annotated[
+        int,
+        Field(ge=1),
+        About("How many chunks an overlap has.", aliases={"IXFORMER_OVERLAP_CHUNKS": {}}),
+    ] = 2
+
+    overlap_split_ratio: Annotated[
+        float | None,
+        Field(gt=0, lt=1),
+        About(
+            "The first chunk's share of the rows in an overlap.",
+            aliases={"IXFORMER_OVERLAP_SPLIT_RATIO": {}},
+            default="even",
+            allowed="a number between 0 and 1",
+        ),
+    ] = None
+
+    overlap_gemm: Annotated[
+        Literal["braze", "torch"],
+        About(
+            "Who multiplies in an overlap: Braze's kernel, or PyTorch's BLAS (float weights only).",
+            aliases={"IXFORMER_OVERLAP_GEMM_METHOD": {"0": "braze", "1": "torch"}},
+        ),
+    ] = "braze"
+
+    shard_embedding: Annotated[
+        bool,
+        About(
+            "Split the embedding and the output head by vocabulary across ranks.",
+            aliases={"VLLM_BR_EMBEDDING_S0B": {}},
+        ),
+    ] = True
+
+    group_by_topology: Annotated[
+        bool,
+        About(
+            "Form tensor-parallel groups from directly linked ranks, not consecutive ones.",
+            aliases={"VLLM_BR_ENABLE_TP_GROUPS_IN_SUPERNODE": {}},
+        ),
+    ] = True
+
+    randomize_dummy_inputs: Annotated[
+        bool,
+        About(
+            "An idle data-parallel rank steps with random tokens, so that its filler spreads "
+            "over the experts.",
+            aliases={"VLLM_RANDOMIZE_DP_DUMMY_INPUTS": {}},
+        ),
+    ] = False
+
+    @field_validator("visible_devices", mode="before")
+    @classmethod
+    def _split_indices(cls, value: object) -> object:
+        if not isinstance(value, str):
+            return value
+        return None if value.strip().lower() == "all" else value.split(",")

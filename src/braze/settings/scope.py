@@ -99,9 +99,12 @@ def fix(*names: str) -> Settings:
     global _fixed  # noqa: PLW0603
     settings = current()
     first_uses = {
-        name: _Fixed(getattr(settings, name), _source(name), Settings.given(name)) for name in names
+        name: _Fixed(getattr(settings, name), _source(name), Settings.given(name))
+        for name in names
+        if name not in _fixed
     }
-    _fixed = {**first_uses, **_fixed}
+    if first_uses:
+        _fixed = {**first_uses, **_fixed}
     return settings
 
 
@@ -113,8 +116,8 @@ def _resolve(values: Mapping[str, object]) -> Settings:
         requested = name in values or Settings.given(name) != fixed.given
         if requested and value != fixed.value:
             raise SettingError(
-                f"{variable_of(name)} was fixed at {show(fixed.value)} when first used, and cannot "
-                f"change to {show(value)}. Set it before running anything."
+                f"{variable_of(name)} was fixed at {_worded(name, fixed.value)} when first used, "
+                f"and cannot change to {_worded(name, value)}. Set it before running anything."
             )
     if settings.debug:
         print_debug_records(_debugging)
@@ -142,7 +145,7 @@ def describe() -> list[Description]:
         Description(
             name=name,
             variable=variable_of(name),
-            value=show(Settings.about(name).default if value is None else value),
+            value=_worded(name, value),
             source=_source(name),
             help=Settings.about(name).help,
         )
@@ -156,7 +159,13 @@ def show(value: object) -> str:
         return "on" if value else "off"
     if isinstance(value, ByteSize):
         return value.human_readable().replace(".0", "")
+    if isinstance(value, tuple):
+        return ",".join(map(str, value))
     return str(value)
+
+
+def _worded(name: str, value: object) -> str:
+    return show(Settings.about(name).default if value is None else value)
 
 
 def _source(name: str) -> str:
