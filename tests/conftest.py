@@ -5,6 +5,7 @@ import tempfile
 
 import hypothesis
 import pytest
+import torch
 
 from braze import errors
 from braze.settings import Settings
@@ -20,6 +21,8 @@ def pytest_configure(config):
     for variable in list(os.environ):
         if variable.startswith("BRAZE_") or variable in aliases:
             environment.delenv(variable)
+    if not torch.accelerator.is_available():  # Triton reads this once, as it is imported.
+        environment.setenv("TRITON_INTERPRET", "1")
     cache = tempfile.TemporaryDirectory(prefix="braze-kernels-")
     environment.setenv("BRAZE_CACHE_DIR", cache.name)
     config.add_cleanup(cache.cleanup)

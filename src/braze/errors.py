@@ -39,6 +39,10 @@ class StateError(BrazeError, RuntimeError):
     """An object was used when it could not be: after closing, or after an abort."""
 
 
+class RankError(BrazeError, RuntimeError):
+    """Another rank has died, gone silent or fallen out of step."""
+
+
 class BrazeWarning(UserWarning):
     """Braze went on, but more slowly or otherwise than was asked."""
 

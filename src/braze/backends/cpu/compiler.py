@@ -17,7 +17,6 @@ import llvmlite.binding as llvm
 import torch
 from llvmlite import ir
 
-import braze
 from braze.backends.cpu.language.tracing import Trace, tracing
 from braze.backends.cpu.language.values import Value, constant, llvm_type
 from braze.backends.cpu.target import Target
@@ -118,7 +117,7 @@ def _initialize() -> None:
 
 @cache
 def _toolchain() -> str:
-    root = Path(braze.__file__).parent
+    root = Path(__file__).parents[2]
     digest = hashlib.sha256()
     for package in _SOURCE_PACKAGES:
         for path in sorted((root / package).rglob("*.py")):
