@@ -92,7 +92,7 @@ def test_split_attention_equals_a_single_pass(launches):
     for choice in ("single-pass", "split"):
         with settings.override(paged_attention=choice):
             results.append(run())
-    assert [values[-1].shape[2] for values in launches] == [0, 3]
+    assert [values[-1].shape[0] for values in launches] == [0, 3]
     assert torch.equal(*results)
 
 

@@ -1,5 +1,7 @@
 """Every instruction set: compiled for, emulated here, and run natively where the host allows."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -45,6 +47,13 @@ RUNNABLE = [target if target.runs_here() else target.emulated() for target in TA
 def test_layouts_and_tiles_give_right_results(monkeypatch, target):
     use(monkeypatch, target)
     assert [str(case) for case in SHAPED_BY_TARGET if not run_case(case, "cpu").passed] == []
+
+    # The cases must allow for the worst element. On average, rounding is far smaller.
+    torch.manual_seed(0)
+    x, matrix = torch.randn(29, 131), torch.randn(75, 131)
+    actual, exact = ops.linear(x, ops.pack_weight(matrix, "int8")), x @ matrix.T
+    assert (actual - exact).norm() / exact.norm() < 0.012
+    assert abs((actual * exact).sum() / exact.square().sum() - 1) < 0.001
 
 
 @pytest.mark.parametrize("target", RUNNABLE, ids=lambda target: target.name)
@@ -96,3 +105,11 @@ def test_a_target_that_the_processor_lacks_is_an_error():
     absent = next(name for name, target in TARGETS.items() if not target.runs_here())
     with settings.override(cpu_target=absent), pytest.raises(BrazeError, match=r"lacks.*generic"):
         ops.rms_norm(torch.ones(2, 8))
+
+
+def test_a_weight_packed_for_another_processor_is_an_error():
+    absent = next(target for target in TARGETS.values() if not target.runs_here())
+    weight = ops.pack_weight(torch.ones(2, 131), "int8")
+    foreign = replace(weight, scheme=replace(weight.scheme, target=absent))
+    with pytest.raises(BrazeError, match=f"lacks {absent.name}"):
+        ops.linear(torch.ones(1, 131), foreign)

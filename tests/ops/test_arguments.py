@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from braze import BrazeError, ops, settings
+from braze import BrazeError, ops, runtime, settings
 from braze.conformance import CASES, run_case
 from braze.conformance.data import Data
 from braze.errors import BrazeWarning
@@ -58,6 +58,7 @@ MISTAKES = [
     ("ids has dtype", lambda: ops.embedding(ONE, W)),
     ("eps is -1", lambda: ops.rms_norm(X, eps=-1)),
     ("without a residual", lambda: ops.rms_norm(X, residual_out=X.clone())),
+    ("same buffer", lambda: ops.rms_norm(X, residual=X, out=X, residual_out=X)),
     ("positions holds 4", lambda: ops.rotary(HEADS, ints(0, 1, 4), W[:, :4], W[:, :4])),
     ("too many for heads of 8", lambda: ops.rotary(HEADS, ints(0, 1, 2), W, W)),
     ("slots holds 32", lambda: ops.write_kv(HEADS, HEADS, KEYS, VALUES, ints(0, 1, 32))),
@@ -112,6 +113,15 @@ def test_outputs_may_overlap_inputs():
     total = x + residual
     ops.rms_norm(x, residual=residual, out=x, residual_out=residual)
     assert_close((x, residual), (F.rms_norm(total, (131,), eps=1e-6), total))
+
+
+def test_an_input_that_is_also_the_residual_is_not_written_in_place():
+    x, weight = torch.randn(1, 131), torch.randn(131, 131) / 11
+    expected = F.linear(x, weight) + x
+    with runtime.profile() as steps:
+        ops.linear(x, weight, residual=x, out=x)
+    assert list(steps) == ["linear", "copy"]
+    assert_close(x, expected)
 
 
 def test_a_strided_output_is_written_and_its_gaps_are_not():

@@ -61,12 +61,13 @@ def test_an_index_spoiled_after_recording_is_an_error(spoiled):
     assert_close(out, torch.ones(1, 6, 64))
 
 
-def test_a_buffer_resized_after_recording_is_an_error():
+@pytest.mark.parametrize("move", [lambda x: x.resize_(5000, 131), torch.Tensor.share_memory_])
+def test_a_buffer_moved_after_recording_is_an_error(move):
     x = torch.ones(2, 131)
     with runtime.record() as graph:
         ops.rms_norm(x)
-    x.resize_(5000, 131)
-    with pytest.raises(BrazeError, match="resized"):
+    move(x)
+    with pytest.raises(BrazeError, match="resized or moved"):
         graph.replay()
 
 

@@ -40,6 +40,7 @@ def write_kv(
         raise ArgumentError("slots names the same slot for two tokens")
     key, value, slots = map(layout.dense, (key, value, slots))
     dispatch.run(calls.WriteKv(key, value, key_cache, value_cache, slots), [])
+    torch.autograd.graph.increment_version((key_cache, value_cache))
 
 
 def paged_attention(

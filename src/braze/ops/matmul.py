@@ -72,7 +72,8 @@ def linear(
         operands += [part.expand(flat) for part in parts]
     if residual is not None:
         checks.floats("residual", residual, shape)
-        operands.append(layout.dense(residual, flat))
+        # A view of its own: the output may lie over this tensor as the residual, but not as `x`.
+        operands.append(layout.dense(residual, flat)[:])
     if isinstance(weight, Tensor) and not (
         layout.has_dense_rows(weight) or layout.has_dense_rows(weight.T)
     ):

@@ -97,6 +97,8 @@ def _norm(
     if residual is not None:
         checks.floats("residual", residual, x.shape)
         outputs.append(dispatch.Output("residual_out", residual_out, x.shape, x.dtype, flat))
+        if _coincide(out, residual_out):
+            raise ArgumentError("out and residual_out must not be the same buffer")
     elif residual_out is not None:
         raise ArgumentError("residual_out was given without a residual")
 
@@ -111,3 +113,9 @@ def _norm(
     in_place = [call.x] if call.residual is None else [call.x, call.residual]
     results = dispatch.run(call, outputs, in_place)
     return results[0] if residual is None else (results[0], results[1])
+
+
+def _coincide(first: Tensor | None, second: Tensor | None) -> bool:
+    if not isinstance(first, Tensor) or not isinstance(second, Tensor):
+        return False
+    return first.numel() > 0 and layout.is_same_view(first, second)

@@ -80,8 +80,8 @@ def column_balance(weight: torch.Tensor, format: WeightFormat) -> torch.Tensor:
     for piece in torch.split(weight, max(_BALANCE_PIECE // columns, 1)):
         values = piece.to(torch.float32, copy=True)
         shares = (columns**0.5 / values.norm(dim=1)).nan_to_num_(0, posinf=0)
-        mean += shares @ values
-        energy += shares.square() @ values.square_()
+        mean.addmv_(values.T, shares)  # In place, where autocast does not reach.
+        energy.addmv_(values.square_().T, shares.square())
     # An offset that all rows share, as an output head's do, says little of the input's size. A
     # sixteenth of it counts, so that a constant column is not magnified without bound.
     spread = energy / rows - (mean / rows).square() * (15 / 16)

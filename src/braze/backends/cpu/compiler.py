@@ -49,7 +49,7 @@ class Loaded(NamedTuple):
 
 def load(program: Program, origin: Callable[..., object], variant: str) -> Loaded:
     """Load `program`, compiling it only if the cache has no code for this `variant` of `origin`."""
-    key = "\n".join((_toolchain(), _source(origin), repr(program.target), program.name, variant))
+    key = "\n".join((toolchain(), _source(origin), repr(program.target), program.name, variant))
     with _jit.lock:
         payload = kernel_cache().get(key)
         if payload is None:
@@ -116,7 +116,8 @@ def _initialize() -> None:
 
 
 @cache
-def _toolchain() -> str:
+def toolchain() -> str:
+    """Identifies LLVM and Braze's kernel source, for cache keys."""
     root = Path(__file__).parents[2]
     digest = hashlib.sha256()
     for package in _SOURCE_PACKAGES:

@@ -10,6 +10,7 @@ from braze.backends.cpu.language import Array, Kernel, Value
 from braze.backends.cpu.language.job import Job
 from braze.backends.cpu.target import Target, current_target
 from braze.backends.cpu.team import Launch, Segment
+from braze.errors import DeviceError
 from braze.runtime.graph import submit
 
 
@@ -35,6 +36,11 @@ class KernelFunction:
         key = (target, types, *constants.items())
         loaded = self._loaded.get(key)
         if loaded is None:
+            if not target.runs_here():  # A packed weight names its own, and may have been pickled.
+                raise DeviceError(
+                    f"this processor lacks {target.name}, which a weight was packed for; "
+                    "pack the original weight again"
+                )
             program = self._program(target, types, constants)
             loaded = self._loaded[key] = compiler.load(program, self.function, repr(key[1:]))
         launch = Launch(self.name, loaded, encoder.words, encoder.workspace_bytes, encoder.storages)

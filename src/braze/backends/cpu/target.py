@@ -16,7 +16,7 @@ from braze.backends.cpu.language.values import (
     minimum,
     where,
 )
-from braze.errors import SettingError
+from braze.errors import SettingError, warn_once
 from braze.runtime.processor import processor
 
 
@@ -218,6 +218,8 @@ def current_target() -> Target:
 @cache
 def _named(name: str) -> Target:
     if name == "auto":
+        if probed_target() is _GENERIC:
+            warn_once("this processor has neither AVX2 nor NEON's dot product, so kernels are slow")
         return probed_target()
     if not TARGETS[name].runs_here():
         present = ", ".join(each.name for each in TARGETS.values() if each.runs_here())

@@ -52,7 +52,7 @@ class Segment(Step):
             workspace = max(workspace, launch.workspace_bytes)
         self._scratch_stride = _whole_pages(scratch + 1)  # The runner needs a little too.
         self._workspace_bytes = _whole_pages(workspace)
-        self._places = _places(launches) if is_recording() else {}
+        self._watched = _Watched.of(launches) if is_recording() else None
         # Workspaces may be sized for the team, so a replay keeps the team that was recorded.
         self._threads = min(compute_units(), _MOST_THREADS)
 
@@ -60,17 +60,12 @@ class Segment(Step):
     def join(cls, steps: Sequence[Self]) -> Sequence[Step]:
         joined = cls([launch for step in steps for launch in step.launches])
         joined._threads = min(step._threads for step in steps)
-        joined._places = {
-            storage: place for step in steps for storage, place in step._places.items()
-        }
+        joined._watched = _Watched.join([step._watched for step in steps if step._watched])
         return [joined]
 
     def run(self, status: ctypes.c_int32 | None = None) -> None:
-        for storage, place in self._places.items():
-            if (storage.data_ptr(), storage.nbytes()) != place:
-                raise StateError(
-                    "a tensor of this graph was resized or moved after it was recorded"
-                )
+        if self._watched is not None:
+            self._watched.check()
         status = _NEVER_ABORTED if status is None else status
         pool, profile, count = openmp.pool(), active_profile(), len(self.launches)
         times = None if profile is None else array("q", [0] * count)
@@ -105,10 +100,31 @@ class Segment(Step):
                 profile[launch.name] += nanoseconds * 1e-9
 
 
-def _places(launches: Sequence[Launch]) -> dict[torch.UntypedStorage, tuple[int, int]]:
-    """The address and size of each storage that `resize_` could take from under a replay."""
-    storages = (each for launch in launches for each in launch.storages if each.resizable())
-    return {storage: (storage.data_ptr(), storage.nbytes()) for storage in storages}
+class _Watched(NamedTuple):
+    """Where a graph's memory was. `resize_` and `share_memory_` move it from under a replay."""
+
+    storages: list[torch.UntypedStorage]
+    addresses: list[int]
+    sizes: list[int]
+
+    @classmethod
+    def of(cls, launches: Sequence[Launch]) -> Self:
+        storages = [storage for launch in launches for storage in launch.storages]
+        return cls(storages, *cls._locate(storages))
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        rows = dict.fromkeys(row for part in parts for row in zip(*part, strict=True))
+        return cls([row[0] for row in rows], [row[1] for row in rows], [row[2] for row in rows])
+
+    @staticmethod
+    def _locate(storages: list[torch.UntypedStorage]) -> tuple[list[int], list[int]]:
+        kind = torch.UntypedStorage
+        return list(map(kind.data_ptr, storages)), list(map(kind.nbytes, storages))
+
+    def check(self) -> None:
+        if self._locate(self.storages) != (self.addresses, self.sizes):
+            raise StateError("a tensor of this graph was resized or moved after it was recorded")
 
 
 class _JobMemory:

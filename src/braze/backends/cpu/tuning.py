@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 
+from braze.backends.cpu.compiler import toolchain
 from braze.runtime.cache import kernel_cache
 from braze.runtime.graph import record, unobserved
 from braze.runtime.processor import compute_units, processor
@@ -19,11 +20,11 @@ def tuned(name: str, measure: Callable[[], int]) -> int:
     threads = compute_units()
     if (name, threads) not in _known:
         key = f"tuning of {name} for {processor().name} on {threads} threads"
-        stored = kernel_cache().get(key)
+        stored = kernel_cache().get(toolchain() + key)
         if stored is None:
             stored = str(measure()).encode()
             logging.getLogger("braze").debug("%s: %s", key, stored.decode())
-            kernel_cache().put(key, stored)
+            kernel_cache().put(toolchain() + key, stored)
         _known[name, threads] = int(stored)
     return _known[name, threads]
 

@@ -11,7 +11,7 @@ def sample(call: calls.Sample) -> Tensor:
     """Each filter sets a floor under the weights, so tied tokens stay or go together."""
     logits = widen(call.logits)
     vocabulary = logits.shape[1]
-    greedy = call.temperature == 0
+    greedy = (call.temperature == 0) | logits.isposinf().any(-1)
     temperature = call.temperature.masked_fill(greedy, 1)[:, None]
     weights = ((logits - logits.amax(-1, keepdim=True)) / temperature).exp()
 

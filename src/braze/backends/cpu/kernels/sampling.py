@@ -1,5 +1,6 @@
 """Sampling with no sort: top-k and top-p are floors under the weights, found by bisection."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -40,7 +41,7 @@ def sample(
         scores = logits.at(row)
         best = k.max(vocabulary, scores.__getitem__)
         # Below this the inverse would overflow, and only the best token has any weight anyway.
-        is_greedy = temperature[row] < 1e-30
+        is_greedy = (temperature[row] < 1e-30) | (best == math.inf)
         with k.when(is_greedy):
             out[row] = _first_equal(k, scores, best)
         with k.when(~is_greedy):

@@ -17,6 +17,8 @@ from braze.backends.cpu.language.storage import narrow
 from braze.backends.cpu.launch import kernel
 from braze.runtime.processor import compute_units
 
+_MOST_PARTIAL_BYTES = 32 << 20
+
 
 def launch_write(call: calls.WriteKv, outs: Sequence[Tensor]) -> None:
     key_size, page_size = call.key_cache.shape[2:]
@@ -35,14 +37,16 @@ def launch(call: calls.PagedAttention, outs: Sequence[Tensor]) -> None:
     choice, threads = settings.current().paged_attention, compute_units()
     blocks = max(sequences * key_heads, tokens * query_heads // block_rows)
     is_scarce = threads > 1 and blocks < schedule.TASKS_PER_THREAD * threads
-    split = is_scarce if choice == "auto" else choice == "split"
-    pieces = -(-table_width * page_size // PIECE) if split else 0
+    pieces = -(-table_width * page_size // PIECE)
+    fits = pieces * tokens * query_heads * heads.state_size * 4 <= _MOST_PARTIAL_BYTES
+    split = is_scarce and fits if choice == "auto" else choice == "split"
     paged_attention(
         *call.tensors(),
         outs[0],
         schedule.launch_with(call.scoring),
         block_rows,
-        Workspace(torch.float32, (tokens, query_heads, pieces, heads.state_size)),
+        # Pieces come first, so the room for those that no context reaches is never touched.
+        Workspace(torch.float32, (pieces if split else 0, tokens, query_heads, heads.state_size)),
         heads=heads,
         page_size=page_size,
     )
@@ -109,7 +113,7 @@ def paged_attention(
 
     sequences, key_heads = page_table.size(0), key_cache.size(1)
     work = schedule.Schedule(heads, scoring, sequences, key_heads, block_rows, spans_of)
-    states, split = States(k, heads), partials.size(2) > 0
+    states, split = States(k, heads), partials.size(0) > 0
     with work.tasks(k, split) as task:
         shape = heads.key_size, heads.value_size, page_size
         table = page_table.at(task.sequence)
@@ -122,7 +126,7 @@ def paged_attention(
                 states.write(row, task.row_of(out, *place))
             with k.when(split & (task.first_piece < task.stop_piece)):
                 for i in k.vectors(heads.state_size):
-                    task.row_of(partials, *place)[task.first_piece, i] = states.rows[row, i]
+                    task.row_of(partials.at(task.first_piece), *place)[i] = states.rows[row, i]
 
     with k.when(split):
         k.barrier()
@@ -131,5 +135,5 @@ def paged_attention(
                 place = task.block.locate(row)
                 states.clear(row)
                 with k.loop(task.first_piece, task.stop_piece) as piece:
-                    states.merge(row, task.row_of(partials, *place).at(piece))
+                    states.merge(row, task.row_of(partials.at(piece), *place))
                 states.write(row, task.row_of(out, *place))
