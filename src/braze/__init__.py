@@ -6,17 +6,36 @@ Importing this package does nothing: each name loads on first use.
 import importlib
 from typing import TYPE_CHECKING
 
-__all__ = ["LLM", "BrazeError", "SamplingParams", "__version__", "ops", "runtime", "settings"]
+__all__ = [
+    "LLM",
+    "BrazeError",
+    "SamplingParams",
+    "__version__",
+    "fuse",
+    "fusion",
+    "ops",
+    "quantize",
+    "runtime",
+    "settings",
+]
 
 __version__ = "0.1.0"
 
-_SUBMODULES = {"ops", "runtime", "settings"}
-_HOMES = {"LLM": "llm", "SamplingParams": "llm", "BrazeError": "errors"}
+_SUBMODULES = {"fusion", "ops", "runtime", "settings"}
+_HOMES = {
+    "LLM": "llm",
+    "SamplingParams": "llm",
+    "BrazeError": "errors",
+    "fuse": "fusion",
+    "quantize": "nn",
+}
 
 if TYPE_CHECKING:
-    from braze import ops, runtime, settings
+    from braze import fusion, ops, runtime, settings
     from braze.errors import BrazeError
+    from braze.fusion import fuse
     from braze.llm import LLM, SamplingParams
+    from braze.nn import quantize
 else:  # Hidden from type checkers, which would otherwise accept any name.
 
     def __getattr__(name: str) -> object:

@@ -1,23 +1,12 @@
 """Linear, embedding, norms and rotary."""
 
-from collections.abc import Callable
-from functools import partial
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from braze import expr
 from braze.backends.base import PackedWeight, calls
-
-_EXPR_OPERATORS: dict[str, Callable[..., Tensor]] = {
-    "add": torch.add,
-    "mul": torch.mul,
-    "silu": F.silu,
-    "gelu": F.gelu,
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
-    "relu": F.relu,
-}
+from braze.backends.reference.fused import EXPR_OPERATORS, loaded
 
 
 def widen(tensor: Tensor) -> Tensor:
@@ -40,7 +29,7 @@ def linear(call: calls.Linear) -> Tensor:
         x = _unit_rms(x, call.norm_eps) * call.norm_gain.to(x.dtype)
     product = F.linear(x, _matrix(call.weight).to(x.dtype))
     products = product.tensor_split(2 if call.gated else 1, dim=-1)
-    return expr.evaluate(call.epilogue, [*products, *map(widen, call.operands)], _EXPR_OPERATORS)
+    return expr.evaluate(call.epilogue, [*products, *map(loaded, call.operands)], EXPR_OPERATORS)
 
 
 def embedding(call: calls.Embedding) -> Tensor:

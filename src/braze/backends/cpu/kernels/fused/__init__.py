@@ -1,5 +1,7 @@
 """Kernels for fused programs."""
 
 from braze.backends.base.calls import Launchers
+from braze.backends.base.fused import Fused
+from braze.backends.cpu.kernels.fused import programs
 
-LAUNCHERS: Launchers = {}
+LAUNCHERS: Launchers = {Fused: programs.launch}

@@ -1,0 +1,98 @@
+"""`braze.fuse`, as a block and as a wrapper."""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, TypeVar, overload
+
+from torch import nn
+
+from braze.errors import ArgumentTypeError, warn_once
+from braze.fusion import internals
+from braze.fusion.capture import Capture
+from braze.fusion.protocol import Builder
+from braze.fusion.report import Report
+from braze.fusion.stream import Stream
+
+Target = TypeVar("Target", bound=Callable[..., Any])
+
+
+class _Active(threading.local):
+    capture: Capture | None = None
+
+
+_active = _Active()
+
+
+@overload
+def fuse(*, builders: Sequence[Builder] = ()) -> AbstractContextManager[Report]: ...
+@overload
+def fuse(target: Target, *, builders: Sequence[Builder] = ()) -> Target: ...
+def fuse(target: Any = None, *, builders: Sequence[Builder] = ()) -> Any:
+    """Fuse the PyTorch code of a `with` block, which gives a report; or wrap a model or function.
+
+    `builders` compete with Braze's own.
+    """
+    if not isinstance(builders, Sequence) or not all(isinstance(x, Builder) for x in builders):
+        raise ArgumentTypeError("builders must be a list of braze.fusion.Builder instances")
+    if target is None:
+        return _block(builders)
+    if isinstance(target, nn.Module):
+        return FusedModule(target, builders)
+    if not callable(target):
+        raise ArgumentTypeError(f"fuse takes a model or a function, not {type(target).__name__}")
+    return _wrapped(target, builders)
+
+
+def _wrapped(function: Callable[..., Any], builders: Sequence[Builder]) -> Callable[..., Any]:
+    @functools.wraps(function, updated=())
+    def fused(*args: Any, **kwargs: Any) -> Any:
+        with _block(builders):
+            return function(*args, **kwargs)
+
+    return fused
+
+
+class FusedModule(nn.Module):
+    """Calls `module` under fusion. Other attributes are the module's, and `generate` fuses too."""
+
+    def __init__(self, module: nn.Module, builders: Sequence[Builder]) -> None:
+        super().__init__()
+        self.module, self._builders, self.training = module, builders, module.training
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        with _block(self._builders):
+            return self.module(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "module" or name.startswith("__"):
+            return super().__getattr__(name)
+        found = getattr(self.module, name)
+        is_method = getattr(found, "__self__", None) is self.module
+        return _wrapped(found, self._builders) if is_method else found
+
+
+@contextmanager
+def _block(builders: Sequence[Builder]) -> Iterator[Report]:
+    report = Report()
+    if missing := internals.missing():
+        warn_once(f"this PyTorch lacks {', '.join(missing)}, so braze.fuse runs code unfused")
+        yield report
+    elif (capture := _active.capture) is not None:
+        # A second mode would see each call twice, so the one in force changes streams.
+        outer = capture.stream
+        outer.drain("a block began")
+        try:
+            with capture.feeding(Stream(report, (*outer.builders, *builders))):
+                yield report
+        finally:
+            outer.report.include(report)
+    else:
+        stream = Stream(report, builders)
+        _active.capture = capture = Capture(stream)
+        try:
+            with capture, capture.feeding(stream):
+                yield report
+        finally:
+            _active.capture = None

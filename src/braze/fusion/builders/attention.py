@@ -1,0 +1,57 @@
+"""The builder that hands `scaled_dot_product_attention` to the packed attention kernel."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from braze import ops
+from braze.fusion.builders.base import RunBuilder
+from braze.fusion.frame import Frame
+from braze.fusion.operation import Operation
+from braze.fusion.protocol import Optimization
+from braze.ops import layout
+
+
+class Attention(Optimization):
+    def prepare(self, operations: Sequence[Operation]) -> Callable[[Frame], None]:
+        return partial(_attend, operations[0])
+
+
+def _attend(operation: Operation, frame: Frame) -> None:
+    query, key, value, *masks = map(frame.read, operation.operands)
+    batch, queries, keys = len(query), query.shape[2], key.shape[2]
+    lengths = _unpadded_lengths(masks[0]) if masks else [keys] * batch
+    (scale,) = frame.scalars(operation)
+    if lengths is None or not math.isfinite(scale):
+        frame.run_eagerly(operation)
+        return
+    # After each sequence comes one with no queries, whose keys are the padding.
+    query_starts = [0, *(queries * (n + 1) for n in range(batch) for _ in range(2))]
+    key_starts = [0, *(n * keys + end for n in range(batch) for end in (lengths[n], keys))]
+    starts = torch.tensor([query_starts, key_starts], dtype=torch.int32, device=query.device)
+    out = frame.output(operation).transpose(1, 2)
+    direct = layout.view_as(out, (batch * queries, *out.shape[2:]))
+    packed = (each.transpose(1, 2).flatten(0, 1) for each in (query, key, value))
+    causal = bool(operation.options["causal"])
+    result = ops.varlen_attention(*packed, *starts, scale=scale, causal=causal, out=direct)
+    if direct is None:
+        out.copy_(result.view(out.shape))
+
+
+def _unpadded_lengths(mask: Tensor) -> list[int] | None:
+    """If all of a sequence's queries see the same first few keys, how many."""
+    first = mask[:, :, :1]
+    lengths = first.sum(-1, keepdim=True)
+    prefixes = torch.arange(mask.shape[-1], device=mask.device) < lengths
+    return lengths.flatten().tolist() if torch.equal(mask, prefixes.expand_as(mask)) else None
+
+
+class AttentionBuilder(RunBuilder):
+    name = "attention"
+    optimization = Attention
+
+    def accepts(self, operation: Operation) -> bool:
+        return not self.taken and operation.kind == "attention" and operation.is_large

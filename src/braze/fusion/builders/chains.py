@@ -1,0 +1,69 @@
+"""The builders for chains of elementwise operations, without and with reductions of rows."""
+
+from collections.abc import Callable, Sequence
+
+from braze.backends.base.fused import Piece
+from braze.fusion.builders.base import RunBuilder
+from braze.fusion.builders.stages import Stage, stages_of
+from braze.fusion.frame import Frame
+from braze.fusion.operation import Operation
+from braze.fusion.protocol import Optimization
+from braze.ops.fused import run_programs
+
+
+class Chain(Optimization):
+    """One launch for each shape of result, and another wherever a value must pass through memory."""
+
+    def prepare(self, operations: Sequence[Operation]) -> Callable[[Frame], None]:
+        stages = stages_of(operations)
+
+        def run(frame: Frame) -> None:
+            if stages is None:
+                for operation in operations:
+                    frame.run_eagerly(operation)
+            for stage in stages or ():
+                _launch(stage, frame)
+
+        return run
+
+
+def _launch(stage: Stage, frame: Frame) -> None:
+    for root in stage.roots:
+        frame.output(root)
+    pieces = [
+        Piece(
+            each.program,
+            tuple(map(frame.read, each.inputs)),
+            tuple([frame.scalars(operation)[slot] for operation, slot in each.scalars]),
+        )
+        for each in stage.pieces
+    ]
+    run_programs(pieces, [frame.read(out) for each in stage.pieces for out in each.outputs])
+    frame.launches += 1
+
+
+class ElementwiseBuilder(RunBuilder):
+    name = "elementwise"
+    optimization = Chain
+
+    def accepts(self, operation: Operation) -> bool:
+        return operation.kind in ("elementwise", "cat")
+
+    @property
+    def is_ready(self) -> bool:
+        """PyTorch runs an operation alone just as fast."""
+        taken = self.taken.values()
+        is_chain = any(x.source in self.taken for each in taken for x in each.operands)
+        is_composite = any("is_composite" in each.options for each in taken)
+        return (is_chain or is_composite) and any(each.is_large for each in taken)
+
+
+class ReductionBuilder(ElementwiseBuilder):
+    name = "reduction"
+
+    def accepts(self, operation: Operation) -> bool:
+        return operation.kind == "reduction" or super().accepts(operation)
+
+    @property
+    def is_ready(self) -> bool:
+        return super().is_ready and any(each.kind == "reduction" for each in self.taken.values())

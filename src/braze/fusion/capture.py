@@ -1,0 +1,184 @@
+"""The mode that sees each PyTorch call, and queues it, lets it pass, or drains the queue first."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from braze import settings
+from braze.errors import warn_once
+from braze.fusion import internals, layout
+from braze.fusion.client import can_fuse_on
+from braze.fusion.pending import Pending
+from braze.fusion.recipes import Signature, describe, freeze
+from braze.fusion.report import name_of
+from braze.fusion.sketch import Arg, Unfusable, require
+from braze.fusion.stream import Stream
+from braze.fusion.table import HARMLESS, METADATA, ROWS, VIEWS, Function, Row
+from braze.fusion.views import describe_view
+from braze.nn import PackedTensor
+
+
+class Capture(TorchFunctionMode):
+    """Every call of the program pays for this, so the path for an empty queue is short."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._use(stream)
+
+    def _use(self, stream: Stream) -> None:
+        self.stream, self._least = stream, stream.min_elements
+        self._queue, self._passed = stream.recipes, stream.report.passed
+
+    @contextmanager
+    def feeding(self, stream: Stream) -> Iterator[None]:
+        """Queue on `stream` within a block. However that ends, nothing is left pending."""
+        before = self.stream
+        self._use(stream)
+        try:
+            yield
+        finally:
+            self._use(before)
+            stream.report.close()
+            stream.drain("the block ended")
+
+    def __torch_function__(
+        self,
+        func: Function,
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        row = ROWS.get(func)
+        is_large = row is not None and (not self._least or (args and row.gate(args, self._least)))
+        if is_large or self._queue:
+            return self._consider(
+                func, row, is_large or Pending in types, types, args, kwargs or {}
+            )
+        self._passed[func] += 1
+        return func(*args, **kwargs) if kwargs else func(*args)
+
+    def _consider(
+        self,
+        func: Function,
+        row: Row | None,
+        is_wanted: object,
+        types: Sequence[type],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        if func in METADATA:
+            return func(*args, **kwargs)
+        if func is F.dropout and not kwargs["training"] and 0 <= kwargs["p"] <= 1:
+            return args[0]
+        writes = kwargs.get("out") is not None
+        is_in_place = row is not None and bool(row.functional or kwargs.get("inplace"))
+        if is_wanted and not writes and (row is not None or func in VIEWS):
+            try:
+                with self.stream.lock, internals.without_overrides():
+                    if row is None:
+                        return self._view(func, args, kwargs)
+                    if is_in_place:
+                        return self._update(row.functional or func, args, kwargs)
+                    return self._queue_call(func, args, kwargs)
+            except Unfusable as reason:
+                self.stream.report.unfused[name_of(func), str(reason)] += 1
+        else:
+            self._passed[func] += 1
+        if Pending in types or writes or is_in_place or (row is None and func not in HARMLESS):
+            self.stream.drain(name_of(func))
+        return func(*args, **kwargs)
+
+    def _signature(
+        self, func: Function, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[Signature, list[Tensor]]:
+        """Freeze a call, and make the stream ready for it."""
+        if (obstacle := internals.obstacle()) is not None:
+            raise Unfusable(obstacle)
+        require(args and not torch.compiler.is_compiling())
+        first = args[0][0] if isinstance(args[0], list | tuple) and args[0] else args[0]
+        require(isinstance(first, Tensor))
+        stream, device, current = self.stream, first.device, settings.current()
+        require(can_fuse_on(device, current.backend), "the device has no tuned kernels")
+        stream.enter(device, current)
+        tensors: list[Tensor] = []
+
+        def stand_in(tensor: Tensor) -> Arg:
+            promise = stream.promise_of(tensor)
+            if promise is None:
+                _check_input(tensor, device)
+            tensors.append(tensor)
+            place = layout.layout_of(tensor) if promise is None else promise.layout
+            return Arg(len(tensors) - 1, place, type(tensor) is PackedTensor)
+
+        frozen = tuple([freeze(each, stand_in) for each in args])
+        named = tuple([(name, freeze(each, stand_in)) for name, each in kwargs.items()])
+        return Signature(func, frozen, named), tensors
+
+    def _queue_call(self, func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        stream = self.stream
+        signature, tensors = self._signature(func, args, kwargs)
+        outcome = describe(signature, stream.device, self._least, torch.get_default_dtype())
+        if isinstance(outcome, str):
+            raise Unfusable(outcome)
+        if not outcome.recipes:
+            return args[0]
+        results = [
+            stream.pending(stream.push(recipe, tensors), recipe.form.result, is_view=False)
+            for recipe in outcome.recipes
+        ]
+        return results[0] if outcome.container is None else outcome.container(results)
+
+    def _update(self, func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+        """Work in place on a pending tensor, by letting it wait for a new result instead."""
+        stream, target = self.stream, args[0]
+        kwargs = {name: value for name, value in kwargs.items() if name != "inplace"}
+        signature, tensors = self._signature(func, args, kwargs)
+        promise = stream.promise_of(target)
+        require(promise is not None, "it writes to memory that exists")
+        assert promise is not None
+        require(not stream.has_views(promise.source), "it writes to a tensor that has views")
+        outcome = describe(signature, stream.device, self._least, torch.get_default_dtype())
+        if isinstance(outcome, str):
+            raise Unfusable(outcome)
+        (recipe,) = outcome.recipes
+        require(recipe.form.result == promise.layout)
+        target._braze_promise = promise._replace(source=stream.push(recipe, tensors))
+        return target  # type: ignore[no-any-return]
+
+    def _view(self, func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        stream = self.stream
+        signature, tensors = self._signature(func, args, kwargs)
+        promise = stream.promise_of(args[0])
+        takes_shape = name_of(func).endswith("_as")  # Other tensors would give indices or sizes.
+        require(promise is not None and (len(tensors) == 1 or takes_shape))
+        views = describe_view(signature, stream.device)
+        require(views is not None, "it is not a plain view")
+        assert promise is not None
+        assert views is not None
+        if not views.layouts:
+            return args[0]
+        if views.is_of_copy:
+            copy = self._queue_call(Tensor.contiguous, args[:1], {})
+            promise = copy._braze_promise
+        results = tuple(stream.pending(promise.source, x, is_view=True) for x in views.layouts)
+        return results if views.is_tuple else results[0]
+
+
+def _check_input(tensor: Tensor, device: torch.device) -> None:
+    """Whether the tensor can be read later, with the same result as now."""
+    kind = type(tensor)
+    require(tensor.device == device, "its tensors are on different devices")
+    if kind is PackedTensor:
+        return
+    require(kind in (Tensor, nn.Parameter), "a tensor is of a subclass")
+    if tensor.requires_grad and torch.is_grad_enabled():
+        warn_once("code that needs gradients runs unfused; use torch.inference_mode() to fuse it")
+        raise Unfusable("it needs gradients")
+    is_plain = tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_neg()
+    require(is_plain and tensor.numel() and tensor.data_ptr(), "a tensor is empty or not dense")
+    is_weight = kind is nn.Parameter or type(tensor._base) is nn.Parameter
+    require(is_weight or tensor.untyped_storage().resizable(), "its memory is shared, as by NumPy")

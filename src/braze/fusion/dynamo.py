@@ -1,0 +1,13 @@
+"""The `torch.compile` backend."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from braze.fusion.api import fuse
+
+
+def backend(graph: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+    """Run a traced graph through the stream, so that it takes the same builders and plans."""
+    return fuse(graph.forward)

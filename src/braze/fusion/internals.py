@@ -1,0 +1,90 @@
+"""The private parts of PyTorch that fusion needs. Without them, code runs unfused."""
+
+from functools import cache, reduce
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from braze.fusion.layout import Layout
+
+T = TypeVar("T", bound=Tensor)
+
+_C: Any = torch._C
+_NEEDED = (
+    "Tensor._make_wrapper_subclass",
+    "_C.DisableTorchFunction",
+    "_C.DisableTorchFunctionSubclass",
+    "_C._DisableAutocast",
+    "_C._DisableFuncTorch",
+    "_C._DisableTorchDispatch",
+    "_C._are_functorch_transforms_active",
+    "_C._is_any_autocast_enabled",
+    "_C._is_fwd_grad_enabled",
+    "_C._is_tracing",
+    "_C._len_torch_dispatch_stack",
+    "_C._set_throw_on_mutable_data_ptr",
+    "_C._swap_tensor_impl",
+    "autograd.forward_ad._current_level",
+)
+
+
+@cache
+def missing() -> list[str]:
+    """The names that this PyTorch lacks."""
+
+    def find(owner: object, name: str) -> object:
+        return getattr(owner, name, None)
+
+    return [name for name in _NEEDED if reduce(find, name.split("."), torch) is None]
+
+
+def placeholder(kind: type[T], layout: Layout, device: torch.device) -> T:
+    """A tensor with no memory. Taking its pointer raises."""
+    shape, strides, dtype, offset = layout
+    tensor: T = Tensor._make_wrapper_subclass(  # type: ignore[assignment]
+        kind,  # type: ignore[arg-type]
+        shape,
+        strides=strides,
+        storage_offset=offset,
+        dtype=dtype,
+        device=device,
+    )
+    _C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
+
+
+def swap(first: Tensor, second: Tensor) -> None:
+    """Exchange everything but the identities and attributes of two tensors."""
+    _C._swap_tensor_impl(first, second)
+    first.__class__, second.__class__ = second.__class__, first.__class__
+
+
+def without_overrides() -> Any:
+    """A context in which no mode or subclass sees calls."""
+    return _C.DisableTorchFunction()
+
+
+def without_subclasses() -> Any:
+    return _C.DisableTorchFunctionSubclass()
+
+
+def interceptors() -> list[Any]:
+    """Contexts that switch off whatever has come into force since the queue was filled."""
+    if obstacle() is None:
+        return []
+    return [_C._DisableAutocast, _C._DisableFuncTorch, _C._DisableTorchDispatch]
+
+
+def obstacle() -> str | None:
+    """What in PyTorch's state needs to see each operation as it happens, if anything."""
+    if _C._is_any_autocast_enabled():
+        return "autocast is on"
+    if _C._len_torch_dispatch_stack() or _C._are_functorch_transforms_active() or _C._is_tracing():
+        return "a dispatch mode, transform or tracer is active"
+    # Forward gradients are off inside an autograd Function, which marks the tensors it returns.
+    is_in_function = not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+    if is_in_function or forward_ad._current_level >= 0:
+        return "autograd is tracking it"
+    return None

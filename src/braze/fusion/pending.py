@@ -1,0 +1,77 @@
+"""Tensors that have not been computed yet."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from braze.fusion import internals
+from braze.fusion.layout import Layout
+from braze.fusion.table import METADATA
+
+
+class Promise(NamedTuple):
+    """A view of the result of operation `source`, in the queue that `drain(reason)` runs."""
+
+    drain: Callable[[str], None]
+    source: int
+    layout: Layout
+    is_view: bool
+
+
+class Pending(Tensor):
+    """It has a layout but no memory, and turns into a plain tensor when its queue is drained.
+
+    C++ code may still hold what it was before. That husk is pending for good, and its
+    `_braze_promise` is the plain tensor.
+    """
+
+    _braze_promise: Promise | Tensor
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        if func in METADATA:
+            with internals.without_subclasses():
+                return func(*args, **kwargs or {})
+        return func(*_settled(args), **_settled(kwargs or {}))
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        return func(*_settled(args), **_settled(kwargs or {}))
+
+
+def settle(pending: Pending, value: Tensor) -> None:
+    """Make `pending` be `value`, an object that must not be used again."""
+    internals.swap(pending, value)
+    del pending._braze_promise
+    vars(value)["_braze_promise"] = pending
+
+
+def _settled(value: Any) -> Any:
+    """`value` with every tensor in it computed."""
+    if type(value) is Pending:
+        promise = vars(value).get("_braze_promise", value)  # Another thread may be settling it.
+        if isinstance(promise, Tensor):
+            return promise
+        promise.drain("a pending tensor was read from outside")
+    elif isinstance(value, list | tuple):
+        parts = [_settled(each) for each in value]
+        if any(new is not old for new, old in zip(parts, value, strict=True)):
+            return parts if isinstance(value, list) else tuple(parts)
+    elif isinstance(value, dict):
+        return {name: _settled(each) for name, each in value.items()}
+    elif isinstance(value, slice):
+        _settled((value.start, value.stop, value.step))
+    return value

@@ -1,0 +1,168 @@
+"""Plans, found by the relative form of a queue in a trie, and kept in the kernel cache."""
+
+import hashlib
+import inspect
+import json
+import marshal
+from collections.abc import Iterator, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from braze.errors import ArgumentError, warn_once
+from braze.fusion.layout import Layout, indices, same_places
+from braze.fusion.operation import Operand, Operation
+from braze.fusion.protocol import Builder, Optimization
+from braze.runtime.cache import kernel_cache
+
+_END = "end"
+_MOST_PLANS = 4096
+# Plans that start with the same operation share an entry of the cache.
+_MOST_IN_ENTRY = 256
+
+
+class Plan(NamedTuple):
+    """What runs the first `length` operations. With no builder, PyTorch runs the first."""
+
+    builder: Builder | None
+    optimization: Optimization | None
+    length: int
+
+
+def _order(layout: Layout) -> list[int]:
+    """Each stride's rank, doubled, and plus 1 if there is a gap below it."""
+    dims = [
+        (step, size) for step, size in zip(layout.strides, layout.shape, strict=True) if size > 1
+    ]
+    steps, reaches = sorted({0, *(step for step, _ in dims)}), {0, 1, *(a * b for a, b in dims)}
+    return [2 * steps.index(step) + (step not in reaches) for step, _ in dims]
+
+
+def relative_form(operations: Sequence[Operation]) -> Iterator[str]:
+    """A word for each operation: tensors renumbered, sizes as symbols, and no scalars' values."""
+    places = {operation.id: place for place, operation in enumerate(operations)}
+    sizes, outsiders = {1: 1}, dict[int, int]()
+
+    def form(layout: Layout) -> object:
+        symbols = [sizes.setdefault(size, len(sizes) + 1) for size in layout.shape]
+        return layout.dtype, symbols, _order(layout)
+
+    def source(operand: Operand) -> object:
+        if operand.source not in places:
+            return ~outsiders.setdefault(operand.source, len(outsiders))
+        result = operations[places[operand.source]].result
+        is_whole = same_places(operand.layout, result)
+        return (
+            places[operand.source],
+            is_whole or indices(operand.layout, result) is not None,
+            is_whole,
+        )
+
+    for each in operations:
+        operands = [(source(operand), form(operand.layout)) for operand in each.operands]
+        lifetime = None if each.last_use is None else places[each.last_use]
+        facts = each.name, each.expression, each.dims, each.options, each.is_large, lifetime
+        yield _digest(repr((facts, operands, form(each.result))).encode())
+    yield _END
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.blake2b(content, digest_size=12).hexdigest()
+
+
+@cache
+def _own_source() -> str:
+    paths = sorted(Path(__file__).parent.rglob("*.py"))
+    return _digest(b"".join(path.read_bytes() for path in paths))
+
+
+def _identity(builder: Builder) -> str:
+    """Changes with a builder's code or plain attributes, so that its old plans are not used."""
+    kind = type(builder)
+    try:
+        code = Path(inspect.getfile(kind)).read_bytes()
+    except (OSError, TypeError):
+        members = (getattr(each, "fget", each) for each in vars(kind).values())
+        code = marshal.dumps([x.__code__ for x in members if inspect.isfunction(x)], 2)
+    plain = {name: x for name, x in vars(builder).items() if isinstance(x, int | float | str)}
+    return f"{builder.name} {kind.__qualname__} {plain} {_digest(code)}"
+
+
+class PlanStore:
+    """A plan hangs where the last builder closed, so it serves whatever follows that point."""
+
+    def __init__(self, scope: str, builders: Sequence[Builder]) -> None:
+        self._builders = builders
+        self._scope = "\n".join(("fusion plans", scope, _own_source(), *map(_identity, builders)))
+        self._trie: dict[str, Any] = {}
+        self._count = 0
+
+    def plan(self, operations: Sequence[Operation]) -> tuple[Plan, bool]:
+        """The plan for the start of `operations`, and whether the builders had to run for it."""
+        if self._count > _MOST_PLANS:
+            self._trie, self._count = {}, 0
+        node: Any = self._trie
+        for word in relative_form(operations):
+            if node is self._trie and word not in node:
+                self._load(word)
+            node = node.get(word)
+            if node is None:
+                break
+            if isinstance(node, Plan):
+                return node, False
+        plan, seen = self._explore(operations)
+        words = [word for word, _ in zip(relative_form(operations), range(seen), strict=False)]
+        self._insert(words, plan)
+        self._save(words, plan)
+        return plan, True
+
+    def _explore(self, operations: Sequence[Operation]) -> tuple[Plan, int]:
+        """The best plan, and how many words of the relative form decided it."""
+        for builder in self._builders:
+            builder.reset()
+        seen = 0
+        while seen <= len(operations) and (takers := [x for x in self._builders if x.is_open]):
+            for builder in takers if seen < len(operations) else ():
+                builder.add(operations[seen])
+            seen += 1
+        ready = [builder for builder in self._builders if builder.is_ready]
+        if not ready:
+            return Plan(None, None, 1), seen
+        best = max(ready, key=lambda builder: builder.score)
+        if not 0 < len(best) <= min(seen, len(operations)):
+            raise ArgumentError(f"builder {best.name} is ready, but its length is {len(best)}")
+        return Plan(best, best.build(), len(best)), seen
+
+    def _insert(self, words: Sequence[str], plan: Plan) -> None:
+        node = self._trie
+        for word in words[:-1]:
+            node = node.setdefault(word, {})
+            if isinstance(node, Plan):
+                return
+        node[words[-1]] = plan
+        self._count += 1
+
+    def _entries(self, first: str) -> list[Any]:
+        stored = kernel_cache().get(f"{self._scope}\n{first}")
+        return [] if stored is None else list(json.loads(stored))
+
+    def _load(self, first: str) -> None:
+        for words, number, length, state in self._entries(first):
+            if number is None:
+                self._insert(words, Plan(None, None, length))
+            else:
+                builder = self._builders[number]
+                self._insert(words, Plan(builder, builder.restore(state), length))
+
+    def _save(self, words: Sequence[str], plan: Plan) -> None:
+        number = next((n for n, x in enumerate(self._builders) if x is plan.builder), None)
+        state = None if plan.optimization is None else plan.optimization.state()
+        entries = [*self._entries(words[0]), [words, number, plan.length, state]]
+        try:
+            content = json.dumps(entries[-_MOST_IN_ENTRY:])
+        except (TypeError, ValueError):
+            warn_once(
+                f"a {type(plan.optimization).__name__}'s state is not JSON, so it is not kept"
+            )
+        else:
+            kernel_cache().put(f"{self._scope}\n{words[0]}", content.encode())

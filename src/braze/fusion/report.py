@@ -1,0 +1,66 @@
+"""What a block of code fused, and what it did not."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+from braze.fusion.table import HARMLESS, ROWS, Function
+
+
+def name_of(function: Any) -> str:
+    """An operator's name in the table, or else PyTorch's."""
+    if function in ROWS:
+        return ROWS[function].name
+    name = getattr(function, "__name__", type(function).__name__)
+    return getattr(function.__self__, "__name__", name) if name in ("__get__", "__set__") else name
+
+
+class Report:
+    """Counts, which are complete once the block has ended. Printing it gives the details."""
+
+    def __init__(self) -> None:
+        self.fused_ops = 0
+        """Operations that ran inside Braze's kernels, or a builder's of your own."""
+        self.kernels = 0
+        """The launches that they took."""
+        self.bytes_saved = 0
+        """Memory that eager PyTorch would have read or written, and that was not."""
+        self.plans_built = 0
+        """How often the builders ran, since no plan was known."""
+        self.fused: Counter[tuple[str, tuple[str, ...]]] = Counter()
+        """Runs, by the builder's name and the operations' names."""
+        self.unfused: Counter[tuple[str, str]] = Counter()
+        """Calls left to PyTorch, by name and reason."""
+        self.drains: Counter[str] = Counter()
+        """What made the queue run."""
+        self.passed: defaultdict[Function, int] = defaultdict(int)
+
+    def close(self) -> None:
+        """Name the calls that went straight through, which were only counted at the time."""
+        for function, count in self.passed.items():
+            if function in ROWS:
+                self.unfused[name_of(function), "its tensors are small"] += count
+            elif function not in HARMLESS:
+                self.unfused[name_of(function), "it has no fused form"] += count
+        self.passed.clear()
+
+    def include(self, inner: "Report") -> None:
+        """Add the counts of a block that ran inside this one."""
+        for name, value in vars(inner).items():
+            if name != "passed":
+                setattr(self, name, getattr(self, name) + value)
+
+    def __str__(self) -> str:
+        fused = ((f"{by}: {', '.join(names)}", n) for (by, names), n in self.fused.most_common())
+        unfused = ((f"{name}: {why}", n) for (name, why), n in self.unfused.most_common())
+        summary = (
+            f"{self.fused_ops} operations fused into {self.kernels} kernels, "
+            f"saving {self.bytes_saved / 2**20:,.1f} MiB of memory traffic"
+        )
+        sections = {"Fused": fused, "Not fused": unfused, "Drained by": self.drains.most_common()}
+        return "\n".join([summary, *(x for each in sections.items() for x in _section(*each))])
+
+
+def _section(title: str, counts: Iterable[tuple[str, int]]) -> list[str]:
+    lines = [f"{count:8} x {label}" for label, count in counts]
+    return [f"{title}:", *lines] if lines else []

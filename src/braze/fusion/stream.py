@@ -1,0 +1,129 @@
+"""One thread's queue of operations, and the pending tensors that wait on it."""
+
+import threading
+import weakref
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+import torch
+from torch import Tensor
+
+from braze import settings
+from braze.fusion import internals, layout
+from braze.fusion.client import Queue, client_for
+from braze.fusion.layout import Layout
+from braze.fusion.pending import Pending, Promise, settle
+from braze.fusion.protocol import Builder
+from braze.fusion.recipes import Recipe
+from braze.fusion.report import Report
+from braze.nn import PackedTensor
+from braze.runtime.graph import is_recording, unobserved
+
+MIN_ELEMENTS = 1 << 18
+"""Below this, a chain of eager operations runs in cache, and ends before a fused one has begun."""
+
+MAX_OPERATIONS = 256
+MAX_HELD_BYTES = 1 << 28
+"""A queue keeps its inputs alive, so it is drained when they take this much, parameters aside."""
+
+
+class Stream:
+    """All that is queued is for one device, in or out of inference mode, under one `settings`.
+
+    Other threads drain it too, so `lock` is held while it changes.
+    """
+
+    def __init__(self, report: Report, builders: Sequence[Builder]) -> None:
+        self.report, self.builders = report, tuple(builders)
+        self.lock = threading.RLock()
+        self.recipes: list[Recipe] = []
+        self._sources: list[tuple[int, ...]] = []
+        self._inputs: list[Tensor] = []
+        self._input_numbers: dict[object, int] = {}
+        self._held_bytes = 0
+        self._pending: weakref.WeakValueDictionary[int, Pending] = weakref.WeakValueDictionary()
+        self.device = torch.device("cpu")
+        self._is_inference = False
+        self._settings = settings.current()
+        least = self._settings.fusion_min_elements
+        self.min_elements = MIN_ELEMENTS if least is None else least
+
+    def enter(self, device: torch.device, current: settings.Settings) -> None:
+        """Get ready to queue a call that is made now."""
+        state = device, torch.is_inference_mode_enabled(), current
+        if current is not self._settings or state[:2] != (self.device, self._is_inference):
+            self.drain("the device, inference mode or settings changed")
+            self.device, self._is_inference, self._settings = state
+        if len(self.recipes) >= MAX_OPERATIONS or self._held_bytes > MAX_HELD_BYTES:
+            self.drain("the queue was full")
+
+    def promise_of(self, tensor: Tensor) -> Promise | None:
+        """What the tensor waits for, if it waits on this stream."""
+        return vars(tensor)["_braze_promise"] if id(tensor) in self._pending else None
+
+    def has_views(self, source: int) -> bool:
+        promises = (vars(each)["_braze_promise"] for each in self._pending.values())
+        return any(promise.source == source and promise.is_view for promise in promises)
+
+    def push(self, recipe: Recipe, operands: Sequence[Tensor]) -> int:
+        """Queue an operation, and return its id."""
+        self._sources.append(tuple(map(self._source_of, operands, recipe.layouts)))
+        self.recipes.append(recipe)
+        return len(self.recipes) - 1
+
+    def pending(self, source: int, place: Layout, is_view: bool) -> Pending:
+        """A tensor for the result of operation `source`, or for a view of it."""
+        tensor = internals.placeholder(Pending, place, self.device)
+        tensor._braze_promise = Promise(self.drain, source, place, is_view)
+        self._pending[id(tensor)] = tensor
+        return tensor
+
+    def _source_of(self, tensor: Tensor, place: Layout) -> int:
+        if (promise := self.promise_of(tensor)) is not None:
+            return promise.source
+        is_packed = type(tensor) is PackedTensor
+        key = id(tensor) if is_packed else (tensor.data_ptr(), place)
+        if key not in self._input_numbers:
+            # An alias keeps this memory and layout, even if the program changes the tensor's.
+            self._inputs.append(tensor if is_packed else tensor.detach())
+            self._input_numbers[key] = -len(self._inputs)
+            if type(tensor) is Tensor:
+                self._held_bytes += tensor.untyped_storage().nbytes()
+        return self._input_numbers[key]
+
+    def drain(self, reason: str) -> None:
+        """Compute every pending tensor. If that fails, they are computed eagerly first."""
+        with self.lock, ExitStack() as stack:
+            if not self.recipes:
+                return
+            for context in (internals.without_overrides, *internals.interceptors()):
+                stack.enter_context(context())
+            stack.enter_context(torch.inference_mode(self._is_inference))
+            stack.enter_context(settings.pinned(self._settings))
+            if is_recording():
+                stack.enter_context(unobserved())
+            waiting = [(x, vars(x)["_braze_promise"]) for x in self._pending.values()]
+            held = frozenset(promise.source for _, promise in waiting)
+            queue = Queue(self.recipes, self._sources, self._inputs, held)
+            client = client_for(self.device, self.builders)
+            self.report.drains[reason] += 1
+            try:
+                results = client.run(queue, self.report)
+            except BaseException:
+                self._finish(waiting, client.run_eagerly(queue))
+                raise
+            self._finish(waiting, results)
+
+    def _finish(
+        self, waiting: Sequence[tuple[Pending, Promise]], results: dict[int, Tensor]
+    ) -> None:
+        values = [
+            layout.view(results[each.source], each.layout) if each.is_view else results[each.source]
+            for _, each in waiting
+        ]
+        for (tensor, _), value in zip(waiting, values, strict=True):
+            settle(tensor, value)
+        for collection in (self._sources, self._inputs, self._input_numbers, self._pending):
+            collection.clear()
+        self.recipes.clear()
+        self._held_bytes = 0

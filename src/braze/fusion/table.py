@@ -1,0 +1,121 @@
+"""Which PyTorch functions fusion knows, and what it does with each."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from braze.fusion import elementwise_rules, product_rules, reduction_rules
+from braze.fusion.elementwise_rules import Rule
+
+Function = Callable[..., Any]
+Gate = Callable[[Sequence[Any], int], bool]
+"""Whether a call's arguments, or their stand-ins, reach a number of elements. It must be quick."""
+
+# With fewer rows than this, PyTorch's kernels are as fast: weights or keys are not reused.
+_MANY_ROWS = 16
+# A product takes about as long as an elementwise operation with this many times fewer steps.
+_PRODUCT_STEPS = 64
+
+_OTHER_NAMES = {
+    "add": "__add__ __radd__",
+    "sub": "subtract __sub__",
+    "rsub": "__rsub__",
+    "mul": "multiply __mul__ __rmul__",
+    "div": "divide true_divide __truediv__",
+    "rdiv": "__rtruediv__",
+    "pow": "__pow__",
+    "neg": "negative __neg__",
+    "abs": "absolute __abs__",
+    "clamp": "clip",
+    "bitwise_and": "__and__",
+    "bitwise_or": "__or__",
+    "bitwise_xor": "__xor__",
+    "bitwise_not": "__invert__",
+    "cat": "concat concatenate",
+    "matmul": "__matmul__",
+    "to": "type_as float half bfloat16 bool byte char short int long",
+    **{name: f"__{name}__" for name in ("eq", "ne", "lt", "le", "gt", "ge")},
+}
+_VIEWS = """
+    view view_as reshape reshape_as flatten unflatten squeeze unsqueeze expand expand_as
+    broadcast_to transpose t T mT permute movedim swapaxes narrow select diagonal __getitem__
+    chunk split unbind
+"""
+_METADATA = """
+    shape size dim ndim ndimension numel nelement stride storage_offset __len__ is_contiguous dtype
+    element_size itemsize nbytes is_floating_point is_complex device is_cpu is_cuda is_meta layout
+    is_sparse is_nested is_quantized requires_grad is_leaf grad_fn is_inference __hash__
+"""
+_FACTORIES = "arange empty eye full linspace ones rand randint randn tensor zeros"
+
+
+def _functions(names: str) -> Iterator[Function]:
+    """What a mode is handed when these are used as methods, properties or functions."""
+    for name in names.split():
+        for owner in (Tensor, torch, F):
+            found = getattr(owner, name, None)
+            if callable(found):
+                yield found
+            elif owner is Tensor and found is not None:
+                yield found.__get__
+
+
+def _has_many_elements(args: Sequence[Any], least: int) -> bool:
+    for each in args:  # noqa: SIM110 - a generator would double the cost of every small call.
+        if isinstance(each, Tensor) and each.numel() >= least:
+            return True
+    return False
+
+
+def _has_large_parts(args: Sequence[Any], least: int) -> bool:
+    return isinstance(args[0], list | tuple) and _has_many_elements(args[0], least)
+
+
+def _has_many_products(args: Sequence[Any], least: int) -> bool:
+    """For a product of the first two arguments, or attention of the first over the second."""
+    if len(args) < 2 or not isinstance(args[0], Tensor) or not isinstance(args[1], Tensor):
+        return False
+    shape = args[0].shape
+    if len(shape) < 2 or not shape[-1]:
+        return False
+    rows = shape[2] if len(shape) == args[1].ndim == 4 else shape.numel() // shape[-1]
+    return rows >= _MANY_ROWS and rows * args[1].numel() >= least * _PRODUCT_STEPS
+
+
+class Row(NamedTuple):
+    """An operator. If it works in place, `functional` is the one that does not."""
+
+    name: str
+    rule: Rule
+    gate: Gate
+    functional: Function | None = None
+
+
+def _rows() -> Iterator[tuple[Function, Row]]:
+    gates: dict[str, Gate] = dict.fromkeys(product_rules.RULES, _has_many_products)
+    gates["addmm"] = lambda args, least: _has_many_products(args[1:], least)
+    gates["cat"] = _has_large_parts
+    rules = elementwise_rules.RULES | reduction_rules.RULES | product_rules.RULES
+    for name, rule in rules.items():
+        row = Row(name, rule, gates.get(name, _has_many_elements))
+        for function in _functions(f"{name} {_OTHER_NAMES.get(name, '')}"):
+            # Below F, the functions of these names order their arguments differently.
+            if function not in (torch.batch_norm, torch.layer_norm):
+                yield function, row
+        if name in elementwise_rules.RULES and hasattr(Tensor, f"{name}_"):
+            yield getattr(Tensor, f"{name}_"), row._replace(functional=getattr(Tensor, name))
+
+
+ROWS = dict(_rows())
+
+VIEWS = frozenset(_functions(_VIEWS))
+"""These give views of their first argument, or for `reshape` and its like perhaps a copy."""
+
+METADATA = frozenset(_functions(_METADATA))
+"""These read no element."""
+
+HARMLESS = frozenset((*VIEWS, *METADATA, *_functions(_FACTORIES), torch._C._set_grad_enabled))
+"""These write to no tensor, unless they are given `out`."""
