@@ -30,6 +30,10 @@ def _function(name: str, s: Sketch, input: Arg) -> Expr:
     return apply(name, _floating(s, input))
 
 
+def _rounding(name: str, s: Sketch, input: Arg) -> Expr:
+    return apply(name, s.value(input)) if s.dtype.is_floating_point else s.value(input)
+
+
 def _signed(name: str, s: Sketch, input: Arg) -> Expr:
     require(s.dtype.is_signed)
     return apply(name, s.value(input))
@@ -192,10 +196,11 @@ def _cat(s: Sketch, tensors: Sequence[Arg], dim: int = 0) -> None:
     s.shape = (*before, sum(each.shape[dim] for each in tensors), *after)
 
 
-_FUNCTIONS = "exp expm1 log log1p sin cos tanh sigmoid erf sqrt floor ceil round trunc relu silu"
+_FUNCTIONS = "exp expm1 log log1p sin cos tanh sigmoid erf sqrt silu"
 
 RULES: dict[str, Rule] = {
     **{name: partial(_function, name) for name in _FUNCTIONS.split()},
+    **{name: partial(_rounding, name) for name in ("floor", "ceil", "round", "trunc")},
     **{name: partial(_signed, name) for name in ("neg", "abs")},
     **{name: partial(_sum, name) for name in ("add", "sub")},
     **{name: partial(_product, name) for name in ("mul", "div")},
@@ -221,6 +226,7 @@ RULES: dict[str, Rule] = {
     "clamp_min": _clamp,
     "clamp_max": lambda s, input, max: _clamp(s, input, None, max),
     "hardtanh": lambda s, input, min_val=-1.0, max_val=1.0: _clamp(s, input, min_val, max_val),
+    "relu": lambda s, input: apply("maximum", s.value(input), Cast(ZERO, s.dtype)),
     "relu6": lambda s, input: _clamp(s, input, 0, 6),
     "hardsigmoid": lambda s, input: _ramp(s, input) / Constant(6.0),
     "hardswish": lambda s, input: s.value(input) * _ramp(s, input) / Constant(6.0),

@@ -21,6 +21,7 @@ from braze.fusion.sketch import DTYPES, HALVES, Arg, Sketch, Unfusable, require
 from braze.fusion.table import ROWS, Function
 
 _PLAIN = {int, str, NoneType, EllipsisType, torch.dtype, torch.device, torch.memory_format}
+_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
 _SEQUENCES = {tuple, list, torch.Size}
 
 
@@ -103,7 +104,7 @@ def _describe(signature: Signature, device: torch.device, least: int) -> Outcome
     row = ROWS[signature.function]
     operands: list[Arg] = []
     args, kwargs = signature.arguments(lambda arg: operands.append(arg) or arg)  # type: ignore[func-returns-value]
-    kwargs.pop("inplace", None)
+    kwargs = {_NUMPY_NAMES.get(name, name): x for name, x in kwargs.items() if name != "inplace"}
     for each in operands:
         require(each.dtype in DTYPES, f"{each.dtype} is not supported")
         require(not each.is_packed or row.name == "linear")

@@ -7,8 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from braze.expr import Expr
 from braze.fusion import elementwise_rules, product_rules, reduction_rules
 from braze.fusion.elementwise_rules import Rule
+from braze.fusion.sketch import Arg, Argument, Sketch
 
 Function = Callable[..., Any]
 Gate = Callable[[Sequence[Any], int], bool]
@@ -107,6 +109,11 @@ def _rows() -> Iterator[tuple[Function, Row]]:
                 yield function, row
         if name in elementwise_rules.RULES and hasattr(Tensor, f"{name}_"):
             yield getattr(Tensor, f"{name}_"), row._replace(functional=getattr(Tensor, name))
+    yield Tensor.where, Row("where", _where_method, _has_many_elements)
+
+
+def _where_method(s: Sketch, input: Arg, condition: Arg, other: Argument) -> Expr | None:
+    return elementwise_rules.RULES["where"](s, condition, input, other)
 
 
 ROWS = dict(_rows())

@@ -39,7 +39,7 @@ EXPR_OPERATORS: dict[str, Callable[..., Tensor]] = {
 
 
 def _results(piece: Piece) -> Iterator[Tensor]:
-    inputs = [loaded(tensor) for tensor in piece.tensors]
+    inputs = [loaded(x if x.stride(-1) else x[..., :1]) for x in piece.tensors]
     for scalar in piece.scalars:
         dtype = torch.float32 if isinstance(scalar, float) else torch.int64
         inputs.append(torch.tensor(scalar, dtype=dtype))
