@@ -63,6 +63,9 @@ class _Step:
         self._temporaries = [each for each in operations if each.id not in self._results]
         self._bytes_saved = traffic_saved(operations)
 
+    def __len__(self) -> int:
+        return len(self._operations)
+
     def run(self, frame: Frame, report: Report) -> None:
         if self._launch is None:
             (operation,) = self._operations
@@ -111,6 +114,7 @@ class Client:
         frame = Frame(queue.recipes, queue.inputs, self._device)
         for step in steps:
             step.run(frame, report)
+        report.dropped_ops += len(queue.recipes) - sum(map(len, steps))
         return frame.sources
 
     def run_eagerly(self, queue: Queue) -> dict[int, Tensor]:

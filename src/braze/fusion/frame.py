@@ -6,10 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from braze import settings
 from braze.fusion import layout
 from braze.fusion.operation import Operand, Operation
 from braze.fusion.recipes import Recipe
 from braze.nn import PackedTensor
+from braze.runtime.memory import prefer_huge_pages
+from braze.runtime.processor import compute_units
 
 
 class Frame:
@@ -18,8 +21,9 @@ class Frame:
     def __init__(
         self, recipes: Sequence[Recipe], inputs: Sequence[Tensor], device: torch.device
     ) -> None:
-        self._recipes, self._device = recipes, device
+        self.recipes, self._device = recipes, device
         self.sources = {~number: tensor for number, tensor in enumerate(inputs)}
+        self.circumstances = settings.current(), compute_units()
         self.launches = 0
         self.replayed = 0
 
@@ -30,17 +34,18 @@ class Frame:
 
     def scalars(self, operation: Operation) -> tuple[float, ...]:
         """The Python numbers that the operation was given this time."""
-        return self._recipes[operation.id].scalars
+        return self.recipes[operation.id].scalars
 
     def output(self, operation: Operation) -> Tensor:
         """The memory for the operation's result, to be filled."""
         if operation.id not in self.sources:
-            self.sources[operation.id] = layout.allocate(operation.result, self._device)
+            memory = layout.allocate(operation.result, self._device)
+            self.sources[operation.id] = prefer_huge_pages(memory)
         return self.sources[operation.id]
 
     def run_eagerly(self, operation: Operation) -> None:
         """Leave the operation to PyTorch. Its operands must have been computed."""
-        recipe = self._recipes[operation.id]
+        recipe = self.recipes[operation.id]
         operands = zip(operation.operands, recipe.layouts, strict=True)
         result: Any = recipe.call([self.read(Operand(x.source, given)) for x, given in operands])
         self.replayed += 1

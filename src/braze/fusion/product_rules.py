@@ -1,5 +1,7 @@
 """Matrix products and attention. The options say which operand plays which part."""
 
+import math
+
 import torch
 
 from braze.expr import Expr, Input
@@ -66,6 +68,7 @@ def _attention(
         shapes = [(batch, 1, rows, keys) for rows in (1, queries)]
         is_padding = attn_mask.dtype == torch.bool and attn_mask.shape in shapes
         require(is_padding, "its mask is not one of padding")
+    require(scale is None or math.isfinite(scale))
     s.kind, s.shape, s.options["causal"] = "attention", query.shape, bool(is_causal)
     s.unrounded(size**-0.5 if scale is None else scale)
 

@@ -23,6 +23,8 @@ class Report:
         """Operations that ran inside Braze's kernels, or a builder's of your own."""
         self.kernels = 0
         """The launches that they took."""
+        self.dropped_ops = 0
+        """Operations that never ran, since nothing held or used their results."""
         self.bytes_saved = 0
         """Memory that eager PyTorch would have read or written, and that was not."""
         self.plans_built = 0
@@ -57,6 +59,8 @@ class Report:
             f"{self.fused_ops} operations fused into {self.kernels} kernels, "
             f"saving {self.bytes_saved / 2**20:,.1f} MiB of memory traffic"
         )
+        if self.dropped_ops:
+            summary += f"; {self.dropped_ops} more were dropped, since nothing used their results"
         sections = {"Fused": fused, "Not fused": unfused, "Drained by": self.drains.most_common()}
         return "\n".join([summary, *(x for each in sections.items() for x in _section(*each))])
 

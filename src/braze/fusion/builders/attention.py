@@ -1,6 +1,5 @@
 """The builder that hands `scaled_dot_product_attention` to the packed attention kernel."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from braze import ops
 from braze.fusion.builders.base import RunBuilder
+from braze.fusion.builders.repeat import Repeated
 from braze.fusion.frame import Frame
 from braze.fusion.operation import Operation
 from braze.fusion.protocol import Optimization
@@ -17,7 +17,9 @@ from braze.ops import layout
 
 class Attention(Optimization):
     def prepare(self, operations: Sequence[Operation]) -> Callable[[Frame], None]:
-        return partial(_attend, operations[0])
+        launch = partial(_attend, operations[0])
+        is_masked = len(operations[0].operands) > 3
+        return launch if is_masked else Repeated(launch, operations, operations)
 
 
 def _attend(operation: Operation, frame: Frame) -> None:
@@ -25,7 +27,7 @@ def _attend(operation: Operation, frame: Frame) -> None:
     batch, queries, keys = len(query), query.shape[2], key.shape[2]
     lengths = _unpadded_lengths(masks[0]) if masks else [keys] * batch
     (scale,) = frame.scalars(operation)
-    if lengths is None or not math.isfinite(scale):
+    if lengths is None:
         frame.run_eagerly(operation)
         return
     # After each sequence comes one with no queries, whose keys are the padding.
@@ -34,11 +36,12 @@ def _attend(operation: Operation, frame: Frame) -> None:
     starts = torch.tensor([query_starts, key_starts], dtype=torch.int32, device=query.device)
     out = frame.output(operation).transpose(1, 2)
     direct = layout.view_as(out, (batch * queries, *out.shape[2:]))
-    packed = (each.transpose(1, 2).flatten(0, 1) for each in (query, key, value))
+    by_token = (each.transpose(1, 2) for each in (query, key, value))
+    packed = [layout.dense(x, (len(x) * x.shape[1], *x.shape[2:])) for x in by_token]
     causal = bool(operation.options["causal"])
     result = ops.varlen_attention(*packed, *starts, scale=scale, causal=causal, out=direct)
     if direct is None:
-        out.copy_(result.view(out.shape))
+        layout.copy(result.view(out.shape), out)
 
 
 def _unpadded_lengths(mask: Tensor) -> list[int] | None:

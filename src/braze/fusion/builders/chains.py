@@ -1,9 +1,11 @@
 """The builders for chains of elementwise operations, without and with reductions of rows."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from braze.backends.base.fused import Piece
 from braze.fusion.builders.base import RunBuilder
+from braze.fusion.builders.repeat import Repeated
 from braze.fusion.builders.stages import Stage, stages_of
 from braze.fusion.frame import Frame
 from braze.fusion.operation import Operation
@@ -16,20 +18,29 @@ class Chain(Optimization):
 
     def prepare(self, operations: Sequence[Operation]) -> Callable[[Frame], None]:
         stages = stages_of(operations)
+        if stages is None:
+            return partial(_run_eagerly, operations)
+        roots = [root for stage in stages for root in stage.roots]
+
+        def launch(frame: Frame) -> None:
+            for stage in stages:
+                _launch(stage, frame)
+
+        repeated = Repeated(launch, operations, roots)
 
         def run(frame: Frame) -> None:
-            if stages is None:
-                for operation in operations:
-                    frame.run_eagerly(operation)
-            for stage in stages or ():
-                _launch(stage, frame)
+            repeated(frame)
+            frame.launches = len(stages)
 
         return run
 
 
+def _run_eagerly(operations: Sequence[Operation], frame: Frame) -> None:
+    for operation in operations:
+        frame.run_eagerly(operation)
+
+
 def _launch(stage: Stage, frame: Frame) -> None:
-    for root in stage.roots:
-        frame.output(root)
     pieces = [
         Piece(
             each.program,
@@ -39,7 +50,6 @@ def _launch(stage: Stage, frame: Frame) -> None:
         for each in stage.pieces
     ]
     run_programs(pieces, [frame.read(out) for each in stage.pieces for out in each.outputs])
-    frame.launches += 1
 
 
 class ElementwiseBuilder(RunBuilder):

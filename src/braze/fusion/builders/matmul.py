@@ -10,6 +10,7 @@ from braze.backends.base import PackedWeight, calls
 from braze.backends.reference import ReferenceBackend
 from braze.expr import Assembler, Input, Let, Local
 from braze.fusion.builders.base import RunBuilder
+from braze.fusion.builders.repeat import Repeated
 from braze.fusion.frame import Frame
 from braze.fusion.layout import merged_stride, same_places
 from braze.fusion.operation import Operand, Operation
@@ -39,7 +40,8 @@ class Matmul(Optimization):
             assert operation.expression is not None
             values[operation.id] = code.inline(operation.expression, partial(argument, operation))
         epilogue = Let(code.steps, values[operations[-1].id])
-        return partial(_multiply, product, operations[-1], epilogue, list(extras))
+        launch = partial(_multiply, product, operations[-1], epilogue, list(extras))
+        return Repeated(launch, operations, operations[-1:])
 
 
 def _multiply(
