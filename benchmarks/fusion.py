@@ -63,10 +63,14 @@ def chains(names: list[str], rounds: int) -> str:
         calls = {label: functools.partial(each, *arguments) for label, each in versions.items()}
         times = compare(calls, 8 * rounds)
         ratios.append([times[peer] / times["fused"] for peer in ("eager", "compiled")])
-        rows.append([name, *(f"{x:.2f}" for x in (*times.values(), *ratios[-1])), str(report.kernels)])
+        rows.append(
+            [name, *(f"{x:.2f}" for x in (*times.values(), *ratios[-1])), str(report.kernels)]
+        )
     means = (f"{statistics.geometric_mean(each):.2f}" for each in zip(*ratios, strict=True))
     header = ["Chain", "Eager", "torch.compile", "Braze", "Over eager", "Over compile", "Kernels"]
-    return table("Milliseconds at 4096x1024", header, [*rows, ["Geometric mean", "", "", "", *means, ""]])
+    return table(
+        "Milliseconds at 4096x1024", header, [*rows, ["Geometric mean", "", "", "", *means, ""]]
+    )
 
 
 def first_call(name: str, fuser: str) -> float:
@@ -81,7 +85,9 @@ def first_calls(names: list[str], _rounds: int) -> str:
         with tempfile.TemporaryDirectory() as empty:
             # Inductor keeps its precompiled headers in the temporary folder.
             folders = dict.fromkeys(("BRAZE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TMPDIR"), empty)
-            return float(subprocess.check_output([sys.executable, "-c", code], env=os.environ | folders))
+            return float(
+                subprocess.check_output([sys.executable, "-c", code], env=os.environ | folders)
+            )
 
     rows = []
     for name in names:
@@ -128,9 +134,18 @@ def decoder(_names: list[str], rounds: int) -> str:
     for dtype in (torch.float32, torch.bfloat16):
         model = AutoModelForCausalLM.from_pretrained(DECODER, dtype=dtype)
         versions = {"eager": model, "fused": braze.fuse(model)}
-        calls = {name: functools.partial(x.generate, prompt, **options) for name, x in versions.items()}
+        calls = {
+            name: functools.partial(x.generate, prompt, **options) for name, x in versions.items()
+        }
         eager, fused = compare(calls, rounds).values()
-        rows.append([str(dtype), f"{eager / count:.1f}", f"{fused / count:.1f}", f"{fused / eager - 1:+.1%}"])
+        rows.append(
+            [
+                str(dtype),
+                f"{eager / count:.1f}",
+                f"{fused / count:.1f}",
+                f"{fused / eager - 1:+.1%}",
+            ]
+        )
     header = ["Weights", "Eager", "Fused", "Cost"]
     return table("SmolLM2-135M-Instruct, milliseconds a token", header, rows)
 

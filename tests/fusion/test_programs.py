@@ -32,7 +32,9 @@ def run_random_program(seed):
     return report.fused_ops
 
 
-@pytest.mark.parametrize(("backend", "seeds"), [("reference", range(500)), ("cpu", range(500, 540))])
+@pytest.mark.parametrize(
+    ("backend", "seeds"), [("reference", range(500)), ("cpu", range(500, 540))]
+)
 def test_random_programs_equal_eager(backend, seeds):
     with settings.override(backend=backend):
         fused_ops = sum(map(run_random_program, seeds))

@@ -13,6 +13,7 @@ from braze.fusion import internals
 from braze.fusion.capture import Capture
 from braze.fusion.protocol import Builder
 from braze.fusion.report import Report
+from braze.fusion.stance import without_compiling
 from braze.fusion.stream import Stream
 
 Target = TypeVar("Target", bound=Callable[..., Any])
@@ -37,7 +38,7 @@ def fuse(target: Any = None, *, builders: Sequence[Builder] = ()) -> Any:
     if not isinstance(builders, Sequence) or not all(isinstance(x, Builder) for x in builders):
         raise ArgumentTypeError("builders must be a list of braze.fusion.Builder instances")
     if target is None:
-        return _block(builders)
+        return _eager_block(builders)
     if isinstance(target, nn.Module):
         return FusedModule(target, builders)
     if not callable(target):
@@ -48,7 +49,7 @@ def fuse(target: Any = None, *, builders: Sequence[Builder] = ()) -> Any:
 def _wrapped(function: Callable[..., Any], builders: Sequence[Builder]) -> Callable[..., Any]:
     @functools.wraps(function, updated=())
     def fused(*args: Any, **kwargs: Any) -> Any:
-        with _block(builders):
+        with _eager_block(builders):
             return function(*args, **kwargs)
 
     return fused
@@ -62,8 +63,14 @@ class FusedModule(nn.Module):
         self.module, self._builders, self.training = module, builders, module.training
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        with _block(self._builders):
+        with _eager_block(self._builders):
             return self.module(*args, **kwargs)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.state_dict(*args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.load_state_dict(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         if name == "module" or name.startswith("__"):
@@ -74,7 +81,13 @@ class FusedModule(nn.Module):
 
 
 @contextmanager
-def _block(builders: Sequence[Builder]) -> Iterator[Report]:
+def _eager_block(builders: Sequence[Builder]) -> Iterator[Report]:
+    with without_compiling(), block(builders) as report:
+        yield report
+
+
+@contextmanager
+def block(builders: Sequence[Builder]) -> Iterator[Report]:
     report = Report()
     if missing := internals.missing():
         warn_once(f"this PyTorch lacks {', '.join(missing)}, so braze.fuse runs code unfused")

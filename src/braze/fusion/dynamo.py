@@ -5,9 +5,14 @@ from typing import Any
 
 import torch
 
-from braze.fusion.api import fuse
+from braze.fusion.api import block
 
 
 def backend(graph: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
     """Run a traced graph through the stream, so that it takes the same builders and plans."""
-    return fuse(graph.forward)
+
+    def run(*inputs: Any) -> Any:
+        with block(()):
+            return graph(*inputs)
+
+    return run

@@ -23,6 +23,7 @@ class Form:
     layouts: tuple[Layout, ...]
     result: Layout
     expression: Expr | None
+    scalar_count: int
     dims: tuple[int, ...]
     options: Mapping[str, Hashable]
     is_large: bool

@@ -129,7 +129,15 @@ def _describe(signature: Signature, device: torch.device, least: int) -> Outcome
     result = layout.enlarged(layout.layout_of(parts[0]), sketch.shape)
     is_large = not least or _is_large(signature, operands, result, least)
     options = tuple(sketch.options.items())
-    facts = row.name, sketch.kind, tuple(sketch.layouts), result, expression, sketch.dims
+    facts = (
+        row.name,
+        sketch.kind,
+        tuple(sketch.layouts),
+        result,
+        expression,
+        len(sketch.scalars),
+        sketch.dims,
+    )
     layouts = tuple(each.layout for each in operands)
     recipe = Recipe(
         _form(*facts, options, is_large), tuple(sketch.scalars), signature, layouts, None
@@ -138,7 +146,7 @@ def _describe(signature: Signature, device: torch.device, least: int) -> Outcome
         return Outcome((recipe,))
     # The indices of max and min are seldom wanted. If they are, PyTorch finds them.
     places = result._replace(dtype=torch.int64)
-    opaque = _form(f"arg{row.name}", "opaque", layouts, places, None, (), (), is_large)
+    opaque = _form(f"arg{row.name}", "opaque", layouts, places, None, 0, (), (), is_large)
     return Outcome((replace(recipe, part=0), replace(recipe, form=opaque, part=1)), type(results))
 
 

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 from functools import singledispatch
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from braze.runtime.graph import LaunchGraph, Step
 
-Locate = Callable[[Tensor], tuple[int, int] | None]
-"""Which tensor a launch's argument views, and from what byte; or None if it is a constant."""
+Locate = Callable[[UntypedStorage, int], tuple[int, int] | None]
+"""For an address in a storage: which tensor it moves with, and how far past it; or None."""
 
 Rerun = Callable[[Sequence[int]], None]
 """Runs a step again, given the tensors' new addresses."""
@@ -36,9 +36,9 @@ class Relocatable:
             for owner, address, tensor in zip(owners, addresses, tensors, strict=True)
         ]
 
-        def locate(view: Tensor) -> tuple[int, int] | None:
-            owner = firsts.get(view.untyped_storage().data_ptr())
-            return None if owner is None else (owner, view.data_ptr() - addresses[owner])
+        def locate(storage: UntypedStorage, address: int) -> tuple[int, int] | None:
+            owner = firsts.get(storage.data_ptr())
+            return None if owner is None else (owner, address - addresses[owner])
 
         steps = [detached(step, locate) for step in graph._segments or ()]
         self._steps = [step for step in steps if step is not None] if all(steps) else []

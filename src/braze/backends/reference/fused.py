@@ -12,7 +12,7 @@ from braze.backends.base.calls import References
 from braze.backends.base.fused import Fused, Piece
 
 _NAMED_AS_IN_TORCH = (
-    *("add", "sub", "mul", "div", "neg", "abs", "maximum", "minimum", "where", "relu"),
+    *("add", "sub", "mul", "div", "neg", "abs", "where", "relu"),
     *("eq", "ne", "lt", "le", "gt", "ge", "bitwise_and", "bitwise_or", "bitwise_xor"),
     *("bitwise_not", "floor", "ceil", "round", "trunc", "sqrt", "exp", "expm1", "log", "log1p"),
     *("sin", "cos", "tanh", "sigmoid", "erf"),
@@ -28,6 +28,8 @@ EXPR_OPERATORS: dict[str, Callable[..., Tensor]] = {
     **{name: getattr(torch, name) for name in _NAMED_AS_IN_TORCH},
     "constant": partial(torch.tensor, dtype=torch.float32),
     "cast": lambda value, dtype: loaded(value.to(dtype)),
+    "maximum": lambda a, b: torch.where((b > a) | b.isnan(), b, a),
+    "minimum": lambda a, b: torch.where((b < a) | b.isnan(), b, a),
     "fma": lambda a, b, c: torch.addcmul(c, a, b),
     "silu": F.silu,
     "gelu": F.gelu,

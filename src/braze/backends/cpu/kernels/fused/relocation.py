@@ -1,40 +1,38 @@
 """Moving a segment of launches to other memory, by rewriting the addresses among its words."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from torch import Tensor
-
-from braze.backends.cpu.arguments import Encoder
 from braze.backends.cpu.team import Launch, Segment
 from braze.runtime.relocation import Locate, Rerun
 
 
-def _tensors(argument: object, encoder: Encoder) -> Iterator[tuple[int, Tensor]]:
-    """Each tensor, with the number of the word that holds its address."""
-    if isinstance(argument, tuple):
-        for member in argument:
-            yield from _tensors(member, encoder)
-        return
-    if isinstance(argument, Tensor):
-        yield len(encoder.words), argument
-    encoder.encode(argument)
+def _address_words(launch: Launch) -> list[int] | None:
+    """For each storage, the word that points into it; None if a number could pass for one."""
+    spans = [range(each.data_ptr(), each.data_ptr() + each.nbytes()) for each in launch.storages]
+    found = [n for n, word in enumerate(launch.words) if any(word in span for span in spans)]
+    return found if all(spans) and len(found) == len(spans) else None
 
 
-def detach(segment: Segment, locate: Locate) -> Rerun:
+def detach(segment: Segment, locate: Locate) -> Rerun | None:
     templates = []
     for launch in segment.launches:
-        places = [(word, x, locate(x)) for word, x in _tensors(launch.values, Encoder())]
-        constants = tuple(x for _, x, place in places if place is None)
-        patches = [(word, *place) for word, _, place in places if place is not None]
-        templates.append((launch._replace(values=constants), patches))
+        if (numbers := _address_words(launch)) is None:
+            return None
+        constants, patches = [], []
+        for number, storage in zip(numbers, launch.storages, strict=True):
+            if (place := locate(storage, launch.words[number])) is None:
+                constants.append(storage)
+            else:
+                patches.append((number, *place))
+        templates.append((launch._replace(storages=constants), patches))
 
     def rerun(addresses: Sequence[int]) -> None:
         launches = []
-        for (name, code, template, workspace_bytes, constants), patches in templates:
-            words = template.copy()
-            for word, owner, offset in patches:
-                words[word] = addresses[owner] + offset
-            launches.append(Launch(name, code, words, workspace_bytes, constants))
+        for launch, patches in templates:
+            words = launch.words.copy()
+            for number, owner, offset in patches:
+                words[number] = addresses[owner] + offset
+            launches.append(launch._replace(words=words))
         Segment(launches).run()
 
     return rerun

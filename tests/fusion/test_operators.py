@@ -1,0 +1,140 @@
+"""Each rule against PyTorch's own kernel, on special values and in each kind of dtype."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import braze
+from braze import settings
+from tests.fusion.operators import CLOSE, EXACT, samples
+from tests.fusion.oracle import assert_same, fused, randn
+
+F16, BF16 = torch.float16, torch.bfloat16
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, BF16, F16, torch.int64, torch.uint8, torch.bool], ids=str
+)
+def test_elementwise_rules_equal_eager(dtype):
+    x, y = samples(dtype, 0), samples(dtype, 1)
+    rules = EXACT | CLOSE if dtype in (torch.float32, BF16) else EXACT
+    valid = [name for name, rule in rules.items() if _works(rule, x, y)]
+    fused_rules = 0
+    with settings.override(backend="reference"):
+        for name in valid:
+            report = fused(lambda name=name: rules[name](x.clone(), y), exact=name in EXACT)
+            fused_rules += report.fused_ops > 1
+    assert fused_rules >= 0.8 * len(valid)
+
+    # A dozen rules share each kernel, which saves most of the compiling.
+    for first in range(0, len(valid), 12):
+        with braze.fuse():
+            copy = x.clone()
+            results = {name: rules[name](copy, y) for name in valid[first : first + 12]}
+        for name, result in results.items():
+            assert_same(result, rules[name](x, y), exact=name in EXACT)
+
+
+def _works(rule, x, y):
+    try:
+        rule(x, y)
+    except (RuntimeError, TypeError):
+        return False
+    return True
+
+
+@pytest.mark.parametrize("name", ["exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf"])
+def test_functions_are_accurate_over_the_whole_range(name):
+    sizes = torch.logspace(-37, 38, 20011, dtype=torch.float64).float()
+    x = torch.cat((sizes, -sizes))
+    with braze.fuse() as report:
+        result = getattr(x * 1, name)()
+    assert report.kernels == 1
+    expected = getattr(x.double(), name)().float()
+    torch.testing.assert_close(result, expected, rtol=1e-6, atol=1e-37, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, BF16], ids=str)
+def test_reductions_equal_eager_at_awkward_widths(dtype):
+    def program(x):
+        y = x * 3
+        rows = (
+            y.sum(-1),
+            y.mean(-1),
+            y.amax(-1),
+            y.min(-1).values,
+            y.var(-1),
+            y.std(2, correction=0),
+        )
+        return *rows, y.softmax(-1)
+
+    for width in (2, 7, 33, 300):
+        x = randn(2, 5, width, dtype=dtype)
+        x[0, 0, 1], x[0, 1, 0], x[0, 2] = math.nan, math.inf, -math.inf
+        assert fused(program, x).kernels == 1
+
+
+def test_integer_reductions_do_not_overflow():
+    x = samples(torch.uint8, 0).repeat(3, 1)
+    assert (
+        fused(lambda: ((x + 1).sum(-1), (x > 9).sum(1), (x * 3).amin(1)), exact=True).kernels == 1
+    )
+
+
+def test_variance_survives_a_large_mean():
+    assert fused(lambda x: (x + 1e4).var(-1), randn(9, 5000)).kernels == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, BF16], ids=str)
+def test_norm_calls_take_our_kernels(dtype):
+    x, gain, bias = (
+        randn(*shape, dtype=dtype, seed=n) for n, shape in enumerate([(5, 3, 45), [45], [45]])
+    )
+    assert fused(F.layer_norm, x, (45,), gain, bias).kernels == 1
+    assert fused(F.layer_norm, x, (3, 45)).kernels == 1
+    assert fused(F.rms_norm, x, (45,), gain, 1e-6).kernels == 1
+    assert fused(lambda: F.log_softmax(x, -1, dtype=torch.float32)).kernels == 1
+
+
+def test_batch_norm_fuses_with_what_follows_unless_it_trains():
+    norm = torch.nn.BatchNorm2d(6).requires_grad_(False)
+    x = randn(2, 6, 5, 9)
+    with braze.fuse() as report:
+        norm(x + 1)
+    assert report.unfused["batch_norm", "these arguments are not supported"] == 1
+    torch.testing.assert_close(norm.running_mean, 0.1 * (x + 1).mean((0, 2, 3)))
+    norm.eval()
+    for images in (x, x.contiguous(memory_format=torch.channels_last)):
+        report = fused(lambda images=images: F.relu(norm(images).add_(images), inplace=True))
+        assert (report.fused_ops, report.kernels) == (3, 1)
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda x: x + torch.ones(4),
+        lambda x: x.half().masked_fill(x > 0, 1e9),
+        lambda x: (x > 0) - (x < 0),
+        lambda x: x.long().mean(),
+        lambda x: x.long() ** -1,
+        lambda x: x.long().add_(0.5),
+        lambda x: x.sum(2),
+        lambda x: x.view(7),
+        lambda x: x.T.view(-1),
+        lambda x: x[3],
+        lambda x: torch.cat((x, x.T)),
+        lambda x: F.linear(x, torch.ones(2, 4)),
+        lambda x: x @ torch.ones(5, 2).half(),
+        lambda x: F.layer_norm(x, (4,)),
+        lambda x: x[0].add_(x),
+    ],
+)
+def test_an_error_is_pytorchs_own_and_comes_at_its_line(program):
+    x = randn(3, 5)
+    with pytest.raises((RuntimeError, IndexError)) as eager:
+        program(x * 2)
+    with braze.fuse(), pytest.raises(eager.type) as deferred:
+        program(x * 2)
+    assert str(deferred.value) == str(eager.value)

@@ -1,0 +1,240 @@
+"""The life of pending tensors: bounds, exceptions, threads, autograd, and ways around the mode."""
+
+import copy
+import gc
+import pickle
+import sys
+import threading
+import tracemalloc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+import braze
+from braze.errors import ArgumentTypeError, BrazeWarning
+from braze.fusion import internals, stream
+from tests.fusion.oracle import assert_same, fused, randn
+
+X = randn(9, 31)
+
+
+def test_metadata_and_views_do_not_drain():
+    with braze.fuse() as report:
+        y = (X * 2).T
+        facts = y.shape, y.stride(), y.dtype, y.device, len(y), y.dim(), y.is_contiguous()
+        z = y[None].to("cpu").float() + torch.ones(9)
+        assert not report.drains
+    assert facts == ((31, 9), (1, 31), torch.float32, torch.device("cpu"), 31, 2, False)
+    assert type(y) is type(z) is torch.Tensor
+
+
+def test_views_of_a_pending_tensor_share_its_memory():
+    with braze.fuse():
+        y = X * 2 + 1
+        row = y[3]
+    row.zero_()
+    assert not y[3].any()
+
+
+def test_an_exception_leaves_every_tensor_usable():
+    def program(kept):
+        with braze.fuse():
+            kept.append(X * 2 + 1)
+            kept.append(kept[0][2:])
+            raise KeyError
+
+    kept = []
+    with pytest.raises(KeyError):
+        program(kept)
+    assert_same(kept, [X * 2 + 1, (X * 2 + 1)[2:]])
+    assert type(X + 1) is torch.Tensor
+
+
+def test_a_queue_that_is_never_read_is_bounded():
+    with braze.fuse() as report:
+        y = X
+        for _ in range(3 * stream.MAX_OPERATIONS):
+            y = y + 1
+    assert report.drains["the queue was full"] == 2
+    torch.testing.assert_close(y, X + 3 * stream.MAX_OPERATIONS)
+
+
+def test_a_queue_does_not_hoard_its_inputs(monkeypatch):
+    monkeypatch.setattr(stream, "MAX_HELD_BYTES", 4 * X.nbytes)
+    with braze.fuse() as report:
+        for _ in range(20):
+            torch.ones(9, 31) * 2
+    assert report.drains["the queue was full"] == 3
+    assert (report.dropped_ops, report.kernels) == (20, 0)
+
+
+def test_memory_stays_flat_and_inputs_are_let_go():
+    def traced_after(iterations):
+        for _ in range(iterations):
+            x = X.clone()
+            memory = weakref.ref(x.untyped_storage())
+            with braze.fuse():
+                (x * 2 + 1)[0].sum().item()
+            del x
+            assert memory() is None
+        gc.collect()
+        sys._clear_type_cache()  # It holds on to a bounded number of names.
+        return tracemalloc.get_traced_memory()[0]
+
+    traced_after(5)
+    tracemalloc.start()
+    try:
+        before = traced_after(20)
+        assert traced_after(500) - before < 500 * 16
+    finally:
+        tracemalloc.stop()
+
+
+def test_threads_fuse_side_by_side_and_read_each_others_tensors():
+    start = threading.Barrier(3)
+    shared = [None] * 3
+
+    def work(number):
+        with braze.settings.override(fusion_min_elements=0), braze.fuse():
+            for _ in range(30):
+                shared[number] = X * float(number) + 1
+                start.wait()
+                result = shared[number - 1] * 2.0 + 1
+                start.wait()
+        return result
+
+    with ThreadPoolExecutor(3) as pool:
+        for number, result in enumerate(pool.map(work, range(3))):
+            assert_same(result, (X * ((number - 1) % 3) + 1) * 2 + 1)
+
+
+def test_gradients_are_right_with_one_warning():
+    def program():
+        weight = X.clone().requires_grad_()
+        (((X * 2 + 1) * weight).tanh() * weight).sum().backward()
+        return weight.grad
+
+    with pytest.warns(BrazeWarning, match="needs gradients") as caught:
+        report = fused(program)
+    assert len(caught) == 1
+    assert report.unfused["tanh", "it needs gradients"] == 1
+
+
+class Scale(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, factor):
+        ctx.save_for_backward(factor)
+        return x * factor + 1
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0], None
+
+
+def custom_function():
+    weight = X.clone().requires_grad_()
+    Scale.apply(weight, X * 2 + 1).sum().backward()
+    return weight.grad
+
+
+def input_is_replaced():
+    x = X.clone()
+    x.data_ptr()
+    y = x * 2 + 1
+    x.set_(torch.zeros(3))
+    return y, x
+
+
+def set_from_pending():
+    return torch.empty(0).set_(X * 2 + 1)
+
+
+def autocast_starts_later():
+    y = X @ X.T
+    with torch.autocast("cpu"):
+        return y.cumsum(0), X @ X.T
+
+
+def flops_are_counted():
+    y = X.round() @ X.round().T
+    with FlopCounterMode(display=False) as counter:
+        z = y @ y
+    return z, torch.tensor(counter.get_total_flops())
+
+
+def inference_mode_changes():
+    y = X * 2 + 1
+    with torch.inference_mode():
+        z = X * 2 + 1
+    return y, z, torch.tensor([y.is_inference(), z.is_inference()])
+
+
+@pytest.mark.filterwarnings("ignore:code that needs gradients")
+@pytest.mark.parametrize(
+    "program",
+    [
+        custom_function,
+        input_is_replaced,
+        set_from_pending,
+        autocast_starts_later,
+        flops_are_counted,
+        inference_mode_changes,
+        lambda: torch.nn.ParameterList([torch.nn.Parameter(X * 2 + 1)])[0] * 2,
+        lambda: (X * 2 + 1).as_subclass(torch.Tensor),
+        lambda: torch.Tensor(X * 2 + 1),
+        lambda: copy.deepcopy(X * 2 + 1),
+        lambda: pickle.loads(pickle.dumps(X * 2 + 1)),
+        lambda: torch.vmap(lambda row: row * 2 + 1)(X * 2 + 1),
+        lambda: torch.func.grad(lambda x: (x * x).sum())(X * 2 + 1),
+        lambda: torch.tensor([(X * 2).amax(), (X * 2).amin()]),
+        lambda: X[(X * 2 + 1) > 0],
+        lambda: (X * 2 + 1)[: (X[0] > 1).sum()],
+        lambda: torch.stack(list(X * 2 + 1)),
+        lambda: braze.ops.rms_norm(X * 2 + 1),
+    ],
+)
+def test_ways_around_the_mode_equal_eager(program):
+    fused(program)
+
+
+def test_taking_a_pointer_without_dispatch_raises():
+    with braze.fuse(), pytest.raises(RuntimeError, match="data pointer"):
+        torch.utils.dlpack.to_dlpack(X * 2 + 1)
+
+
+def test_blocks_nest_and_the_outer_report_has_both():
+    with braze.fuse() as outer:
+        y = X * 2 + 1
+        with braze.fuse() as inner:
+            z = y * 2 + 1
+    assert (inner.fused_ops, outer.fused_ops) == (2, 4)
+    assert_same(z, (X * 2 + 1) * 2 + 1)
+
+
+def test_a_wrapped_model_keeps_its_attributes_and_is_left_alone():
+    model = torch.nn.LayerNorm(31).requires_grad_(False)
+    fast = braze.fuse(model)
+    with braze.runtime.profile() as times:
+        model(X)
+        assert not times
+        assert_same(fast(X), model(X))
+    assert list(times) == ["fused"]
+    assert fast.eps == model.eps
+    assert fast.state_dict().keys() == model.state_dict().keys()
+
+
+def test_without_pytorchs_internals_code_runs_unfused(monkeypatch):
+    monkeypatch.delattr(torch._C, "_swap_tensor_impl")
+    monkeypatch.setattr(internals, "missing", internals.missing.__wrapped__)
+    with pytest.warns(BrazeWarning, match="lacks _C._swap_tensor_impl"):
+        assert fused(lambda: X * 2 + 1).fused_ops == 0
+
+
+def test_bad_arguments_are_named():
+    with pytest.raises(ArgumentTypeError, match="not int"):
+        braze.fuse(3)
+    with pytest.raises(ArgumentTypeError, match="builders must be"):
+        braze.fuse(builders=[object()])
