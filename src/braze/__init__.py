@@ -17,11 +17,12 @@ __all__ = [
     "quantize",
     "runtime",
     "settings",
+    "sparse",
 ]
 
 __version__ = "0.1.0"
 
-_SUBMODULES = {"fusion", "ops", "runtime", "settings"}
+_SUBMODULES = {"fusion", "ops", "runtime", "settings", "sparse"}
 _HOMES = {
     "LLM": "llm",
     "SamplingParams": "llm",
@@ -31,18 +32,30 @@ _HOMES = {
 }
 
 if TYPE_CHECKING:
-    from braze import fusion, ops, runtime, settings
+    from braze import fusion, ops, runtime, settings, sparse
     from braze.errors import BrazeError
     from braze.fusion import fuse
     from braze.llm import LLM, SamplingParams
     from braze.nn import quantize
 else:  # Hidden from type checkers, which would otherwise accept any name.
 
+    def _load(name: str) -> object:
+        """Import with the collector off: beside torch, one full collection takes 0.1 s."""
+        import gc
+
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            return importlib.import_module(f"braze.{name}")
+        finally:
+            if was_enabled:
+                gc.enable()
+
     def __getattr__(name: str) -> object:
         if name in _SUBMODULES:
             return importlib.import_module(f"braze.{name}")
         if name in _HOMES:
-            globals()[name] = getattr(importlib.import_module(f"braze.{_HOMES[name]}"), name)
+            globals()[name] = getattr(_load(_HOMES[name]), name)
             return globals()[name]
         raise AttributeError(f"module 'braze' has no attribute {name!r}")
 

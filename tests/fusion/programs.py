@@ -86,8 +86,8 @@ class Program:
             lambda: x.view(2, -1),
             lambda: x.unflatten(dim, (2, -1)),
             lambda: x.chunk(2, dim)[-1],
-            lambda: x.diagonal(),
-            lambda: x.squeeze(),
+            x.diagonal,
+            x.squeeze,
         ]
         return self.random.choice(views)()
 
@@ -116,9 +116,9 @@ class Program:
         mutations = [
             lambda: x.add_(other),
             lambda: x.mul_(other),
-            lambda: x.relu_(),
+            x.relu_,
             lambda: x.masked_fill_(x > 1, 0),
-            lambda: x[..., :1].zero_(),
+            lambda: x[..., :1].fill_(0),
             lambda: x.transpose_(0, -1),
             lambda: torch.sub(x, other, out=x) if torch.is_tensor(other) and not other.ndim else x,
         ]

@@ -16,9 +16,8 @@ from braze.fusion import Optimization
 from tests.fusion.oracle import assert_same, fused, randn
 
 ROOT = Path(__file__).parents[2]
-EXAMPLE = re.search(
-    r"## A builder of your own.*?```python\n(.*?)```", (ROOT / "docs/fusion.md").read_text(), re.S
-)[1]
+MANUAL = (ROOT / "docs/fusion.md").read_text()
+EXAMPLE = re.search(r"## A builder of your own.*?```python\n(.*?)```", MANUAL, re.DOTALL)[1]
 X, Y, Z = (randn(9, 31, seed=seed) for seed in range(3))
 
 

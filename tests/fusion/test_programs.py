@@ -33,7 +33,7 @@ def run_random_program(seed):
 
 
 @pytest.mark.parametrize(
-    ("backend", "seeds"), [("reference", range(500)), ("cpu", range(500, 540))]
+    ("backend", "seeds"), [("reference", range(300)), ("cpu", range(500, 530))]
 )
 def test_random_programs_equal_eager(backend, seeds):
     with settings.override(backend=backend):

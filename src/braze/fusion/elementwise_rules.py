@@ -68,7 +68,7 @@ def _reverse_divide(s: Sketch, input: Arg, other: float) -> Expr:
 
 
 def _compare(name: str, s: Sketch, input: Arg, other: Argument) -> Expr:
-    stand_ins = [
+    stand_ins: list[Any] = [
         torch.empty((1,) * bool(x.shape), dtype=x.dtype) if isinstance(x, Arg) else x
         for x in (input, other)
     ]

@@ -34,7 +34,7 @@ _NEEDED = (
 def missing() -> list[str]:
     """The names that this PyTorch lacks."""
 
-    def find(owner: object, name: str) -> object:
+    def find(owner: Any, name: str) -> Any:
         return getattr(owner, name, None)
 
     return [name for name in _NEEDED if reduce(find, name.split("."), torch) is None]
@@ -43,8 +43,8 @@ def missing() -> list[str]:
 def placeholder(kind: type[T], layout: Layout, device: torch.device) -> T:
     """A tensor with no memory. Taking its pointer raises."""
     shape, strides, dtype, offset = layout
-    tensor: T = Tensor._make_wrapper_subclass(  # type: ignore[assignment]
-        kind,  # type: ignore[arg-type]
+    tensor: T = Tensor._make_wrapper_subclass(
+        kind,
         shape,
         strides=strides,
         storage_offset=offset,

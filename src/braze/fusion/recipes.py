@@ -25,11 +25,11 @@ _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
 _SEQUENCES = {tuple, list, torch.Size}
 
 
-def freeze(value: Any, tensor: Callable[[Tensor], Arg]) -> Hashable:
+def freeze(value: Any, tensor: Callable[[Tensor], Arg]) -> Any:
     """An argument as a key. Unlike Python's equality, it tells 1 from 1.0, and 0.0 from -0.0."""
     kind = type(value)
     if kind in _PLAIN:
-        return value  # type: ignore[no-any-return]
+        return value
     if isinstance(value, Tensor):
         return tensor(value)
     if isinstance(value, float):
@@ -190,4 +190,4 @@ def _probe(signature: Signature, device: torch.device) -> tuple[Any, Any]:
 @lru_cache(maxsize=4096)
 def _form(*fields: Any) -> Form:
     *head, options, is_large = fields
-    return Form(*head, dict(options), is_large)  # type: ignore[arg-type,call-arg,misc]
+    return Form(*head, dict(options), is_large)  # type: ignore[call-arg]

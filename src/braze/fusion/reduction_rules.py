@@ -7,7 +7,8 @@ from functools import partial
 import torch
 
 from braze.expr import Expr, Reduce
-from braze.fusion.elementwise_rules import ONE, RULES as ELEMENTWISE, Rule, apply
+from braze.fusion.elementwise_rules import ONE, Rule, apply
+from braze.fusion.elementwise_rules import RULES as ELEMENTWISE
 from braze.fusion.layout import merged_stride
 from braze.fusion.sketch import Arg, Sketch, require
 from braze.runtime.processor import compute_units

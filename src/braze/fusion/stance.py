@@ -9,7 +9,7 @@ import torch
 
 
 class _Stance:
-    """PyTorch has one stance for all threads, so the first block sets it and the last restores it."""
+    """All threads share one stance, so the first block sets it and the last restores it."""
 
     def __init__(self) -> None:
         self.lock, self.blocks, self.undo = threading.Lock(), 0, ExitStack()

@@ -37,7 +37,7 @@ class Linear(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         if torch.compiler.is_compiling():  # Dynamo cannot trace a kernel's launch.
-            return torch.compiler.disable(self._multiply)(input)  # type: ignore[no-any-return]
+            return torch.compiler.disable(self._multiply)(input)  # type: ignore[no-any-return,no-untyped-call]
         return self._multiply(input)
 
     def _multiply(self, input: Tensor) -> Tensor:
@@ -64,7 +64,7 @@ class Linear(nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         destination[f"{prefix}weight"] = self.weight.unpack()
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(  # type: ignore[no-untyped-def]
         self, state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
@@ -77,7 +77,7 @@ class Linear(nn.Module):
             error_msgs.append(f"{key} has shape {list(matrix.shape)}, not {list(old.shape)}")
         else:
             self._pack(matrix.to(old.device), old.packed.format, old.dtype)
-        super()._load_from_state_dict(  # type: ignore[no-untyped-call]
+        super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
 

@@ -14,7 +14,7 @@ from braze.ops.fused import run_programs
 
 
 class Chain(Optimization):
-    """One launch for each shape of result, and another wherever a value must pass through memory."""
+    """One launch for each shape of result, and another where a value must pass through memory."""
 
     def prepare(self, operations: Sequence[Operation]) -> Callable[[Frame], None]:
         stages = stages_of(operations)

@@ -25,7 +25,7 @@ class Stage(NamedTuple):
 
 
 def stages_of(operations: Sequence[Operation]) -> list[Stage] | None:
-    """Inline all that can be. Whatever cannot is cut: written by one launch for the next to read."""
+    """Inline all that can be. The rest is cut: written by one launch for the next to read."""
     cuts: set[int] = set()
     while True:
         try:
@@ -71,7 +71,7 @@ def _unit(axis: int, rank: int) -> tuple[int, ...]:
 def _domain(root: Operation, inlined: Mapping[int, Operation]) -> Domain:
     """That of the nearest reduction, if the root has a value for each of its elements or rows."""
     ancestors = {root.id}
-    for operation in reversed(inlined.values()):
+    for operation in reversed(list(inlined.values())):
         if operation.id in ancestors:
             if operation.kind == "reduction":
                 shape, axes = operation.layouts[0].shape, operation.dims
@@ -102,8 +102,8 @@ def _pieces(
             if len(pieces) + len(boxes) + 2 > _MOST_PIECES:
                 raise Cut(split.cat) from None
             size = box[0].layout.shape[split.axis]
-            for span in ((split.at, size), (0, split.at)):
-                boxes.append([_narrowed(each, split.axis, *span) for each in box])
+            spans = (split.at, size), (0, split.at)
+            boxes += [[_narrowed(each, split.axis, *span) for each in box] for span in spans]
     return pieces
 
 

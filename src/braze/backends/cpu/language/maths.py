@@ -1,6 +1,7 @@
 """Elementary functions of float32 vectors, with no call into a maths library."""
 
 import math
+import operator
 from collections.abc import Sequence
 
 import torch
@@ -162,7 +163,7 @@ def _half_turns(x: Value) -> Value:
     wide = x.to(torch.float64)
     turns = Var(wide * (1 / math.pi))
     is_large = abs(x) > _SMALL_ANGLE
-    with builder().if_then((is_large.fold(Value.__or__, x.lanes)[0] if x.lanes else is_large).ir):
+    with builder().if_then((is_large.fold(operator.or_, x.lanes)[0] if x.lanes else is_large).ir):
         # A float32 times 28 bits is exact, so each product can drop its even part.
         parts = (wide * ((_INVERSE_PI >> 168 - end) % 2**28 / 2**end) for end in range(28, 169, 28))
         first, *others = (part - 2.0 * whole(part * 0.5, "rint") for part in parts)

@@ -1,8 +1,9 @@
 """The kernel that runs `expr` programs over tensors of any sizes and strides."""
 
-import math
 from collections.abc import Sequence
+from functools import reduce
 from itertools import islice
+from operator import mul
 from typing import NamedTuple
 
 import torch
@@ -65,7 +66,7 @@ def fused(
         for piece, plan in zip(pieces, plans, strict=True):
             shape = piece.inputs[0]
             width = shape.size(-2)
-            elements = math.prod(shape.shape)  # type: ignore[type-var]
+            elements = reduce(mul, shape.shape)
             unit = width if plan.reduces else where(width > _SLICE, _CUT, width)
             units = (elements + unit - 1) // unit
             first, stop = (
