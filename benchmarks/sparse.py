@@ -5,9 +5,11 @@ its neighbour maps or windows.
 """
 
 import argparse
+import ctypes
 import functools
 import math
 import multiprocessing
+import platform
 import re
 import statistics
 import time
@@ -27,7 +29,7 @@ Samples = Mapping[str, Sequence[float]]
 CONVOLUTIONS = [(20_000, 64), (20_000, 128), (5_000, 1024)]  # voxels, channels
 SAMPLE_SECONDS = 0.15
 # A shell this thick gives a voxel about 14.5 neighbours, as a voxelised mesh does.
-THICKNESS = 1.65
+THICKNESS = 1.5
 
 
 def surface(voxels: int) -> Tensor:
@@ -98,11 +100,12 @@ def convolution(rounds: int) -> str:
 
 
 def attention(rounds: int) -> str:
-    windows = functools.partial(peers.loop_over_windows, window=8)
+    windows = "Windows of 8", 20_000, 12, attend_in_windows
     rows = []
-    for label, voxels, heads, ours, theirs in (
-        ("Windows of 8", 20_000, 12, attend_in_windows, windows),
-        ("Full", 5_000, 16, attend_fully, lambda qkv, _: peers.attend(*qkv.unbind(1))),
+    for label, voxels, heads, ours, peer, theirs in (
+        (*windows, "a plain loop", functools.partial(peers.plain_loop, window=8)),
+        (*windows, "a tuned loop", functools.partial(peers.tuned_loop, window=8)),
+        ("Full", 5_000, 16, attend_fully, "one call", lambda qkv, _: peers.attend(*qkv.unbind(1))),
     ):
         coords = surface(voxels)
         inputs = torch.randn(len(coords), 3, heads, 64), coords
@@ -111,7 +114,8 @@ def attention(rounds: int) -> str:
             "Braze": functools.partial(ours, *inputs),
             "SDPA": functools.partial(theirs, *inputs),
         }
-        rows.append(report(f"{label}, {len(coords):,} voxels, {heads} heads", race(calls, rounds)))
+        case = f"{label}, {len(coords):,} voxels, {heads} heads; SDPA in {peer}"
+        rows.append(report(case, race(calls, rounds)))
     return table("Attention", ["fp32, heads of 64", "Braze, ms", "SDPA, ms", "Speed"], rows)
 
 
@@ -189,12 +193,21 @@ PARTS: dict[str, Callable[[int], str]] = {
 }
 
 
+def keep_freed_memory() -> None:
+    """Spare the peers their page faults, which otherwise depend on what ran before."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.sparse", description=__doc__)
     parser.add_argument("--rounds", type=positive, default=5, help="default: 5")
     parser.add_argument("--part", choices=PARTS, action="append", help="default: all of them")
     arguments = parser.parse_args()
     torch.manual_seed(0)
+    keep_freed_memory()
     machine = describe_machine(["braze", "torch", "spconv"])
     print(f"{machine} Rounds: {arguments.rounds}, interleaved.\n")
     for part in arguments.part or PARTS:

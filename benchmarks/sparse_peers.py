@@ -55,7 +55,17 @@ def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return F.scaled_dot_product_attention(*batch)[0].transpose(0, 1)
 
 
-def loop_over_windows(qkv: Tensor, coords: Tensor, window: int) -> Tensor:
+def plain_loop(qkv: Tensor, coords: Tensor, window: int) -> Tensor:
+    """Windowed attention as one would first write it."""
+    cubes = (coords // window).unique(dim=0, return_inverse=True)[1]
+    out = torch.empty_like(qkv[:, 0])
+    for rows in cubes.argsort().split(cubes.bincount().tolist()):
+        out[rows] = attend(*qkv[rows].unbind(1))
+    return out
+
+
+def tuned_loop(qkv: Tensor, coords: Tensor, window: int) -> Tensor:
+    """The same, with PyTorch's fastest ways to group, gather and scatter rows."""
     x, y, z = (coords[:, 1:] // window).unbind(1)
     keys, order = (x << 20 | y << 10 | z).sort()
     out = torch.empty_like(qkv[:, 0])

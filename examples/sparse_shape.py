@@ -63,11 +63,12 @@ def normals(x: sp.SparseTensor) -> Tensor:
 
 
 def draw(places: Tensor, colours: dict[str, Tensor], resolution: int, path: Path) -> None:
-    figure = Figure(figsize=(5 * len(colours), 5), layout="tight")
+    figure = Figure(figsize=(5 * len(colours), 4.5))
+    figure.subplots_adjust(0, 0, 1, 0.92, wspace=0)
     for number, (title, colour) in enumerate(colours.items(), 1):
         axes = figure.add_subplot(1, len(colours), number, projection="3d", title=title)
-        style = {"s": (300 / resolution) ** 2, "marker": "s", "depthshade": False, "lw": 0}
-        axes.scatter(*places.T.numpy(), c=colour.clamp(0, 1).numpy(), **style)
+        style = {"s": (330 / resolution) ** 2, "marker": "s", "depthshade": False, "lw": 0}
+        axes.scatter(*places.T.numpy(), c=colour.abs().clamp(max=1).numpy(), **style)
         axes.set_aspect("equal")
         axes.set_axis_off()
     figure.savefig(path)

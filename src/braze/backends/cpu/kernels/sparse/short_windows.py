@@ -157,6 +157,6 @@ class ShortWindow:
         with self.k.loop(first, minimum(first + self.height, self.queries)) as position:
             key = minimum(position, self.keys - 1)
             rows = self.rows
-            for row in (rows.query(position), rows.out(position), rows.key(key), rows.value(key)):
+            for row in (rows.query(position), rows.key(key), rows.value(key)):
                 for offset in range(0, self.width, CACHE_LINE // row.dtype.itemsize):
                     row.prefetch(1, span.start + offset, level=2)
