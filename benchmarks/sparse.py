@@ -28,7 +28,7 @@ Samples = Mapping[str, Sequence[float]]
 
 CONVOLUTIONS = [(20_000, 64), (20_000, 128), (5_000, 1024)]  # voxels, channels
 SAMPLE_SECONDS = 0.15
-# A shell this thick gives a voxel about 14.5 neighbours, as a voxelised mesh does.
+# A shell this thick gives a voxel about 15 neighbours, as a voxelised mesh does.
 THICKNESS = 1.5
 
 
