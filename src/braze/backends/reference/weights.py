@@ -17,6 +17,8 @@ from braze.backends.base.weights import (
     rotate,
 )
 
+_PIECE = 1 << 22  # Weights quantised at a time; the search takes ten times their memory.
+
 
 @dataclass(frozen=True, eq=False)
 class RowMajorWeight(PackedWeight):
@@ -49,8 +51,12 @@ def pack(weight: Tensor, format: WeightFormat, gated: bool) -> RowMajorWeight:
     if format == "none":
         return RowMajorWeight(*facts, weight.clone())
     balance = column_balance(weight, format)
-    rotated = rotate(F.pad(weight.float() / balance, (0, -columns % BLOCK)))
-    values, scales = _int8(rotated) if format == "int8" else _int4(rotated)
+    quantize = _int8 if format == "int8" else _int4
+    pieces = [
+        quantize(rotate(F.pad(piece.float() / balance, (0, -columns % BLOCK))))
+        for piece in torch.split(weight, max(_PIECE // max(columns, 1), 1))
+    ]
+    values, scales = (torch.cat(parts) for parts in zip(*pieces, strict=True))
     return RowMajorWeight(*facts, values, scales, balance)
 
 
