@@ -17,6 +17,7 @@ DeviceLike = str | torch.device | None
 """A device, its name, "auto", or None for the device setting."""
 
 _CPU = torch.device("cpu")
+_described: set[torch.device] = set()  # Known to be present. Launchers ask often.
 
 
 def list_devices() -> list[torch.device]:
@@ -75,9 +76,9 @@ def free_bytes(device: torch.device) -> int:
 
 def properties(device: DeviceLike = None) -> DeviceProperties:
     """Return a device's figures, with the compute_units and warp_size settings applied."""
-    # Launchers pass a tensor's device, which needs no search.
-    if not isinstance(device, torch.device) or device.index is None:
+    if not isinstance(device, torch.device) or device not in _described:
         device = resolve_device(device)
+        _described.add(device)
     current = settings.current()
     found = probe_cpu() if device.type == "cpu" else probe_accelerator(device)
     if current.compute_units and device.type != "cpu":

@@ -25,7 +25,7 @@ def allocate(
     shape: Sequence[int], dtype: torch.dtype, device: str | torch.device = "cpu"
 ) -> torch.Tensor:
     """Return an aligned, uninitialised tensor. On the CPU, what is never written costs nothing."""
-    nbytes = _nbytes(shape, dtype)
+    nbytes = size_in_bytes(shape, dtype)
     if nbytes >= HUGE_PAGE and torch.device(device).type == "cpu":
         return _Mapping(nbytes).tensor(0, nbytes, dtype).view(tuple(shape))
     try:
@@ -68,7 +68,7 @@ class Arena:
 
     def take(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         """Return an aligned, uninitialised tensor, which is valid until `reset`."""
-        nbytes, capacity = _nbytes(shape, dtype), self._buffer.numel()
+        nbytes, capacity = size_in_bytes(shape, dtype), self._buffer.numel()
         if nbytes == 0:
             return allocate(shape, dtype, self._buffer.device)
         start = _round_up(self._used, ALIGNMENT)
@@ -135,7 +135,7 @@ if hasattr(os, "register_at_fork"):  # Another thread may hold the lock at the f
     os.register_at_fork(after_in_child=_chunks.reset)
 
 
-def _nbytes(shape: Sequence[int], dtype: torch.dtype) -> int:
+def size_in_bytes(shape: Sequence[int], dtype: torch.dtype) -> int:
     if any(size < 0 for size in shape):
         raise ArgumentError(f"A size cannot be negative, but the shape is {tuple(shape)}.")
     return math.prod(shape) * dtype.itemsize

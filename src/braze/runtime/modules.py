@@ -1,9 +1,12 @@
 """PyTorch's device modules, such as `torch.cuda`, or the `torch.musa` that a vendor registers."""
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+
+from braze.errors import BrazeError, DeviceError
 
 _BUILT_IN = ("cuda", "xpu", "mps")
 
@@ -20,9 +23,23 @@ def module_of(device: torch.device) -> Any:
     return getattr(torch, device.type)
 
 
-def on_device(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    """Make a device current within a block: many of a module's calls act on the current one."""
-    if device.type in {"cpu", "mps"}:  # There is only one.
-        return contextlib.nullcontext()
-    guard: contextlib.AbstractContextManager[object] = module_of(device).device(device.index)
-    return guard
+@contextlib.contextmanager
+def on_device(device: torch.device) -> Iterator[None]:
+    """Make a device current within a block, where its failures become `DeviceError`s.
+
+    Many of a module's calls act on the current device, whatever they are given.
+    """
+    is_alone = device.type in {"cpu", "meta", "mps"}
+    try:
+        with contextlib.nullcontext() if is_alone else module_of(device).device(device.index):
+            yield
+    except BrazeError:
+        raise
+    except RuntimeError as error:
+        raise DeviceError(f"{device} failed: {error}") from error
+
+
+def wait_for(device: torch.device) -> None:
+    """Return when a device has done all that it was given."""
+    with on_device(device):
+        module_of(device).synchronize()
