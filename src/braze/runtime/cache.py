@@ -1,4 +1,4 @@
-"""Compiled kernels on disk. Entries are machine code, so nothing doubtful is ever loaded."""
+"""Kernels, tunings and plans on disk. Some are machine code, so nothing doubtful is loaded."""
 
 import contextlib
 import functools
@@ -9,17 +9,29 @@ import stat
 import sys
 import tempfile
 import time
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from braze import settings
-from braze.errors import warn_once
+from braze.errors import StateError, warn_once
 
-# An entry is this line, a SHA-256 of key and payload, and the payload.
-_FORMAT = b"braze kernel 1\n"
+# An entry is this line, a SHA-256 of its key and the rest, a label line, and the payload.
+_FORMAT = b"braze kernel 2\n"
 _HEADER_BYTES = len(_FORMAT) + hashlib.sha256().digest_size
 # The folder may hold its owner's files too: we touch only names like these.
 _OURS = re.compile(r"[0-9a-f]{64}\.kernel(?P<partial>\.\w+\.partial)?")
 _ABANDONED_SECONDS = 3600
+_UNTRUSTED = "is not used, since another user owns it or can write to it"
+
+
+class Entry(NamedTuple):
+    """Something in the cache: a kernel, a tuning or a plan."""
+
+    kind: str
+    name: str
+    nbytes: int
+    last_used: float  # Seconds since the epoch.
 
 
 class KernelCache:
@@ -42,18 +54,77 @@ class KernelCache:
             entry = _read_private(path)
         except OSError:
             return None
-        payload = entry[_HEADER_BYTES:]
-        if entry[:_HEADER_BYTES] != _header(key, payload):
+        if not is_sound(path.name, entry):
             return None
         with contextlib.suppress(OSError):  # A read-only cache still serves.
             os.utime(path)
-        return payload
+        return entry[_HEADER_BYTES:].partition(b"\n")[2]
 
-    def put(self, key: str, payload: bytes) -> None:
-        """Keep `payload` under `key`: on disk if possible, else in memory."""
+    def put(self, key: str, payload: bytes, kind: str = "kernel", name: str = "") -> None:
+        """Keep `payload` under `key`: on disk if possible, else in memory.
+
+        `kind`, one word, and `name` are for listings.
+        """
         self._unsaved.pop(key, None)
-        if self.max_bytes == 0 or not self._save(key, _header(key, payload) + payload):
+        body = " ".join([kind, *name.split()]).encode(errors="replace") + b"\n" + payload
+        if self.max_bytes == 0 or not self._save(key, _header(_digest(key), body) + body):
             self._unsaved[key] = payload
+
+    def entries(self) -> list[Entry]:
+        """List the sound entries on disk."""
+        entries = []
+        for _, content, last_used in self.files():
+            label = content[_HEADER_BYTES:].partition(b"\n")[0].decode(errors="replace")
+            kind, _, name = label.partition(" ")
+            entries.append(Entry(kind, name, len(content), last_used))
+        return sorted(entries)
+
+    def files(self) -> Iterator[tuple[str, bytes, float]]:
+        """Yield each sound entry's file name, content and last use."""
+        with self._or_error("read"):
+            for last_used, _, path in self._survey() if self._exists() else ():
+                with contextlib.suppress(FileNotFoundError):
+                    if is_sound(path.name, content := _read_private(path)):
+                        yield path.name, content, last_used
+
+    def adopt(self, files: Iterable[tuple[str, bytes]]) -> None:
+        """Add another cache's sound files. None appears until all have been read and written."""
+        staged: dict[Path, Path] = {}
+        with self._or_error("written"):
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._exists()
+            try:
+                for name, content in files:
+                    staged[_write_partial(self.folder / name, content)] = self.folder / name
+                for partial, path in staged.items():
+                    partial.replace(path)
+            finally:
+                for partial in staged:
+                    partial.unlink(missing_ok=True)
+            self._trim(keep=set(staged.values()))
+
+    def clear(self) -> int:
+        """Delete every entry, sound or not, and return how many there were."""
+        self._unsaved.clear()
+        with self._or_error("cleared"):
+            entries = self._survey() if self._exists() else []
+            for _, _, path in entries:
+                path.unlink(missing_ok=True)
+        return len(entries)
+
+    def _exists(self) -> bool:
+        """Whether there is a folder. It is an error if there is one that cannot be trusted."""
+        if self.folder.exists() and not _is_private(self.folder.stat()):
+            raise StateError(f"The kernel cache {self.folder} {_UNTRUSTED}.")
+        return self.folder.exists()
+
+    @contextlib.contextmanager
+    def _or_error(self, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            problem = f"The kernel cache {self.folder} cannot be {verb} ({error.strerror})."
+            raise StateError(problem) from error
 
     def _save(self, key: str, entry: bytes) -> bool:
         if len(entry) > self.max_bytes:
@@ -67,7 +138,7 @@ class KernelCache:
             _write_atomically(path, entry)
             self._bytes_until_trim -= len(entry)
             if self._bytes_until_trim < 0:
-                self._trim(keep=path)
+                self._trim(keep={path})
         except OSError as error:
             self._warn(f"cannot be written ({error.strerror})")
             return False
@@ -79,7 +150,7 @@ class KernelCache:
     def _is_trusted(self) -> bool:
         if _is_private(self.folder.stat()):
             return True
-        self._warn("is not used, since another user owns it or can write to it")
+        self._warn(_UNTRUSTED)
         return False
 
     def _warn(self, problem: str) -> None:
@@ -88,14 +159,14 @@ class KernelCache:
             "next run compiles them again. BRAZE_CACHE_DIR chooses the folder."
         )
 
-    def _trim(self, keep: Path) -> None:
+    def _trim(self, keep: set[Path]) -> None:
         """Delete the least recently used entries if the folder is over its cap."""
         entries = self._survey()
         total = sum(size for _, size, _ in entries)
         slack = self.max_bytes // 16  # So that a full cache is not surveyed at every write.
         if total > self.max_bytes:
             for _, size, path in sorted(entries):
-                if total > self.max_bytes - slack and path != keep:
+                if total > self.max_bytes - slack and path not in keep:
                     path.unlink(missing_ok=True)
                     total -= size
         # Other processes write too, so look again well before our own writes would fill it.
@@ -124,12 +195,21 @@ def kernel_cache() -> KernelCache:
     return KernelCache(fixed.cache_dir, fixed.cache_size)
 
 
+def is_sound(file_name: str, entry: bytes) -> bool:
+    """Whether this is an entry's name, and `entry` is whole and was written under it."""
+    match = _OURS.fullmatch(file_name)
+    if match is None or match["partial"]:
+        return False
+    key_digest = bytes.fromhex(file_name.removesuffix(".kernel"))
+    return entry[:_HEADER_BYTES] == _header(key_digest, entry[_HEADER_BYTES:])
+
+
 def _digest(key: str) -> bytes:
     return hashlib.sha256(key.encode(errors="surrogatepass")).digest()
 
 
-def _header(key: str, payload: bytes) -> bytes:
-    return _FORMAT + hashlib.sha256(_digest(key) + payload).digest()
+def _header(key_digest: bytes, body: bytes) -> bytes:
+    return _FORMAT + hashlib.sha256(key_digest + body).digest()
 
 
 def _is_private(status: os.stat_result) -> bool:
@@ -148,12 +228,20 @@ def _read_private(path: Path) -> bytes:
 
 
 def _write_atomically(path: Path, content: bytes) -> None:
-    # No fsync: an entry torn by a power cut fails its checksum.
-    descriptor, name = tempfile.mkstemp(prefix=f"{path.name}.", suffix=".partial", dir=path.parent)
-    partial = Path(name)
+    partial = _write_partial(path, content)
     try:
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(content)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _write_partial(path: Path, content: bytes) -> Path:
+    # No fsync: an entry torn by a power cut fails its checksum.
+    descriptor, name = tempfile.mkstemp(prefix=f"{path.name}.", suffix=".partial", dir=path.parent)
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(content)
+    except BaseException:
+        Path(name).unlink(missing_ok=True)
+        raise
+    return Path(name)
