@@ -1,6 +1,7 @@
 """Running one case on a backend and on the reference, and comparing the two."""
 
 import math
+import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -10,6 +11,8 @@ from torch import Tensor
 
 from braze import settings
 from braze.conformance.data import Data, Layout
+from braze.ops import dispatch
+from braze.runtime import resolve_device, synchronize
 
 # Both sides compute in float32, so they differ by that rounding and one step of the result's.
 _ROUNDING = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
@@ -54,6 +57,7 @@ class Outcome(NamedTuple):
 
     error: float
     allowed: float
+    backends: frozenset[str]  # Those that ran the trial's calls.
 
     @property
     def passed(self) -> bool:
@@ -64,14 +68,38 @@ def run_case(case: Case, backend: str = "auto", device: str | torch.device = "cp
     """Compare `backend` with the reference. Both read the weights that `backend` packed."""
     with torch.no_grad(), settings.override(backend=backend):
         trial = case.make(Data(case.seed, torch.device(device), case.layout), **case.parameters)
-        actual = _as_tuple(trial.run())
+        with dispatch.watch() as ran:
+            actual = _as_tuple(trial.run())
         with settings.override(backend="reference"):
             expected = _as_tuple(trial.run())
     outcomes = [
-        Outcome(_error(got, wanted), _ROUNDING.get(wanted.dtype, 0.0) + trial.slack)
+        Outcome(_error(got, wanted), _ROUNDING.get(wanted.dtype, 0.0) + trial.slack, frozenset(ran))
         for got, wanted in zip(actual, expected, strict=True)
     ]
     return max(outcomes, key=lambda outcome: outcome.error - outcome.allowed)
+
+
+def time_case(
+    case: Case, backend: str, device: str | torch.device, rounds: int = 3
+) -> tuple[float, float]:
+    """The best seconds of `backend` and of the reference, in turns, each on its own weights."""
+    device = resolve_device(device)
+    sides = []
+    for name in (backend, "reference"):
+        with torch.no_grad(), settings.override(backend=name) as snapshot:
+            trial = case.make(Data(case.seed, device, case.layout), **case.parameters)
+            sides.append((trial, snapshot))
+    times = [[_seconds(*side, device) for side in sides] for _ in range(rounds)]
+    return min(ours for ours, _ in times), min(theirs for _, theirs in times)
+
+
+def _seconds(trial: Trial, snapshot: settings.Settings, device: torch.device) -> float:
+    with torch.no_grad(), settings.pinned(snapshot):
+        synchronize(device)
+        start = time.perf_counter()
+        trial.run()
+        synchronize(device)
+        return time.perf_counter() - start
 
 
 def _as_tuple(results: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:

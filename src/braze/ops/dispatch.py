@@ -1,9 +1,9 @@
 """Choosing a backend for a call, and giving it outputs that are safe to write."""
 
 import logging
-from collections.abc import Callable, Sequence
-from functools import cache
-from importlib.util import find_spec
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import NamedTuple
 
 import torch
@@ -12,82 +12,46 @@ from torch import Tensor
 from braze import settings
 from braze.backends.base import Backend, PackedWeight
 from braze.backends.base.calls import Call, VarlenAttention
-from braze.backends.reference import ReferenceBackend, compute
-from braze.errors import ArgumentError, DeviceError, SettingError, StateError, warn_once
+from braze.backends.reference import compute
+from braze.errors import ArgumentError, StateError, warn_once
 from braze.ops import checks, layout
+from braze.ops.plugins import Overlay
+from braze.ops.selection import REFERENCE, backend_names, choose, describe
 from braze.runtime.graph import is_recording
 from braze.runtime.memory import prefer_huge_pages
 
 _log = logging.getLogger("braze")
 
-
-def _load_cpu() -> Backend:
-    from braze.backends.cpu import CpuBackend  # Loading LLVM takes a while.
-
-    return CpuBackend()
-
-
-def _load_triton() -> Backend:
-    if find_spec("triton") is None:
-        raise DeviceError("the triton backend needs Triton: pip install 'braze[gpu]'")
-    try:
-        from braze.backends.triton import TritonBackend  # type: ignore[import-not-found,import-untyped,unused-ignore]
-    except ImportError as error:
-        raise DeviceError(f"the triton backend does not load: {error}") from error
-    backend: Backend = TritonBackend()
-    return backend
-
-
-_LOADERS: dict[str, Callable[[], Backend]] = {
-    "cpu": _load_cpu,
-    "triton": _load_triton,
-    "reference": ReferenceBackend,
-}
-
-
-@cache
-def _backend(name: str) -> Backend:
-    if name not in _LOADERS:
-        allowed = ", ".join(["auto", *_LOADERS])
-        raise SettingError(f"BRAZE_BACKEND is {name!r}; it must be one of {allowed}")
-    return _LOADERS[name]()
-
-
-@cache
-def _choose(name: str, device: torch.device) -> Backend:
-    if name != "auto":
-        if not _backend(name).serves(device):
-            raise DeviceError(f"the {name} backend does not run on {device}")
-        return _backend(name)
-    try:
-        return _choose("cpu" if device.type == "cpu" else "triton", device)
-    except DeviceError as error:
-        reason = str(error).replace(str(device), device.type)  # One warning for all of a kind.
-        warn_once(f"Braze has no tuned kernels for {device.type}, and uses plain PyTorch: {reason}")
-        return _backend("reference")
+_watchers: ContextVar[set[str] | None] = ContextVar("watchers", default=None)
 
 
 def packer_for(weight: Tensor) -> Backend:
     """The backend that lays out this matrix."""
-    return _backend("reference") if weight.dtype == torch.float64 else backend_for(weight.device)
+    backend = REFERENCE if weight.dtype == torch.float64 else backend_for(weight.device)
+    if (names := _watchers.get()) is not None:
+        names.add(backend.name)
+    return backend
 
 
 def backend_for(device: torch.device) -> Backend:
-    """The backend that the settings give this device."""
-    return _choose(settings.current().backend, device)
+    """The backend that the settings give this device, under any plugin's single kernels."""
+    return choose(settings.current().backend, device).backend
 
 
 def describe_backends() -> dict[str, str]:
     """Each backend's description, by name."""
-    return {name: _describe(name) for name in _LOADERS}
+    return {name: describe(name) for name in backend_names()}
 
 
-def _describe(name: str) -> str:
+@contextmanager
+def watch() -> Iterator[set[str]]:
+    """Collect the names of the backends that run calls within a block."""
+    names: set[str] = set()
+    token = _watchers.set(names)
     try:
-        backend = _backend(name)
-    except DeviceError as error:
-        return f"unavailable: {error}"
-    return backend.describe()
+        yield names
+    finally:
+        _watchers.reset(token)
 
 
 class Output(NamedTuple):
@@ -134,6 +98,8 @@ def run(call: Call, outputs: Sequence[Output], in_place: Sequence[Tensor] = ()) 
         layout.copy(source, destination)
     if buffers:  # Autograd must learn that values which it may have saved have changed.
         torch.autograd.graph.increment_version(buffers)
+    if (names := _watchers.get()) is not None:
+        names.add(backend.name)
     if current.debug:
         _log.debug("%s ran on the %s backend", type(call).__name__, backend.name)
         _warn_of_nan(call, results)
@@ -142,15 +108,18 @@ def run(call: Call, outputs: Sequence[Output], in_place: Sequence[Tensor] = ()) 
 
 def _backend_for_call(
     call: Call, tensors: Sequence[Tensor], device: torch.device, current: settings.Settings
-) -> Backend:
-    backend, reference = _choose(current.backend, device), _backend("reference")
-    wants_sdpa = type(call) is VarlenAttention and current.varlen_attention == "sdpa"
-    if backend is reference or wants_sdpa:
-        return reference
+) -> Backend | Overlay:
+    backend, overlay = choose(current.backend, device)
+    if type(call) is VarlenAttention and current.varlen_attention == "sdpa":
+        return REFERENCE
     is_wide = torch.float64 in [tensor.dtype for tensor in tensors]
+    if overlay is not None and not is_wide and overlay.takes(call):
+        return overlay
+    if backend is REFERENCE:
+        return backend
     if reason := "computes in float32, not float64" if is_wide else backend.declines(call):
         warn_once(f"the {backend.name} backend {reason}; using plain PyTorch for such calls")
-        return reference
+        return REFERENCE
     return backend
 
 

@@ -1,0 +1,90 @@
+"""`braze check`: the conformance cases on this machine, as a table of operators."""
+
+import math
+import statistics
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from braze import settings
+from braze.conformance import CASES, Case, Outcome, run_case
+from braze.conformance.runner import time_case
+from braze.errors import ArgumentError
+from braze.ops.selection import choose
+from braze.runtime import properties, resolve_device
+
+_ROW = "{:<18}  {:<14}  {:>7}  {:>8}  {:>8}  {:>7}  {}"
+_FAILURES_SHOWN = 3  # For each operator.
+
+
+@dataclass
+class _Findings:
+    outcomes: list[Outcome] = field(default_factory=list)
+    speeds: list[float] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)
+
+
+def report(device_name: str | None, backend: str | None, operators: Sequence[str]) -> bool:
+    """Print a row as each operator finishes, and return whether every case passed."""
+    cases = _by_operator(operators)
+    device = resolve_device(device_name)
+    backend = (backend or settings.current().backend).strip().lower()
+    choose(backend, device)  # A backend that cannot run here is one error, not one a case.
+    print(f"Backend {backend} on {device} ({properties(device).name}), against the reference\n")
+    print(_ROW.format("Operator", "Ran on", "Passed", "Error", "Allowed", "Speed", "").rstrip())
+    failures, failed = [], 0
+    for operator, its_cases in cases.items():
+        found = _check(its_cases, backend, device)
+        print(_row(operator, len(its_cases), found), flush=True)
+        failures += found.failures[:_FAILURES_SHOWN]
+        failed += len(found.failures)
+    total = sum(map(len, cases.values()))
+    print(f"\n{total - failed} of {total} cases passed.")
+    for failure in failures:
+        print(failure, file=sys.stderr)
+    return not failed
+
+
+def _by_operator(wanted: Sequence[str]) -> dict[str, list[Case]]:
+    cases = defaultdict(list)
+    for case in CASES:
+        cases[case.operator].append(case)
+    for name in set(wanted) - cases.keys():
+        raise ArgumentError(f"there is no operator {name!r}; there are {', '.join(cases)}")
+    return {name: cases[name] for name in wanted or cases}
+
+
+def _check(cases: Sequence[Case], backend: str, device: torch.device) -> _Findings:
+    found = _Findings()
+    for case in cases:
+        try:
+            outcome = run_case(case, backend, device)
+            ours, reference = time_case(case, backend, device)
+        except Exception as error:  # A kernel under test may raise anything.
+            found.failures.append(f"{case}: {type(error).__name__}: {error}")
+            continue
+        found.outcomes.append(outcome)
+        found.speeds.append(reference / ours)
+        if not outcome.passed:
+            found.failures.append(f"{case}: error {outcome.error:.1e}, over {outcome.allowed:.1e}")
+    return found
+
+
+def _row(operator: str, count: int, found: _Findings) -> str:
+    passed, verdict = f"{count - len(found.failures)}/{count}", "FAILED" if found.failures else "ok"
+    if not found.outcomes:
+        return _ROW.format(operator, "-", passed, "-", "-", "-", verdict)
+    worst = max(found.outcomes, key=_share_of_allowance)
+    backends = ", ".join(sorted({name for each in found.outcomes for name in each.backends}))
+    errors = f"{worst.error:.1e}", f"{worst.allowed:.1e}"
+    speed = f"{statistics.geometric_mean(found.speeds):.2f}x"
+    return _ROW.format(operator, backends, passed, *errors, speed, verdict)
+
+
+def _share_of_allowance(outcome: Outcome) -> float:
+    if outcome.allowed:
+        return outcome.error / outcome.allowed
+    return math.inf if outcome.error else 0

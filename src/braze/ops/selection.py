@@ -1,0 +1,102 @@
+"""Which backends exist, and which of them a name and a device mean."""
+
+from collections.abc import Callable
+from functools import cache
+from importlib.util import find_spec
+from typing import NamedTuple
+
+import torch
+
+from braze.backends.base import Backend
+from braze.backends.reference import ReferenceBackend
+from braze.errors import DeviceError, SettingError, warn_once
+from braze.ops import plugins
+from braze.ops.plugins import Broken, Overlay
+
+REFERENCE = ReferenceBackend()
+
+
+def _load_cpu() -> Backend:
+    from braze.backends.cpu import CpuBackend  # Loading LLVM takes a while.
+
+    return CpuBackend()
+
+
+def _load_triton() -> Backend:
+    if find_spec("triton") is None:
+        raise DeviceError("the triton backend needs Triton: pip install 'braze[gpu]'")
+    try:
+        from braze.backends.triton import TritonBackend  # type: ignore[import-not-found,import-untyped,unused-ignore]
+    except ImportError as error:
+        raise DeviceError(f"the triton backend does not load: {error}") from error
+    backend: Backend = TritonBackend()
+    return backend
+
+
+_BUILT_IN: dict[str, Callable[[], Backend]] = {
+    "cpu": _load_cpu,
+    "triton": _load_triton,
+    "reference": lambda: REFERENCE,
+}
+
+
+class Choice(NamedTuple):
+    """A device's backend, and the plugin, if any, whose kernels go before that backend's."""
+
+    backend: Backend
+    overlay: Overlay | None = None
+
+
+@cache
+def choose(name: str, device: torch.device) -> Choice:
+    """What the backend setting `name` means on a device."""
+    found = _plugin_for(device) if name == "auto" else _named(name)
+    if found is None:
+        return Choice(_built_in_for(device))
+    if not found.serves(device):
+        raise DeviceError(f"the {name} backend does not run on {device}")
+    return Choice(_built_in_for(device), found) if isinstance(found, Overlay) else Choice(found)
+
+
+def backend_names() -> list[str]:
+    return [*_BUILT_IN, *plugins.installed()]
+
+
+def describe(name: str) -> str:
+    """One line on a backend, or on why it cannot be used."""
+    try:
+        found = _named(name)
+    except DeviceError as error:
+        return f"unavailable: {error}"
+    return found.describe()
+
+
+@cache
+def _named(name: str) -> Backend | Overlay:
+    if name in _BUILT_IN:
+        return _BUILT_IN[name]()
+    found = plugins.installed().get(name)
+    if found is None:
+        allowed = ", ".join(["auto", *backend_names()])
+        raise SettingError(f"BRAZE_BACKEND is {name!r}; it must be one of {allowed}")
+    if isinstance(found, Broken):
+        raise DeviceError(found.reason)
+    return found
+
+
+def _plugin_for(device: torch.device) -> Backend | Overlay | None:
+    loaded = [each for each in plugins.installed().values() if not isinstance(each, Broken)]
+    serving = [each for each in loaded if each.serves(device)]
+    if len(serving) > 1:
+        names = ", ".join(each.name for each in serving)
+        warn_once(f"plugins {names} all serve {device.type}; using the first (see BRAZE_BACKEND)")
+    return serving[0] if serving else None
+
+
+def _built_in_for(device: torch.device) -> Backend:
+    try:
+        return choose("cpu" if device.type == "cpu" else "triton", device).backend
+    except DeviceError as error:
+        reason = str(error).replace(str(device), device.type)  # One warning for all of a kind.
+        warn_once(f"Braze has no tuned kernels for {device.type}, and uses plain PyTorch: {reason}")
+        return REFERENCE
