@@ -57,6 +57,8 @@ class RopeConfig(BaseModel):
 def gather_rope(fields: dict[str, Any]) -> dict[str, Any]:
     """Older configs spread over several keys what newer ones keep in `rope_parameters`."""
     rope = _without_nulls(fields.get("rope_scaling") or fields.get("rope_parameters") or {})
+    if "factor" in rope and not rope.keys() & {"rope_type", "type"}:
+        raise ValueError("the rope scaling has a factor, but no rope_type")
     kind = rope.get("rope_type", rope.get("type", "default"))
     rope["rope_type"] = "default" if kind == "mrope" else kind
     rope.setdefault("original_max_position_embeddings", fields.get("max_position_embeddings"))
@@ -98,8 +100,8 @@ class ModelConfig(BaseModel):
     def _flatten(cls, fields: dict[str, Any]) -> dict[str, Any]:
         """Multimodal configs nest the language model's fields, and some repeat them outside."""
         nested = fields.get("text_config") or {}
-        known = _without_nulls(nested) | _without_nulls(fields)
-        if nested.get("tie_word_embeddings") is True:
+        known = _without_nulls(fields) | _without_nulls(nested)
+        if fields.get("tie_word_embeddings") is True:
             known["tie_word_embeddings"] = True
         # Null means "the default" everywhere else, but here it means "no window".
         if "sliding_window" in nested | fields:

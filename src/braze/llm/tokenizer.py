@@ -27,7 +27,10 @@ def special_tokens(folder: Path) -> dict[str, str]:
 
 
 def _listed_eos_ids(path: Path) -> list[int]:
-    value = read_json(path, optional=True).get("eos_token_id")
+    fields = read_json(path, optional=True)
+    value = fields.get("eos_token_id")
+    if value is None and isinstance(fields.get("text_config"), dict):
+        value = fields["text_config"].get("eos_token_id")
     ids = [] if value is None else value if isinstance(value, list) else [value]
     if not all(type(token) is int for token in ids):
         raise ModelError(f"{path}: eos_token_id must be an integer or a list of them: {value!r}")
