@@ -29,6 +29,7 @@ BAD = [
     (chat(response_format={"type": "json_object"}), 400, "`response_format`"),
     (chat(logit_bias={"1": 5}), 400, "`logit_bias`"),
     (chat(max_token=5), 400, "`max_token`"),
+    (chat(**dict.fromkeys(map(str, range(999)), 1)), 400, "`0` is not"),
     (text(echo=True), 400, "`echo`"),
     (chat(messages=[HELLO[0] | {"tool_calls": [TOOL]}]), 400, "tool_calls"),
     (chat(messages=[{"role": "tool", "content": ""}]), 400, "messages.0.role"),

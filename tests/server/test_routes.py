@@ -1,5 +1,8 @@
 """The `openai` client against a real server, held to the offline engine."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import openai
 import pytest
 
@@ -150,3 +153,24 @@ def test_an_image(tmp_path):
         link = {"type": "image_url", "image_url": {"url": f"http://127.0.0.1:{server.port}/health"}}
         with pytest.raises(openai.BadRequestError, match="must be a data URL"):
             server.chat(asking(link))
+
+
+def test_text_does_not_wait_for_images(tmp_path, monkeypatch):
+    write_family(tmp_path, "qwen2_vl")
+    entered, release = threading.Event(), threading.Event()
+
+    def slowly(source):
+        entered.set()
+        release.wait(30)
+        return picture(8, 8)
+
+    monkeypatch.setattr("braze.llm.models.qwen2_vl_tower.open_picture", slowly)
+    asked = asking(image_part(picture(8, 8)))
+    with serving(tmp_path) as server, ThreadPoolExecutor(40) as clients:
+        slow = [clients.submit(server.chat, asked, max_tokens=1) for _ in range(40)]
+        assert entered.wait(30)
+        for _ in range(20):
+            assert server.chat(max_tokens=1).choices
+        assert not any(future.done() for future in slow)
+        release.set()
+        assert all(future.result().choices for future in slow)

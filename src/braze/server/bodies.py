@@ -1,5 +1,6 @@
 """The bodies of requests, checked. No field that could change an answer is ever ignored."""
 
+from itertools import islice
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
@@ -49,6 +50,8 @@ _SAMPLING = {
     "stop_token_ids",
     "ignore_eos",
 }
+# More than are known, so one of these is refused. Pydantic would list them all, however many.
+_MOST_FIELDS = 64
 
 Stop = Annotated[str, Field(max_length=limits.MAX_STOP_LENGTH)]
 TopCount = Annotated[int, Field(ge=0, le=limits.MAX_LOGPROBS)]
@@ -62,7 +65,7 @@ def _is_empty(name: str, value: object) -> bool:
 def _meaningful(fields: Any) -> Any:
     if not isinstance(fields, dict):
         return fields
-    return {name: value for name, value in fields.items() if not _is_empty(name, value)}
+    return dict(islice((item for item in fields.items() if not _is_empty(*item)), _MOST_FIELDS))
 
 
 class _Strict(BaseModel):
@@ -114,21 +117,22 @@ class Body(_Strict):
             raise ApiError(400, f"the body is not valid JSON: {error}") from None
         if not isinstance(fields, dict):
             raise ApiError(400, "the body must be a JSON object")
-        fields = _meaningful(fields)
-        # Found here, since pydantic would first list every one, however many.
-        if (
-            name := next((name for name in fields if name not in cls.model_fields), None)
-        ) is not None:
-            raise _unsupported(name)
         try:
-            return cls.model_validate(fields)
+            return cls.model_validate(_meaningful(fields))
         except ValidationError as error:
-            first = error.errors(include_input=False)[0]
-            name = ".".join(map(str, first["loc"]))
+            errors = error.errors(include_input=False)
+            first = min(
+                errors, key=lambda each: (each["type"] != "extra_forbidden", len(each["loc"]))
+            )
+            name = ".".join(map(str, first["loc"]))[:80]
             if first["type"] == "extra_forbidden":
-                raise _unsupported(name) from None
+                message = f"`{name}` is not supported"
+                raise ApiError(400, message, code="unsupported_parameter", param=name) from None
             reason = first["msg"].removeprefix("Value error, ")
             raise ApiError(400, f"{name}: {reason}", param=name) from None
+
+    def has_images(self) -> bool:
+        return False
 
     def token_limit(self) -> int | None:
         """The most tokens that the client asked for, if it did."""
@@ -144,11 +148,6 @@ class Body(_Strict):
             logprobs=self.top_count(),
             **self.model_dump(include=_SAMPLING),
         )
-
-
-def _unsupported(name: str) -> ApiError:
-    name = name[:80]
-    return ApiError(400, f"`{name}` is not supported", code="unsupported_parameter", param=name)
 
 
 class Message(_Strict):
@@ -187,6 +186,11 @@ class ChatBody(Body):
             | {"role": "system" if message.role == "developer" else message.role}
             for message in self.messages
         ]
+
+    def has_images(self) -> bool:
+        contents = (each.content for each in self.messages if isinstance(each.content, list))
+        parts = (part for content in contents for part in content if isinstance(part, dict))
+        return any(part.get("type") != "text" for part in parts)
 
     def token_limit(self) -> int | None:
         return self.max_completion_tokens or self.max_tokens

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from fastapi import Request
@@ -31,6 +32,8 @@ class Service:
     def __init__(self, llm: LLM, name: str, driver: Driver, max_requests: int) -> None:
         self.llm, self.name, self.driver = llm, name, driver
         self._max_requests, self._admitted = max_requests, 0
+        # Images take seconds, so they must not fill the threads that text needs.
+        self._image_thread = ThreadPoolExecutor(1, "braze-images")
 
     def check_model(self, model: str | None) -> None:
         if model not in (None, self.name):
@@ -44,15 +47,16 @@ class Service:
             raise ApiError(429, message, code="queue_full")
         self._admitted += 1
         try:
-            data = await _read_body(request)
-            body, job = await asyncio.to_thread(self._prepare, kind, data)
+            body = await asyncio.to_thread(kind.parse, await _read_body(request))
+            pool = self._image_thread if body.has_images() else None
+            job = await asyncio.get_running_loop().run_in_executor(pool, self._prepare, body)
             await self._answer(body, job, request, send)
         finally:
             self._admitted -= 1
 
-    def _prepare(self, kind: type[Body], data: bytes) -> tuple[Body, Job]:
+    def _prepare(self, body: Body) -> Job:
         """All that can be wrong with a request shows here, before the engine sees it."""
-        llm, body = self.llm, kind.parse(data)
+        llm = self.llm
         self.check_model(body.model)
         try:
             params = body.sampling_params()
@@ -72,7 +76,7 @@ class Service:
                 f"of {llm.max_model_len}"
             )
             raise ApiError(400, message, code="context_length_exceeded", param="max_tokens")
-        return body, Job(requests, streams=body.stream)
+        return Job(requests, streams=body.stream)
 
     async def _answer(self, body: Body, job: Job, request: Request, send: Send) -> None:
         reply = Reply(body, self.name, self.llm._tokenizer)

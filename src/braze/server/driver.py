@@ -11,6 +11,11 @@ from braze.server.errors import ApiError
 from braze.server.job import Delta, Job
 from braze.server.metrics import Metrics
 
+# Sending a chunk takes a core from the kernels, and then the whole team waits. So streams report
+# together, after this long for each further sequence. One alone reports every token.
+_SECONDS_PER_SEQUENCE = 0.004
+_LONGEST_SILENCE = 0.1
+
 
 class Driver:
     """Only its thread touches the scheduler. Other methods are for the event loop."""
@@ -20,6 +25,7 @@ class Driver:
         self._engine, self._metrics = engine, metrics
         self._arrivals: queue.SimpleQueue[Job | None] = queue.SimpleQueue()  # None stops it.
         self._awaited: set[Job] = set()  # by handlers
+        self._next_report = 0.0
         self._thread = threading.Thread(target=self._run, name="braze-engine", daemon=True)
 
     def start(self) -> None:
@@ -65,17 +71,20 @@ class Driver:
         return True
 
     def _report(self, jobs: list[Job]) -> None:
-        news = []
+        news, now = [], time.monotonic()
+        if is_due := now >= self._next_report:
+            others = max(len(self._engine.scheduler.queue) - 1, 0)
+            self._next_report = now + min(others * _SECONDS_PER_SEQUENCE, _LONGEST_SILENCE)
         for job in jobs:
-            if not job.has_begun and job.sequences[0].generated:
+            if begins := not job.has_begun and job.sequences[0].generated > 0:
                 job.has_begun = True
-                self._metrics.first_token.observe(time.monotonic() - job.arrival)
-            if deltas := job.collect():
+                self._metrics.first_token.observe(now - job.arrival)
+            if deltas := job.collect(is_due=is_due or begins):
                 news.append((job, deltas))
                 if job.is_done:
                     self._metrics.count_job(job)
         jobs[:] = [job for job in jobs if not job.is_done]
-        if news:  # One wake-up a step: each takes a core from the kernels for a moment.
+        if news:
             self._loop.call_soon_threadsafe(_deliver, news)
 
     def _fail(self, reason: str) -> None:

@@ -38,13 +38,13 @@ class Job:
     def is_done(self) -> bool:
         return not self._reported
 
-    def collect(self) -> list[Delta]:
-        """On the engine's thread, between steps. Unless streaming, a choice reports only once."""
-        deltas = []
+    def collect(self, *, is_due: bool) -> list[Delta]:
+        """On the engine's thread, between steps. Choices report as they end, and streams if due."""
+        deltas, is_due = [], is_due and self._streams
         for choice, (characters, tokens) in list(self._reported.items()):
             sequence = self.sequences[choice]
             finish_reason = sequence.finish_reason
-            if not finish_reason and (not self._streams or sequence.generated == tokens):
+            if not finish_reason and (not is_due or sequence.generated == tokens):
                 continue
             text = sequence.text()
             if not finish_reason and len(text) == characters:
