@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from braze import BrazeError, runtime, settings
-from braze.ops.experts import Experts, moe, pack_experts, route
+from braze.ops import Experts, moe, pack_experts, route
 
 HIDDEN, INNER, COUNT = 75, 37, 12
 

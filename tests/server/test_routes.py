@@ -168,9 +168,11 @@ def test_text_does_not_wait_for_images(tmp_path, monkeypatch):
     asked = asking(image_part(picture(8, 8)))
     with serving(tmp_path) as server, ThreadPoolExecutor(40) as clients:
         slow = [clients.submit(server.chat, asked, max_tokens=1) for _ in range(40)]
-        assert entered.wait(30)
-        for _ in range(20):
-            assert server.chat(max_tokens=1).choices
-        assert not any(future.done() for future in slow)
-        release.set()
+        try:
+            assert entered.wait(30)
+            for _ in range(20):
+                assert server.chat(max_tokens=1).choices
+            assert not any(future.done() for future in slow)
+        finally:
+            release.set()
         assert all(future.result().choices for future in slow)

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
+from braze import ops
 from braze.backends.base import WeightFormat
 from braze.conformance.data import Data
 from braze.conformance.runner import Case, Trial, variants_of
-from braze.ops import RmsNorm, scaling
-from braze.ops import experts as operators
+from braze.ops import scaling
 
 # The reference does not quantise inputs; here two products in a row do, and one is gated.
 _INPUT_QUANTIZATION = 0.06
@@ -19,7 +19,7 @@ def route(
     data: Data, tokens: int, experts: int, top_k: int, bias: bool = False, **options: Any
 ) -> Trial:
     logits, offsets = data.normal(tokens, experts), data.normal(experts, scale=0.2)
-    return Trial(lambda: operators.route(logits, top_k, bias=offsets if bias else None, **options))
+    return Trial(lambda: ops.route(logits, top_k, bias=offsets if bias else None, **options))
 
 
 def moe(
@@ -40,18 +40,18 @@ def moe(
         gate_up = data.normal(*count, 2 * width, hidden, dtype=dtype, scale=hidden**-0.5)
         return gate_up, data.normal(*count, hidden, width, dtype=dtype, scale=width**-0.5)
 
-    packed = operators.pack_experts(
+    packed = ops.pack_experts(
         *mlp(experts, width=inner), format, shared=mlp(width=shared) if shared else None
     )
     x = data.normal(tokens, hidden, dtype=dtype)
     weights, ids = data.uniform(tokens, top_k), data.below(experts, tokens, top_k)
     options: dict[str, Any] = {
-        "norm": RmsNorm(data.normal(hidden), 1e-3),
+        "norm": ops.RmsNorm(data.normal(hidden), 1e-3),
         "residual": data.normal(tokens, hidden, dtype=dtype),
         "activation": "gelu_tanh",
     }
     return Trial(
-        lambda: operators.moe(x, packed, weights, ids, **options if fused else {}),
+        lambda: ops.moe(x, packed, weights, ids, **options if fused else {}),
         0.0 if format == "none" else _INPUT_QUANTIZATION,
     )
 

@@ -9,7 +9,6 @@ import torch
 from braze import ops
 from braze.errors import ModelError, OutOfMemoryError, warn_once
 from braze.llm.checkpoint import Checkpoint
-from braze.ops.experts import Experts, pack_experts
 from braze.runtime.devices import free_bytes
 
 Quantization = Literal["int8", "int4", "none"]
@@ -81,21 +80,21 @@ class WeightLoader:
         del matrix
         return embedding, ops.pack_weight(self.read(_HEAD, rows, width), format)
 
-    def experts(self, names: list[str], count: int, hidden: int, inner: int) -> Experts:
+    def experts(self, names: list[str], count: int, hidden: int, inner: int) -> ops.Experts:
         """`names` are the stacked gate_up and down, or each expert's gate, up and down.
 
         In the latter, `{}` stands for the expert's number.
         """
         if len(names) == 2:
             gate_up = self.read(names[0], count, 2 * inner, hidden)
-            return pack_experts(
+            return ops.pack_experts(
                 gate_up, self.read(names[1], count, hidden, inner), self.quantization
             )
         gate, up, down = names
         halves = (name.format(expert) for expert in range(count) for name in (gate, up))
         gate_up = torch.stack([self.read(name, inner, hidden) for name in halves])
         downs = torch.stack([self.read(down.format(n), hidden, inner) for n in range(count)])
-        return pack_experts(gate_up.view(count, 2 * inner, hidden), downs, self.quantization)
+        return ops.pack_experts(gate_up.view(count, 2 * inner, hidden), downs, self.quantization)
 
     def linear(
         self, outputs: dict[str, int], inputs: int, *, bias: bool, gated: bool = False

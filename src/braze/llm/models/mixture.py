@@ -12,7 +12,6 @@ from braze.llm.models.decoder import Decoder
 from braze.llm.models.layers import Activations
 from braze.llm.scheduler import MAX_STEP_TOKENS
 from braze.llm.weights import WeightLoader
-from braze.ops.experts import Experts, moe, route
 
 
 class MixtureConfig(ModelConfig):
@@ -53,7 +52,7 @@ class Routing:
 class Mixture:
     norm: ops.RmsNorm
     router: ops.PackedWeight
-    experts: Experts
+    experts: ops.Experts
     routing: Routing
     activation: Activation
     renormalize: bool = True
@@ -63,7 +62,7 @@ class Mixture:
         """Add the block's result to `hidden`."""
         rows, routing = len(x.hidden), self.routing
         logits = ops.linear(x.hidden, self.router, norm=self.norm, out=routing.logits[:rows])
-        weights, ids = route(
+        weights, ids = ops.route(
             logits,
             routing.ids.shape[1],
             renormalize=self.renormalize,
@@ -71,7 +70,7 @@ class Mixture:
             out=routing.weights[:rows],
             ids_out=routing.ids[:rows],
         )
-        moe(
+        ops.moe(
             x.hidden,
             self.experts,
             weights,
