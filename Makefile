@@ -6,13 +6,20 @@ PROMPT ?= What is the capital of France?
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: run test lint format docs
+.PHONY: run test gpu lint format docs
 
 run: $(VENV)/.core
 	$(BIN)/braze generate $(MODEL) "$(PROMPT)"
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest
+
+gpu: $(VENV)/.dev
+	@$(BIN)/python -c 'import braze; raise SystemExit(braze.runtime.resolve_device().type == "cpu")' || \
+		{ echo "There is no GPU that this PyTorch can use." >&2; exit 1; }
+	$(BIN)/python -m pytest -m gpu
+	$(BIN)/braze check
+	$(BIN)/python -m benchmarks.gpu
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check

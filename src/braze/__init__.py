@@ -11,6 +11,7 @@ __all__ = [
     "BrazeError",
     "SamplingParams",
     "__version__",
+    "cache",
     "fuse",
     "fusion",
     "ops",
@@ -22,7 +23,7 @@ __all__ = [
 
 __version__ = "0.1.0"
 
-_SUBMODULES = {"fusion", "ops", "runtime", "settings", "sparse"}
+_SUBMODULES = {"cache", "fusion", "ops", "runtime", "settings", "sparse"}
 _HOMES = {
     "LLM": "llm",
     "SamplingParams": "llm",
@@ -32,7 +33,7 @@ _HOMES = {
 }
 
 if TYPE_CHECKING:
-    from braze import fusion, ops, runtime, settings, sparse
+    from braze import cache, fusion, ops, runtime, settings, sparse
     from braze.errors import BrazeError
     from braze.fusion import fuse
     from braze.llm import LLM, SamplingParams

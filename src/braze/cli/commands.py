@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 import braze
+from braze.cli import cache
 from braze.errors import ArgumentError, StateError, warn_once
 
 app = typer.Typer(
@@ -15,6 +16,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+app.add_typer(cache.app, name="cache")
 
 Model = Annotated[str, typer.Argument(help="A name on the Hugging Face hub, or a folder.")]
 MaxTokens = Annotated[int, typer.Option(help="The most tokens in an answer.")]
@@ -144,6 +147,21 @@ def info(
     from braze.cli.info import report
 
     report(as_json=as_json)
+
+
+@app.command()
+def check(
+    device: Annotated[str | None, typer.Option(help="By default, BRAZE_DEVICE or auto.")] = None,
+    backend: Annotated[str | None, typer.Option(help="By default, BRAZE_BACKEND or auto.")] = None,
+    operator: Annotated[
+        list[str] | None, typer.Option(help="Check only this operator. May be repeated.")
+    ] = None,
+) -> None:
+    """Hold each operator to its reference on this machine, and show its error and speed."""
+    from braze.cli.check import report
+
+    if not report(device, backend, operator or ()):
+        raise typer.Exit(1)
 
 
 def _import_engine() -> None:

@@ -165,4 +165,4 @@ class PlanStore:
                 f"a {type(plan.optimization).__name__}'s state is not JSON, so it is not kept"
             )
         else:
-            kernel_cache().put(f"{self._scope}\n{words[0]}", content.encode())
+            kernel_cache().put(f"{self._scope}\n{words[0]}", content.encode(), "plan")

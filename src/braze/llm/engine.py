@@ -14,6 +14,7 @@ from braze.llm.sampler import top_logprobs
 from braze.llm.scheduler import Chunk, Scheduler
 from braze.llm.sequence import Sequence
 from braze.llm.tokenizer import Tokenizer
+from braze.ops import checks
 
 _RECHECK_SECONDS = 0.05
 
@@ -63,7 +64,8 @@ class Engine:
             if self._has_cancelled:
                 self._has_cancelled = False
                 self.scheduler.sweep()
-            self._compute(runner, self.scheduler.schedule())
+            with checks.vouched():
+                self._compute(runner, self.scheduler.schedule())
             self._in_step = False
         with self._stepped:
             self._stepped.notify_all()

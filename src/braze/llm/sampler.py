@@ -29,11 +29,13 @@ def has_penalties(params: SamplingParams) -> bool:
 def penalized(logits: torch.Tensor, sequence: Sequence) -> torch.Tensor:
     """Repetition counts the prompt and the output; presence and frequency only the output."""
     params = sequence.params
-    tokens = torch.tensor(sequence.token_ids, device=logits.device)
+    history = torch.tensor(sequence.token_ids)
+    # Counted on the host, which would otherwise wait to learn the result's size.
+    counted = torch.unique(history[sequence.prompt_length :], return_counts=True)
+    tokens, output, counts = (each.to(logits.device) for each in (history, *counted))
     result, seen = logits.clone(), logits[tokens]
     penalty = params.repetition_penalty
     result[tokens] = torch.where(seen > 0, seen / penalty, seen * penalty).nan_to_num()
-    output, counts = torch.unique(tokens[sequence.prompt_length :], return_counts=True)
     result[output] -= params.presence_penalty + params.frequency_penalty * counts
     return result
 

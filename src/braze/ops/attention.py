@@ -35,7 +35,7 @@ def write_kv(
     checks.floats("value", value, (len(key), heads, value_cache.shape[3]))
     checks.indices("slots", slots, (len(key),))
     checks.within("slots", slots, -1, pages * page_size - 1)
-    used = [slot for slot in slots.tolist() if slot >= 0]
+    used = [slot for slot in slots.tolist() if slot >= 0] if checks.may_read(slots) else []
     if len(set(used)) < len(used):
         raise ArgumentError("slots names the same slot for two tokens")
     key, value, slots = map(layout.dense, (key, value, slots))
@@ -70,9 +70,10 @@ def paged_attention(
     _check_starts("cu_seqlens_q", cu_seqlens_q, sequences + 1, len(query))
     checks.indices("context_lengths", context_lengths, (sequences,))
     checks.within("context_lengths", context_lengths, 0, table_width * page_size)
-    first_keys = torch.arange(table_width, device=page_table.device) * page_size
-    in_use = first_keys < context_lengths.to(page_table.device)[:, None]
-    checks.within("page_table", page_table[in_use], 0, pages - 1)
+    if checks.may_read(page_table):
+        first_keys = torch.arange(table_width, device=page_table.device) * page_size
+        in_use = first_keys < context_lengths.to(page_table.device)[:, None]
+        checks.within("page_table", page_table[in_use], 0, pages - 1)
 
     call = calls.PagedAttention(
         layout.dense(query),
@@ -143,6 +144,8 @@ def _check_query(query: Tensor, key_heads: int, size: int) -> None:
 
 def _check_starts(name: str, starts: Tensor, length: int | str, rows: int) -> None:
     checks.indices(name, starts, (length,))
+    if not checks.may_read(starts):
+        return
     offsets = starts.tolist()
     if offsets[:1] != [0] or offsets[-1] != rows:
         ends = f"{offsets[0]} to {offsets[-1]}" if offsets else "nothing"

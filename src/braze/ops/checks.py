@@ -1,7 +1,9 @@
 """Argument checks that operators share. Each error names the argument and what it should be."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from numbers import Real
 
 import torch
@@ -15,6 +17,26 @@ INDICES = (torch.int32, torch.int64)
 
 Shape = Sequence[int | str]
 """A size for each dimension, or a name where any size will do."""
+
+_vouched: ContextVar[bool] = ContextVar("vouched", default=False)
+
+
+@contextmanager
+def vouched() -> Iterator[None]:
+    """For a caller that made its indices on the host: read none back from an accelerator.
+
+    Each read would stall the device, whose kernels mask their indices anyway.
+    """
+    token = _vouched.set(True)
+    try:
+        yield
+    finally:
+        _vouched.reset(token)
+
+
+def may_read(values: Tensor) -> bool:
+    """Whether a check should look at the values themselves."""
+    return values.is_cpu or not _vouched.get()
 
 
 def tensor(name: str, value: object, dtypes: Sequence[torch.dtype], shape: Shape | None) -> None:
@@ -65,7 +87,7 @@ def matrix(name: str, value: Tensor | PackedWeight) -> None:
 
 def within(name: str, values: Tensor, low: float, high: float) -> None:
     """Every element lies between `low` and `high`, both included."""
-    if values.numel():
+    if values.numel() and may_read(values):
         for extreme in map(Tensor.item, torch.aminmax(values.detach())):
             if not low <= extreme <= high:
                 raise ArgumentError(f"{name} holds {extreme}, outside {low} to {high}")

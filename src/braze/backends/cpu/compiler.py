@@ -57,7 +57,7 @@ def load(program: Program, origin: Callable[..., object], variant: str) -> Loade
             module, scratch_bytes = _optimized(program)
             payload = _HEADER.pack(scratch_bytes) + _machine(program.target).emit_object(module)
             note_compile(program.name, time.perf_counter() - start)
-            kernel_cache().put(key, payload)
+            kernel_cache().put(key, payload, "kernel", program.name)
         library = _jit.link(payload[_HEADER.size :])
     return Loaded(library[_ENTRY], _HEADER.unpack_from(payload)[0], library)
 

@@ -24,7 +24,7 @@ def tuned(name: str, measure: Callable[[], int]) -> int:
         if stored is None:
             stored = str(measure()).encode()
             logging.getLogger("braze").debug("%s: %s", key, stored.decode())
-            kernel_cache().put(toolchain() + key, stored)
+            kernel_cache().put(toolchain() + key, stored, "tuning", name)
         _known[name, threads] = int(stored)
     return _known[name, threads]
 
