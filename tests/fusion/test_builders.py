@@ -164,6 +164,18 @@ def test_repeated_launches_follow_inputs_that_stop_aliasing():
     fused(program, X[:10], X[7:17], exact=True)
 
 
+def test_deferred_launches_share_memory_without_clashing():
+    def program(x):
+        kept = []
+        for layer in range(6):
+            x = F.layer_norm(x + F.linear(x, WEIGHT).relu() @ WEIGHT, (70,))
+            kept += [x, x.sum(0)][: layer % 3]
+        return kept
+
+    for seed in range(4):
+        assert fused(program, randn(37, 70, seed=seed)).kernels == 18
+
+
 def test_torch_compile_runs_on_the_same_builders():
     from braze.fusion.dynamo import backend
 

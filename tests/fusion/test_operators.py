@@ -102,9 +102,11 @@ def test_batch_norm_fuses_with_what_follows_unless_it_trains():
     norm = torch.nn.BatchNorm2d(6).requires_grad_(False)
     x = randn(2, 6, 5, 9)
     with braze.fuse() as report:
-        norm(x + 1)
-    assert report.unfused["batch_norm", "these arguments are not supported"] == 1
-    torch.testing.assert_close(norm.running_mean, 0.1 * (x + 1).mean((0, 2, 3)))
+        before = norm.running_mean * 2 + 1
+        norm(x)
+    assert report.unfused["batch_norm", "it writes to memory that exists"] == 1
+    assert before.tolist() == [1] * 6
+    torch.testing.assert_close(norm.running_mean, 0.1 * x.mean((0, 2, 3)))
     norm.eval()
     for images in (x, x.contiguous(memory_format=torch.channels_last)):
         report = fused(lambda images=images: F.relu(norm(images).add_(images), inplace=True))

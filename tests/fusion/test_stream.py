@@ -148,6 +148,14 @@ def input_is_replaced():
     return y, x
 
 
+def numpy_writes_between_reads(size):
+    x = torch.ones(size)
+    shared = x.numpy()
+    before = x * 2 + 1
+    shared[:] = 5
+    return before, x * 2 + 1
+
+
 def set_from_pending():
     return torch.empty(0).set_(X * 2 + 1)
 
@@ -179,6 +187,8 @@ def inference_mode_changes():
         custom_function,
         input_is_replaced,
         set_from_pending,
+        lambda: numpy_writes_between_reads(9),
+        lambda: numpy_writes_between_reads(90000),
         autocast_starts_later,
         flops_are_counted,
         inference_mode_changes,

@@ -17,10 +17,13 @@ from braze.fusion.pending import Pending
 from braze.fusion.recipes import Signature, describe, freeze
 from braze.fusion.report import name_of
 from braze.fusion.sketch import Arg, Unfusable, require
-from braze.fusion.stream import Stream
+from braze.fusion.stream import Stream, is_shared
 from braze.fusion.table import HARMLESS, METADATA, ROWS, VIEWS, Function, Row
 from braze.fusion.views import describe_view
 from braze.nn import PackedTensor
+
+# Shared memory up to this size is copied into the queue. Buffers mapped from a file are such.
+_MOST_COPIED_BYTES = 1 << 15
 
 
 class Capture(TorchFunctionMode):
@@ -74,7 +77,7 @@ class Capture(TorchFunctionMode):
             return func(*args, **kwargs)
         if func is F.dropout and not kwargs["training"] and 0 <= kwargs["p"] <= 1:
             return args[0]
-        writes = kwargs.get("out") is not None
+        writes = kwargs.get("out") is not None or (func is F.batch_norm and kwargs["training"])
         is_in_place = row is not None and bool(row.functional or kwargs.get("inplace"))
         if is_wanted and not writes and (row is not None or func in VIEWS):
             try:
@@ -86,6 +89,8 @@ class Capture(TorchFunctionMode):
                     return self._queue_call(func, args, kwargs)
             except Unfusable as reason:
                 self.stream.report.unfused[name_of(func), str(reason)] += 1
+        elif writes:
+            self.stream.report.unfused[name_of(func), "it writes to memory that exists"] += 1
         else:
             self._passed[func] += 1
         if Pending in types or writes or is_in_place or (row is None and func not in HARMLESS):
@@ -180,5 +185,5 @@ def _check_input(tensor: Tensor, device: torch.device) -> None:
         raise Unfusable("it needs gradients")
     is_plain = tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_neg()
     require(is_plain and tensor.numel() and tensor.data_ptr(), "a tensor is empty or not dense")
-    is_weight = kind is nn.Parameter or type(tensor._base) is nn.Parameter
-    require(is_weight or tensor.untyped_storage().resizable(), "its memory is shared, as by NumPy")
+    is_copyable = tensor.nbytes <= _MOST_COPIED_BYTES and tensor.is_contiguous()
+    require(is_copyable or not is_shared(tensor), "its memory is shared, as by NumPy")

@@ -79,7 +79,7 @@ class _Step:
                 raise StateError(f"an optimization of {self._label[0]} left out a needed result")
             self._count(frame, report)
         for operation in self._spent:
-            frame.sources.pop(operation.id, None)
+            frame.release(operation)
 
     def _count(self, frame: Frame, report: Report) -> None:
         if frame.replayed == len(self._operations):
@@ -114,6 +114,7 @@ class Client:
         frame = Frame(queue.recipes, queue.inputs, self._device)
         for step in steps:
             step.run(frame, report)
+        frame.flush()
         report.dropped_ops += len(queue.recipes) - sum(map(len, steps))
         return frame.sources
 

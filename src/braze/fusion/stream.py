@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from braze import settings
 from braze.fusion import internals, layout
@@ -25,6 +25,13 @@ MIN_ELEMENTS = 1 << 18
 MAX_OPERATIONS = 256
 MAX_HELD_BYTES = 1 << 28
 """A queue keeps its inputs alive, so it is drained when they take this much, parameters aside."""
+
+
+def is_shared(tensor: Tensor) -> bool:
+    """Whether something other than PyTorch may write to the tensor. Parameters are trusted."""
+    if tensor.untyped_storage().resizable():
+        return False
+    return type(tensor) is not nn.Parameter and type(tensor._base) is not nn.Parameter
 
 
 class Stream:
@@ -82,6 +89,8 @@ class Stream:
         if (promise := self.promise_of(tensor)) is not None:
             return promise.source
         is_packed = type(tensor) is PackedTensor
+        if not is_packed and is_shared(tensor):
+            tensor = tensor.clone()
         key = id(tensor) if is_packed else (tensor.data_ptr(), place)
         if key not in self._input_numbers:
             # An alias keeps this memory and layout, even if the program changes the tensor's.

@@ -80,7 +80,7 @@ def _has_many_products(args: Sequence[Any], least: int) -> bool:
     """For a product of the first two arguments, or attention of the first over the second."""
     if len(args) < 2 or not isinstance(args[0], Tensor) or not isinstance(args[1], Tensor):
         return False
-    shape = args[0].shape
+    shape = torch.Size() if args[0].is_nested else args[0].shape
     if len(shape) < 2 or not shape[-1]:
         return False
     rows = shape[2] if len(shape) == args[1].ndim == 4 else shape.numel() // shape[-1]

@@ -10,12 +10,12 @@ from braze.runtime.graph import LaunchGraph, Step
 Locate = Callable[[UntypedStorage, int], tuple[int, int] | None]
 """For an address in a storage: which tensor it moves with, and how far past it; or None."""
 
-Rerun = Callable[[Sequence[int]], None]
-"""Runs a step again, given the tensors' new addresses."""
+Move = Callable[[Sequence[int]], Step]
+"""Makes a step again, given the tensors' new addresses."""
 
 
 @singledispatch
-def detached(step: Step, locate: Locate) -> Rerun | None:
+def detached(step: Step, locate: Locate) -> Move | None:
     """The step with no hold on the tensors, or None. A backend registers its kinds of step."""
     return None
 
@@ -41,19 +41,17 @@ class Relocatable:
             return None if owner is None else (owner, address - addresses[owner])
 
         steps = [detached(step, locate) for step in graph._segments or ()]
-        self._steps = [step for step in steps if step is not None] if all(steps) else []
+        self._moves = [step for step in steps if step is not None] if all(steps) else []
 
-    def run(self, tensors: Sequence[Tensor]) -> bool:
-        """Run on these tensors if that is possible, and say whether it was."""
+    def steps_on(self, tensors: Sequence[Tensor]) -> list[Step]:
+        """The steps for these tensors, which must outlive them; or none, if it cannot move."""
         addresses = [tensor.data_ptr() for tensor in tensors]
         for (owner, offset, span), address, x in zip(self._places, addresses, tensors, strict=True):
             memory = x.untyped_storage()
             is_whole = address + span <= memory.data_ptr() + memory.nbytes()
             if not is_whole or address != addresses[owner] + offset:
-                return False
-        for step in self._steps:
-            step(addresses)
-        return bool(self._steps)
+                return []
+        return [move(addresses) for move in self._moves]
 
 
 def _span(tensor: Tensor) -> int:

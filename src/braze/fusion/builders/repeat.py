@@ -32,7 +32,7 @@ class Repeated:
 
     def __call__(self, frame: Frame) -> None:
         key: list[object] = [frame.circumstances, *[frame.recipes[id] for id in self._ids]]
-        tensors = [frame.output(each) for each in self._written]
+        tensors = [frame.reserve(each) for each in self._written]
         for source in self._sources:
             tensor = frame.sources[source]
             if type(tensor) is PackedTensor:
@@ -49,5 +49,7 @@ class Repeated:
             with record() as graph:
                 self._launch(frame)
             self._last = key, Relocatable(graph, tensors)
-        elif not recording.run(tensors):
+        elif steps := recording.steps_on(tensors):
+            frame.deferred += steps
+        else:
             self._launch(frame)

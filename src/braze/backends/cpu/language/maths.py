@@ -99,7 +99,9 @@ def silu(x: Value) -> Value:
 
 def gelu(x: Value) -> Value:
     z = abs(x) * math.sqrt(0.5)
-    erfc = polynomial(1.0 / fma(z, _ERFC_SLOPE, 1.0), _ERFC_TERMS) * exp(-(z * z))
+    erfc = polynomial(1.0 / fma(z, _ERFC_SLOPE, 1.0), _ERFC_TERMS) * exp2_nonpositive(
+        x * x * (-0.5 * LOG2_E)
+    )
     return x * (0.5 + copy_sign(abs(fma(erfc, -0.5, 0.5)), x))
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from braze.backends.cpu.team import Launch, Segment
-from braze.runtime.relocation import Locate, Rerun
+from braze.runtime.relocation import Locate, Move
 
 
 def _address_words(launch: Launch) -> list[int] | None:
@@ -13,7 +13,7 @@ def _address_words(launch: Launch) -> list[int] | None:
     return found if all(spans) and len(found) == len(spans) else None
 
 
-def detach(segment: Segment, locate: Locate) -> Rerun | None:
+def detach(segment: Segment, locate: Locate) -> Move | None:
     templates = []
     for launch in segment.launches:
         if (numbers := _address_words(launch)) is None:
@@ -26,13 +26,13 @@ def detach(segment: Segment, locate: Locate) -> Rerun | None:
                 patches.append((number, *place))
         templates.append((launch._replace(storages=constants), patches))
 
-    def rerun(addresses: Sequence[int]) -> None:
+    def move(addresses: Sequence[int]) -> Segment:
         launches = []
         for launch, patches in templates:
             words = launch.words.copy()
             for number, owner, offset in patches:
                 words[number] = addresses[owner] + offset
             launches.append(launch._replace(words=words))
-        Segment(launches).run()
+        return Segment(launches)
 
-    return rerun
+    return move
