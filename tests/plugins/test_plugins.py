@@ -121,9 +121,9 @@ def test_the_example_shows_in_info_and_passes_the_check(example, braze):
 )
 def test_a_wrong_plugin_fails_the_check(install, braze, mistake, complaint):
     install("wrong", (EXAMPLE / "braze_example.py").read_text().replace("call.eps", mistake))
-    code, out, err = braze("check", "--operator", "norm", "--operator", "pack_weight")
+    code, out, err = braze("check", "--operator", "norm", "--operator", "fused")
     assert code == 1
-    assert re.search(r"\nnorm .* FAILED\npack_weight +cpu .* ok\n", out)
+    assert re.search(r"\nnorm .* FAILED\nfused +cpu .* ok\n", out)
     assert re.match(f"norm padded centred=False .*: {complaint}", err)
 
 

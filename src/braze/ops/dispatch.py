@@ -27,15 +27,15 @@ _watchers: ContextVar[set[str] | None] = ContextVar("watchers", default=None)
 
 def packer_for(weight: Tensor) -> Backend:
     """The backend that lays out this matrix."""
-    backend = REFERENCE if weight.dtype == torch.float64 else backend_for(weight.device)
-    if (names := _watchers.get()) is not None:
-        names.add(backend.name)
-    return backend
+    return REFERENCE if weight.dtype == torch.float64 else backend_for(weight.device)
 
 
 def backend_for(device: torch.device) -> Backend:
     """The backend that the settings give this device, under any plugin's single kernels."""
-    return choose(settings.current().backend, device).backend
+    backend = choose(settings.current().backend, device).backend
+    if (names := _watchers.get()) is not None:
+        names.add(backend.name)
+    return backend
 
 
 def describe_backends() -> dict[str, str]:
