@@ -7,6 +7,7 @@ import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -143,3 +144,10 @@ def test_a_full_arena_says_so_and_loses_nothing():
         arena.take((17,), torch.float32)
     assert arena.take((66,), torch.uint8).numel() == 66
     assert arena.take((0, 4), torch.float32).shape == (0, 4)
+
+
+def test_on_several_numa_nodes_weights_do_not_share_huge_pages(monkeypatch):
+    monkeypatch.setattr("braze.runtime.memory.processor", lambda: SimpleNamespace(numa_nodes=2))
+    first, second = (allocate_resident(5000).fill_(7) for _ in range(2))
+    assert abs(second.data_ptr() - first.data_ptr()) >= 2 << 20
+    assert first.sum() == second.sum() == 7 * 5000

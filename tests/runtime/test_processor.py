@@ -152,3 +152,12 @@ if os.fork() == 0:
 sys.exit(100 + os.waitstatus_to_exitcode(os.wait()[1]))
 """
     assert subprocess.run([sys.executable, "-c", code], check=False, timeout=120).returncode == 101
+
+
+@pytest.mark.parametrize(("listed", "present"), [("asimd asimddp sve", True), ("asimd", False)])
+def test_the_arm_dot_product_is_read_from_linux(monkeypatch, listed, present):
+    module = sys.modules["braze.runtime.processor"]
+    monkeypatch.setattr("llvmlite.binding.get_host_cpu_features", lambda: {"neon": True})
+    monkeypatch.setattr(module, "read_text", lambda _: f"processor\t: 0\nFeatures\t: fp {listed}\n")
+    monkeypatch.setattr(module, "_sysctl", lambda _: "")
+    assert ("dotprod" in module._features()) == present

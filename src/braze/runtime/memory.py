@@ -14,6 +14,7 @@ from collections.abc import Sequence
 import torch
 
 from braze.errors import ArgumentError, OutOfMemoryError
+from braze.runtime.processor import processor
 
 ALIGNMENT = 64
 HUGE_PAGE = 2 << 20
@@ -39,6 +40,9 @@ def allocate_resident(nbytes: int) -> torch.Tensor:
 
     Successive pieces lie side by side, so that small ones share huge pages.
     """
+    if nbytes > 0 and processor().numa_nodes > 1:
+        # A huge page goes whole to the node that touches it first, and would span threads' slices.
+        return _Mapping(nbytes, huge=False).tensor(0, nbytes, torch.uint8)
     if not 0 < nbytes < _CHUNK:
         return allocate((nbytes,), torch.uint8)
     return _chunks.carve(nbytes)
@@ -90,7 +94,7 @@ class _Mapping(mmap.mmap):
 
     _start: int
 
-    def __new__(cls, nbytes: int) -> "_Mapping":
+    def __new__(cls, nbytes: int, *, huge: bool = True) -> "_Mapping":
         private = {} if sys.platform == "win32" else {"flags": mmap.MAP_PRIVATE}
         try:
             self = super().__new__(cls, -1, nbytes + HUGE_PAGE, **private)
@@ -100,7 +104,8 @@ class _Mapping(mmap.mmap):
         if hasattr(mmap, "MADV_HUGEPAGE"):
             with contextlib.suppress(OSError):  # The kernel may be built without them.
                 # Whole huge pages only: a short tail must not cost a full one.
-                self.madvise(mmap.MADV_HUGEPAGE, self._start, nbytes - nbytes % HUGE_PAGE)
+                advice = mmap.MADV_HUGEPAGE if huge else mmap.MADV_NOHUGEPAGE
+                self.madvise(advice, self._start, nbytes - nbytes % HUGE_PAGE)
         return self
 
     def tensor(self, offset: int, nbytes: int, dtype: torch.dtype) -> torch.Tensor:

@@ -134,7 +134,11 @@ def _features() -> frozenset[str]:
         features = {name for name, present in llvm.get_host_cpu_features().items() if present}
     except RuntimeError:  # LLVM cannot list them on every system.
         features = set()
-    if _sysctl("hw.optional.arm.FEAT_DotProd") == "1":
+    # On Arm, LLVM does not report the dot product, so the system is asked.
+    on_linux = re.search(
+        r"^Features\s*:.* asimddp\b", read_text(Path("/proc/cpuinfo")), re.MULTILINE
+    )
+    if on_linux or _sysctl("hw.optional.arm.FEAT_DotProd") == "1":
         features |= {"neon", "dotprod"}
     return frozenset(features)
 
