@@ -13,6 +13,7 @@ from braze import settings
 from braze.errors import warn_once
 from braze.fusion import internals, layout
 from braze.fusion.client import can_fuse_on
+from braze.fusion.dormancy import Dormancy
 from braze.fusion.pending import Pending
 from braze.fusion.recipes import Signature, describe, freeze
 from braze.fusion.report import name_of
@@ -24,15 +25,25 @@ from braze.nn import PackedTensor
 
 # Shared memory up to this size is copied into the queue. Buffers mapped from a file are such.
 _MOST_COPIED_BYTES = 1 << 15
+# After this many calls in a row with nothing to fuse, the mode starts to step aside.
+_IDLE_CALLS = 1000
 
 
 class Capture(TorchFunctionMode):
     """Every call of the program pays for this, so the path for an empty queue is short."""
 
     def __init__(self, stream: Stream) -> None:
+        self._dormancy: Dormancy | None = None
         self._use(stream)
 
+    def _wake(self) -> None:
+        self._idle_calls = 0
+        if self._dormancy is not None:
+            self._dormancy.wake()
+            self._dormancy = None
+
     def _use(self, stream: Stream) -> None:
+        self._wake()
         self.stream, self._least = stream, stream.min_elements
         self._queue, self._passed = stream.recipes, stream.report.passed
 
@@ -58,10 +69,14 @@ class Capture(TorchFunctionMode):
         row = ROWS.get(func)
         is_large = row is not None and (not self._least or (args and row.gate(args, self._least)))
         if is_large or self._queue:
+            self._wake()
             return self._consider(
                 func, row, is_large or Pending in types, types, args, kwargs or {}
             )
         self._passed[func] += 1
+        self._idle_calls += 1
+        if self._idle_calls == _IDLE_CALLS and self._least:
+            self._dormancy = Dormancy(self, self._queue, self._least)
         return func(*args, **kwargs) if kwargs else func(*args)
 
     def _consider(

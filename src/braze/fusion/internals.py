@@ -24,6 +24,10 @@ _NEEDED = (
     "_C._is_fwd_grad_enabled",
     "_C._is_tracing",
     "_C._len_torch_dispatch_stack",
+    "_C._len_torch_function_stack",
+    "_C._get_function_stack_at",
+    "_C._pop_torch_function_stack",
+    "_C._push_on_torch_function_stack",
     "_C._set_throw_on_mutable_data_ptr",
     "_C._swap_tensor_impl",
     "autograd.forward_ad._current_level",
@@ -88,3 +92,19 @@ def obstacle() -> str | None:
     if is_in_function or forward_ad._current_level >= 0:
         return "autograd is tracking it"
     return None
+
+
+def modes() -> list[object]:
+    """This thread's function modes, the outermost first."""
+    return [_C._get_function_stack_at(n) for n in range(_C._len_torch_function_stack())]
+
+
+def pop_mode() -> None:
+    _C._pop_torch_function_stack()
+
+
+def insert_mode(mode: object) -> None:
+    """Put a mode back beneath any that have been entered since."""
+    others = [_C._pop_torch_function_stack() for _ in modes()]
+    for each in (mode, *reversed(others)):
+        _C._push_on_torch_function_stack(each)

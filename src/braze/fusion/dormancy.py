@@ -1,0 +1,56 @@
+"""Stepping aside in models whose tensors stay small, where seeing each call costs microseconds."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.overrides import TorchFunctionMode
+
+from braze.fusion import internals
+
+# A product fuses with inputs this many times smaller than an elementwise operation's.
+_MARGIN = 32
+
+
+class Dormancy:
+    """Takes `mode` off the stack during each module's call, until one gets a large input.
+
+    Nothing is queued meanwhile, so nothing needs the mode.
+    """
+
+    def __init__(self, mode: TorchFunctionMode, queue: Sequence[object], least: int) -> None:
+        self._mode, self._queue, self._least = mode, queue, least // _MARGIN
+        self._thread = threading.get_ident()
+        self._within: nn.Module | None = None
+        self._is_drowsy = True
+        self._hooks = (
+            register_module_forward_pre_hook(self._before),
+            register_module_forward_hook(self._after, always_call=True),
+        )
+
+    def _before(self, module: nn.Module, args: Sequence[Any]) -> None:
+        if threading.get_ident() != self._thread or not self._is_drowsy:
+            return
+        if args and type(args[0]) is Tensor and args[0].numel() >= self._least:
+            self.wake()
+        elif self._within is None and not self._queue and internals.modes() == [self._mode]:
+            internals.pop_mode()
+            self._within = module
+
+    def _after(self, module: nn.Module, args: object, result: object) -> None:
+        if module is self._within and threading.get_ident() == self._thread:
+            self._restore()
+
+    def _restore(self) -> None:
+        if self._within is not None:
+            internals.insert_mode(self._mode)
+            self._within = None
+
+    def wake(self) -> None:
+        """Put the mode back for good."""
+        self._is_drowsy = False
+        self._restore()
+        for hook in self._hooks:
+            hook.remove()
