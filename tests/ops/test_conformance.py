@@ -27,6 +27,7 @@ def test_case(case):
 
 def test_every_operator_has_cases():
     operators = {name for name in ops.__all__ if name.islower()} - {"rms_norm", "layer_norm"}
+    operators.remove("pack_experts")  # Every case of `moe` goes through it.
     assert operators | {"norm"} <= {case.operator for case in CASES}
 
 

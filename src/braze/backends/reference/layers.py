@@ -8,8 +8,6 @@ from braze import expr
 from braze.backends.base import PackedWeight, calls
 from braze.backends.reference.fused import EXPR_OPERATORS, loaded
 
-_EXPR_OPERATORS = EXPR_OPERATORS
-
 
 def widen(tensor: Tensor) -> Tensor:
     """Half precision is for storage only."""

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from braze.backends.base import sparse_calls as calls
 from braze.backends.base.calls import References
-from braze.backends.reference.layers import _EXPR_OPERATORS, widen
+from braze.backends.reference.fused import EXPR_OPERATORS
+from braze.backends.reference.layers import widen
 
 
 def neighbour_map(call: calls.NeighbourMap) -> Tensor:
@@ -99,7 +100,7 @@ def head_norm(call: calls.HeadNorm) -> Tensor:
 
 def activate(call: calls.Activate) -> Tensor:
     """PyTorch's own function."""
-    return _EXPR_OPERATORS[call.activation](widen(call.x))
+    return EXPR_OPERATORS[call.activation](widen(call.x))
 
 
 OPERATORS: References = {

@@ -26,6 +26,8 @@ _ROUNDER_BITS = 0x4B400000
 # ln 2 in two parts; the first has so few bits that small multiples of it are exact.
 _LN2_HIGH = 0.693359375
 _LN2_LOW = math.log(2) - _LN2_HIGH
+# The best fit to 2**x between -0.5 and 0.5 that is exact at 0: within 1e-7.
+_EXP2_TERMS = (1.0, 0.693146978, 0.240222421, 0.0555073374, 0.00967151281, 0.00132647272)
 # Abramowitz and Stegun, formula 7.1.26: erfc to within 1.5e-7.
 _ERFC_SLOPE = 0.3275911
 _ERFC_TERMS = (0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
@@ -78,8 +80,8 @@ def exp2_nonpositive(x: Value) -> Value:
     """`2**x` for softmax, where `x <= 0`: exactly 1 at 0, and exactly 0 from -127 down."""
     x = maximum(x, -127.0)
     shifted = x + _ROUNDER
-    terms = [math.log(2) ** power / math.factorial(power) for power in range(7)]
-    return polynomial(x - (shifted - _ROUNDER), terms) * _power_of_two(shifted.view(torch.int32))
+    fraction = polynomial(x - (shifted - _ROUNDER), _EXP2_TERMS)
+    return fraction * _power_of_two(shifted.view(torch.int32))
 
 
 def tanh(x: Value) -> Value:
