@@ -57,7 +57,10 @@ FAMILIES = {
     "mistral": ("mistral", text(sliding_window=WINDOW)),
     "mistral, no window": ("mistral", text(sliding_window=None)),
     "qwen2": ("qwen2", text(**WINDOWED, max_window_layers=1, tie_word_embeddings=True)),
-    "qwen3": ("qwen3", text(**WINDOWED, max_window_layers=1, rope_parameters=ROPE | YARN)),
+    "qwen3": (
+        "qwen3",
+        text(**WINDOWED, head_dim=24, max_window_layers=1, rope_parameters=ROPE | YARN),
+    ),
     "gemma3": ("gemma3_text", text(**GEMMA)),
     "gemma3, multimodal": ("gemma3", {"text_config": text(**GEMMA), "vision_config": SIGLIP}),
     "granitemoe": (

@@ -175,3 +175,18 @@ def test_use_after_close(folder):
         llm.generate("a")
     with pytest.raises(StateError, match="closed"):
         list(stream)
+
+
+def test_nan_logits_are_not_passed_off_as_text(tmp_path):
+    file = write_checkpoint(tmp_path) / "model.safetensors"
+    weights = load_file(file)
+    weights["model.norm.weight"][0] = torch.nan
+    save_file(weights, file)
+    with pytest.warns(BrazeWarning, match="logits are NaN"), LLM(tmp_path, device="cpu") as llm:
+        llm.generate(prompt_of(3))
+
+
+def test_bytes_are_not_a_list_of_prompts(tmp_path):
+    with LLM(write_checkpoint(tmp_path), device="cpu") as llm:
+        with pytest.raises(BrazeError, match="a prompt is a string"):
+            llm.generate(b"")

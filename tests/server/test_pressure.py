@@ -1,5 +1,6 @@
 """Many clients, clients that leave, and a server that stops or fails."""
 
+import asyncio
 import gc
 import json
 import signal
@@ -11,6 +12,7 @@ from contextlib import closing
 
 import openai
 import pytest
+from uvicorn.protocols.http.flow_control import FlowControl
 
 from braze import SamplingParams
 from braze.llm.runner import Runner
@@ -118,3 +120,21 @@ def test_the_command_binds_to_loopback_and_sigterm_lets_requests_finish(folder):
             assert (process.wait(30), process.stderr.read()) == (0, "")
         finally:
             process.kill()
+
+
+def test_a_client_that_stops_reading_loses_its_place(server, monkeypatch):
+    async def never(*_):
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr("braze.server.limits.MAX_SEND_SECONDS", 0.05)
+    aborted = server.metric("completions_total", finish_reason="abort")
+    with closing(server.connect()) as connection, monkeypatch.context() as stalled:
+        body = {"prompt": "a", "max_tokens": 90_000, "ignore_eos": True, "stream": True}
+        connection.request("POST", "/v1/completions", json.dumps(body))
+        response = connection.getresponse()
+        # What uvicorn does once the socket's buffers are full.
+        stalled.setattr(FlowControl, "drain", never)
+        stalled.setattr(FlowControl, "write_paused", property(lambda _: True), raising=False)
+        wait_for(lambda: not server.llm._engine.scheduler.queue)
+        response.close()
+    assert server.metric("completions_total", finish_reason="abort") == aborted + 1

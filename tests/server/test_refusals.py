@@ -7,8 +7,8 @@ from contextlib import closing
 import openai
 import pytest
 
-from braze import SamplingParams
-from braze.server import limits
+from braze import BrazeError, SamplingParams
+from braze.server import limits, listener
 from tests.llm.families import asking, image_part, picture
 from tests.server.serving import HELLO, serving, wait_for
 
@@ -127,3 +127,22 @@ def test_a_full_queue_refuses_until_there_is_room(folder):
             stream.close()
         wait_for(lambda: not server.sequences())
         assert server.complete("a").choices
+
+
+def test_a_body_of_too_many_values_is_not_parsed(server):
+    status, text = server.send("/v1/completions", b'{"x":[' + b"{}," * 600_000 + b"0]}")
+    assert status == 413
+    assert "commas and brackets" in text
+
+
+def test_a_web_page_cannot_post_plain_text(server):
+    body, page = {"prompt": "a", "max_tokens": 1}, {"Origin": "https://example.com"}
+    assert server.send("/v1/completions", body, page | {"Content-Type": "text/plain"})[0] == 415
+    assert (
+        server.send("/v1/completions", body, page | {"Content-Type": "application/json"})[0] == 200
+    )
+
+
+def test_a_port_is_taken_before_the_model_loads():
+    with listener.bind("127.0.0.1", 0) as first, pytest.raises(BrazeError, match="cannot listen"):
+        listener.bind("127.0.0.1", first.getsockname()[1])

@@ -176,3 +176,23 @@ def test_text_does_not_wait_for_images(tmp_path, monkeypatch):
         finally:
             release.set()
         assert all(future.result().choices for future in slow)
+
+
+def test_large_images_are_scaled_down(tmp_path, monkeypatch):
+    write_family(tmp_path, "qwen2_vl")
+    monkeypatch.setattr("braze.server.limits.MAX_IMAGE_PIXELS", 24 * 16)
+    with serving(tmp_path) as server:
+        small, large = (asking(image_part(picture(24 * n, 16 * n))) for n in (1, 4))
+        usages = [server.chat(each, max_tokens=1).usage.prompt_tokens for each in (small, large)]
+        assert usages[0] == usages[1]
+        part = image_part(picture(8, 8))
+        part["image_url"]["detail"] = "low"
+        with pytest.raises(openai.BadRequestError, match="detail"):
+            server.chat(asking(part))
+
+
+def test_a_top_p_of_0_is_greedy(server):
+    answers = [
+        server.chat(max_tokens=6, **each).choices for each in ({"top_p": 0}, {"temperature": 0})
+    ]
+    assert answers[0] == answers[1]

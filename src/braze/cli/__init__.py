@@ -1,5 +1,6 @@
 """The `braze` command. Text goes to stdout; progress, figures and errors go to stderr."""
 
+import io
 import sys
 import warnings
 
@@ -10,7 +11,11 @@ from braze.errors import BrazeError
 def main() -> None:
     """Run the command line. An error that the user can cause is one message, with no traceback."""
     warnings.formatwarning = lambda message, *_, **__: f"braze: warning: {message}\n"
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A model can write what the console cannot show.
+        sys.stdout.reconfigure(errors="replace")
     try:
         app(prog_name="braze")
+    except UnicodeDecodeError as error:
+        sys.exit(f"braze: error: the input is not valid {error.encoding}: {error.reason}")
     except BrazeError as error:
         sys.exit(f"braze: error: {error}")

@@ -10,6 +10,7 @@ import torch
 from braze import settings
 from braze.errors import ArgumentError, ArgumentTypeError
 from braze.llm.hub import locate
+from braze.llm.images import shrunk
 from braze.llm.loader import load
 from braze.llm.messages import read_messages
 from braze.llm.outputs import RequestOutput
@@ -75,7 +76,7 @@ class LLM:
         self, prompts: PromptInput | abc.Iterable[PromptInput], sampling_params: ParamsInput = None
     ) -> list[RequestOutput]:
         """Continue each prompt: a string, or `{"prompt_token_ids": [...]}`."""
-        if isinstance(prompts, str | abc.Mapping) or not isinstance(prompts, abc.Iterable):
+        if isinstance(prompts, str | bytes | abc.Mapping) or not isinstance(prompts, abc.Iterable):
             prompts = [prompts]
         return self._complete([self._encode(prompt) for prompt in prompts], sampling_params)
 
@@ -149,7 +150,8 @@ class LLM:
 
         return ChatTemplate(self._folder)
 
-    def _render(self, messages: Any) -> Prompt:
+    def _render(self, messages: Any, most_pixels: int | None = None) -> Prompt:
+        """Images are scaled down, if need be, to share `most_pixels`."""
         self._engine.check_open()
         conversation, pictures = read_messages(messages, sees=self._vision is not None)
         text = self._chat_template.render(conversation)
@@ -157,6 +159,8 @@ class LLM:
         token_ids = self._checked_prompt(self._tokenize(text, add_special_tokens=False))
         if self._vision is None or not pictures:
             return Prompt(text, token_ids)
+        if most_pixels is not None:
+            pictures = [shrunk(each, most_pixels // len(pictures)) for each in pictures]
         return Prompt(text, *self._vision.insert(token_ids, pictures, self.max_model_len))
 
     def _tokenize(self, text: str, *, add_special_tokens: bool) -> list[int]:

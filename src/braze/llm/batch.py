@@ -52,7 +52,7 @@ class BatchBuffers:
             floats = ("temperature", "top_p", "min_p", "uniform")
             return parts | {name: parts[name].view(torch.float32) for name in floats}
 
-        self._host_block = torch.zeros(sum(sizes.values()), dtype=torch.int32)
+        self._host_block = torch.zeros(sum(sizes.values()), dtype=torch.int32, device="cpu")
         self._block = self._host_block.to(device)
         self._host = {name: part.numpy() for name, part in fields(self._host_block).items()}
         self._fields = fields(self._block)

@@ -63,6 +63,14 @@ def open_picture(source: object) -> "PIL.Image.Image":
     return PIL.Image.alpha_composite(white, upright).convert("RGB")
 
 
+def shrunk(source: object, pixels: int) -> "PIL.Image.Image":
+    """The picture, scaled down if it has more than `pixels`."""
+    picture = open_picture(source)
+    scale = (pixels / (picture.width * picture.height)) ** 0.5
+    width, height = (max(int(side * scale), 1) for side in picture.size)
+    return picture.resize((width, height)) if scale < 1 else picture
+
+
 def _decode_url(url: str) -> io.BytesIO:
     header, _, data = url.partition(",")
     if not (header.lower().startswith("data:") and header.lower().endswith(";base64")):

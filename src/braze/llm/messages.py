@@ -38,6 +38,8 @@ def _read_part(part: object, pictures: list[object]) -> dict[str, str]:
     match part:
         case {"type": "text", "text": str(text)}:
             return {"type": "text", "text": text}
+        case {"type": "image_url", "image_url": {"detail": "low"}}:
+            raise ArgumentError("image_url.detail 'low' is not supported; send a smaller image")
         case (
             {"type": "image_url", "image_url": {"url": source} | source}
             | {"type": "image", "image": source}

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 from braze import ops, runtime
+from braze.errors import warn_once
 from braze.llm.batch import BatchBuffers
 from braze.llm.kv_cache import allocate_cache, pages_for
 from braze.llm.models import Model
@@ -47,7 +48,11 @@ class Runner:
                 rows = slice(row, row + 1)
                 logits = penalized(self.logits[row], sequence)
                 ops.sample(logits[None], *self._buffers.sampling(rows), out=sampled[rows])
-        return sampled.tolist()
+        drawn: list[int] = sampled.tolist()
+        # A row of NaN gives token 0. Only the host can look without stalling a device.
+        if 0 in drawn and sampled.is_cpu and self.logits[:outputs, 0].isnan().any():
+            warn_once("the model's logits are NaN, so its text is meaningless; check its weights")
+        return drawn
 
     def score(self, chunk: Chunk, out: torch.Tensor) -> None:
         """Compute `chunk`, and write the logits of all its tokens to `out`."""

@@ -83,7 +83,7 @@ class _Guard:
     """Asks for the key on every path but those listed as open, before the body is read."""
 
     def __init__(self, app: ASGIApp, key: str, metrics: Metrics) -> None:
-        self._app, self._key, self._metrics = app, key.encode(), metrics
+        self._app, self._key, self._metrics = app, key.strip().encode(), metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         handler = self._app

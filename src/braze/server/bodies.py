@@ -111,6 +111,9 @@ class Body(_Strict):
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
+        if sum(map(data.count, (b",", b"[", b"{"))) > limits.MAX_BODY_VALUES:
+            message = f"the body may hold at most {limits.MAX_BODY_VALUES:,} commas and brackets"
+            raise ApiError(413, message)
         try:
             fields = from_json(data, allow_inf_nan=False)
         except ValueError as error:
@@ -143,10 +146,13 @@ class Body(_Strict):
         raise NotImplementedError
 
     def sampling_params(self) -> SamplingParams:
+        fields = self.model_dump(include=_SAMPLING)
+        if self.top_p == 0:  # OpenAI takes it to mean the likeliest token.
+            fields |= {"top_p": 1.0, "top_k": 1}
         return SamplingParams(
             max_tokens=self.token_limit() or (None if self.is_chat else 16),
             logprobs=self.top_count(),
-            **self.model_dump(include=_SAMPLING),
+            **fields,
         )
 
 

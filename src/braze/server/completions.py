@@ -8,7 +8,7 @@ from contextlib import suppress
 from fastapi import Request
 from fastapi.responses import Response
 from starlette.requests import ClientDisconnect
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from braze.errors import BrazeError
 from braze.llm import LLM
@@ -61,7 +61,7 @@ class Service:
         try:
             params = body.sampling_params()
             if isinstance(body, ChatBody):
-                prompts = [llm._render(body.conversation())]
+                prompts = [llm._render(body.conversation(), limits.MAX_IMAGE_PIXELS)]
             else:
                 assert isinstance(body, CompletionBody)
                 prompts = [llm._encode(prompt) for prompt in body.prompts()]
@@ -104,11 +104,22 @@ class Endpoint:
         self._service, self._kind = service, kind
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_in_time(message: Message) -> None:
+            try:
+                async with asyncio.timeout(limits.MAX_SEND_SECONDS):
+                    await send(message)
+            except TimeoutError:  # A client that has stopped reading must not keep its place.
+                raise ClientDisconnect from None
+
         with suppress(ClientDisconnect):
-            await self._service.handle(self._kind, Request(scope, receive), send)
+            await self._service.handle(self._kind, Request(scope, receive), send_in_time)
 
 
 async def _read_body(request: Request) -> bytes:
+    # Any web page may post plain text to loopback, but JSON needs a preflight, which fails.
+    kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    if "origin" in request.headers and kind != "application/json":
+        raise ApiError(415, "a request from a browser must have the type application/json")
     too_large = ApiError(413, f"the body may be at most {limits.MAX_BODY_BYTES:,} bytes")
     if int(request.headers.get("content-length", 0)) > limits.MAX_BODY_BYTES:
         raise too_large

@@ -1,7 +1,10 @@
 """What one request may ask for. docs/server.md states each of these."""
 
 MAX_BODY_BYTES = 16 << 20
+MAX_BODY_VALUES = 1_000_000  # Parsed, each takes some 70 bytes.
 MAX_BODY_SECONDS = 60
+MAX_SEND_SECONDS = 60
+MAX_IMAGE_PIXELS = 1_000_000  # over all images of a request; more are scaled down
 MAX_CHOICES = 16  # `n`, times the prompts of a request
 MAX_MESSAGES = 4096  # and as many parts in each
 MAX_STOPS = 16

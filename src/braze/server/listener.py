@@ -1,9 +1,11 @@
 """The socket, and uvicorn on it."""
 
 import ipaddress
+import os
 import signal
 import socket
 import sys
+from types import FrameType
 
 import uvicorn
 from fastapi import FastAPI
@@ -25,6 +27,7 @@ def bind(host: str, port: int) -> socket.socket:
         if sys.platform != "win32":  # There it would let two servers share the port.
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
+        listener.listen()  # Until it listens, Linux lets a second server bind the same port.
     except (OSError, UnicodeError) as error:
         if listener is not None:
             listener.close()
@@ -41,11 +44,18 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
+class _Server(uvicorn.Server):
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        super().handle_exit(sig, frame)
+        if self.force_exit:  # uvicorn would still wait for open connections and our threads.
+            os._exit(128 + sig)
+
+
 def server_for(app: FastAPI) -> uvicorn.Server:
     config = uvicorn.Config(
         app, log_level="warning", ws="none", lifespan="on", timeout_keep_alive=_KEEP_ALIVE_SECONDS
     )
-    return uvicorn.Server(config)
+    return _Server(config)
 
 
 def run(app: FastAPI, listener: socket.socket) -> None:
@@ -58,7 +68,6 @@ def run(app: FastAPI, listener: socket.socket) -> None:
 
     previous = signal.signal(signal.SIGTERM, stop)
     try:
-        listener.listen()
         print(f"Serving on {url_of(listener)}", file=sys.stderr, flush=True)
         server.run([listener])
     finally:
