@@ -12,6 +12,7 @@ from braze.backends.cpu.kernels.attention import schedule
 from braze.backends.cpu.kernels.sparse import attention, conv
 from braze.conformance import Case, run_case
 from braze.conformance import sparse as trials
+from braze.errors import ArgumentTypeError
 from braze.runtime.graph import profile
 from braze.sparse import transformer
 
@@ -133,6 +134,23 @@ def test_every_module_is_called(net, scatter):
         module.register_forward_hook(lambda module, *_: silent.discard(module))
     net(scatter([30], WIDTH))
     assert not silent
+
+
+def test_a_plain_tensor_is_refused(net):
+    plain = torch.ones(3, WIDTH)
+    for call in (
+        *net.first,
+        *net.last,
+        sp.SparseReLU(),
+        sp.SparseActivation(nn.Tanh()),
+        sp.SparseLinear(WIDTH, 1),
+        lambda x: net.middle(x, plain, net.context),
+        lambda x: sp.sparse_cat([x, x]),
+        lambda x: sp.sparse_unbind(x, 0),
+        lambda x: sp.sparse_batch_op(x, x),
+    ):
+        with pytest.raises(ArgumentTypeError, match="must be a SparseTensor, not Tensor"):
+            call(plain)
 
 
 def test_group_norm(scatter, agree):

@@ -45,6 +45,7 @@ def test_rows_that_do_not_match(scatter):
         lambda: x + one,
         lambda: x * torch.ones(5, 2),
         lambda: sp.sparse_cat([x, one], 1),
+        lambda: sp.sparse_cat([x, scatter([2], 3)]),
         lambda: sp.sparse_batch_broadcast(x, torch.ones(3, 2)),
     ):
         with pytest.raises(ArgumentError, match="not match"):
@@ -65,6 +66,19 @@ def test_empty_items_keep_their_places(scatter):
     assert x[2].dense().shape == (1, 2, 0, 0, 0)
     assert x[2].reshape(1, -1).feats.shape == (0, 1, 2)
     assert sp.SparseTensor(x.feats[:0], x.coords[:0]).shape == (0, 2)
+    assert sp.SparseTensor.full((2, 0, 0, 1, 1, 1), (2, 3), 1.0).layout == [slice(0, 0)] * 2
+
+
+def test_a_box_that_ends_before_it_starts():
+    with pytest.raises(ArgumentError, match="negative size"):
+        sp.SparseTensor.full((5, 0, 0, 1, 1, 1), (2, 3), 1.0)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int16, torch.int32, torch.int64])
+def test_any_signed_integers_choose_items(scatter, dtype):
+    x = scatter([4, 3], 2)
+    chosen = x[torch.tensor([-1, 0], dtype=dtype)]
+    assert torch.equal(chosen.feats, x.feats.roll(3, 0))
 
 
 def test_bad_indices(scatter):
@@ -88,9 +102,18 @@ def test_what_samplers_and_datasets_do(scatter):
     assert x.shape == (3, 5)
 
 
-def test_coords_follow_the_device_only(scatter):
+@pytest.mark.parametrize(
+    ("args", "kwargs"),
+    [
+        (("meta", torch.float16), {}),
+        (("meta",), {"dtype": torch.float16}),
+        ((torch.float16,), {"device": "meta"}),
+        ((), {"device": "meta", "dtype": torch.float16}),
+    ],
+)
+def test_coords_follow_the_device_only(scatter, args, kwargs):
     x = scatter([4, 3], 2)
-    y = x.to("meta", torch.float16, non_blocking=True)
+    y = x.to(*args, **kwargs, non_blocking=True)
     assert (y.dtype, y.coords.dtype) == (torch.float16, torch.int32)
     assert y.device == y.coords.device == y.grid.voxels.starts.device == torch.device("meta")
     assert y.layout == x.layout

@@ -23,6 +23,7 @@ __all__ = [
 ]
 
 _Operand: TypeAlias = "SparseTensor | Tensor | float"
+_SIGNED = (torch.int8, torch.int16, torch.int32, torch.int64)  # PyTorch reads uint8 as a mask.
 
 
 class ItemIndexError(BrazeError, IndexError):
@@ -173,6 +174,8 @@ class SparseTensor:
 
     def to(self, *args: Any, **kwargs: Any) -> "SparseTensor":
         """As `Tensor.to`. The coords follow the device only."""
+        if "device" in kwargs and len(args) == 1 and isinstance(args[0], torch.dtype):
+            args = kwargs.pop("device"), args[0]  # TRELLIS takes this order; PyTorch does not.
         feats = self.feats.to(*args, **kwargs)
         if feats.device == self.device:
             return self.replace(feats)
@@ -225,6 +228,8 @@ class SparseTensor:
         if len(aabb) != 6 or len(dim) != 2:
             raise ArgumentError(f"aabb needs 6 numbers and dim 2, not {len(aabb)} and {len(dim)}")
         bounds = ((0, dim[0] - 1), *zip(aabb[:3], aabb[3:], strict=True))
+        if any(high + 1 < low for low, high in bounds):
+            raise ArgumentError(f"aabb {list(aabb)} and dim {list(dim)} give a negative size")
         axes = [torch.arange(low, high + 1, device=device) for low, high in bounds]
         coords = torch.cartesian_prod(*axes)
         feats = torch.full((len(coords), dim[1]), value, dtype=dtype, device=device)
@@ -294,15 +299,22 @@ class SparseTensor:
         return self.replace(op(self.feats, other))
 
 
+def sparse(name: str, x: object) -> SparseTensor:
+    """`x`, where a plain tensor will not do."""
+    if not isinstance(x, SparseTensor):
+        raise ArgumentTypeError(f"{name} must be a SparseTensor, not {type(x).__name__}")
+    return x
+
+
 def sparse_batch_broadcast(input: SparseTensor, other: Tensor) -> Tensor:
     """A tensor like `input.feats`, in which the rows of item `b` hold `other[b]`."""
     row = other.shape[1:]
     while row[:1] == (1,):
         row = row[1:]
-    if other.shape[:1] != input.shape[:1] or not _expands_to(row, input.shape[1:]):
+    items = sparse("input", input).shape
+    if other.shape[:1] != items[:1] or not _expands_to(row, items[1:]):
         raise ArgumentError(
-            f"other has shape {list(other.shape)}, which does not match the items, "
-            f"{list(input.shape)}"
+            f"other has shape {list(other.shape)}, which does not match the items, {list(items)}"
         )
     per_item = other.reshape(len(other), *(1,) * (input.dim() - 1 - len(row)), *row)
     spread = _spread(input, per_item).expand_as(input.feats)
@@ -313,17 +325,21 @@ def sparse_batch_op(
     input: SparseTensor, other: Tensor, op: Callable[[Tensor, Tensor], Tensor] = torch.add
 ) -> SparseTensor:
     """`op` of each row and its item's entry of `other`."""
-    return input.replace(op(input.feats, sparse_batch_broadcast(input, other)))
+    spread = sparse_batch_broadcast(input, other)
+    return input.replace(op(input.feats, spread))
 
 
 def sparse_cat(inputs: Sequence[SparseTensor], dim: int = 0) -> SparseTensor:
     """Append items (`dim` 0), or join features on the first input's voxels."""
     if not inputs:
         raise ArgumentError("sparse_cat needs at least one tensor")
-    feats = [each.feats for each in inputs]
+    feats = [sparse("each input", each).feats for each in inputs]
     if dim not in (0, -inputs[0].dim()):
         _check_rows(inputs)
         return inputs[0].replace(torch.cat(feats, dim))
+    if len({each.shape[1:] for each in feats}) > 1:
+        rows = [list(each.shape[1:]) for each in feats]
+        raise ArgumentError(f"the tensors' rows do not match: they have the shapes {rows}")
     coords, batch_size = [], 0
     for each in inputs:
         coords.append(each.coords + each.coords.new_tensor((batch_size, 0, 0, 0)))
@@ -333,7 +349,7 @@ def sparse_cat(inputs: Sequence[SparseTensor], dim: int = 0) -> SparseTensor:
 
 def sparse_unbind(input: SparseTensor, dim: int) -> list[SparseTensor]:
     """The items (`dim` 0), or the slices of the features along `dim`."""
-    if dim in (0, -input.dim()):
+    if dim in (0, -sparse("input", input).dim()):
         return list(input)
     return [input.replace(feats) for feats in input.feats.unbind(dim)]
 
@@ -373,12 +389,12 @@ def _chosen_items(index: object, batch_size: int) -> Sequence[int]:
         raise ArgumentError(f"items are chosen by an int, a slice or a tensor, not by {index!r}")
     elif index.dtype == torch.bool and index.shape == (batch_size,):
         items = index.nonzero()[:, 0].tolist()
-    elif index.dtype in (torch.int32, torch.int64) and index.ndim == 1:
+    elif index.dtype in _SIGNED and index.ndim == 1:
         items = index.tolist()
     else:
         raise ArgumentError(
-            f"an index tensor must be bool [{batch_size}] or 1-D integers, not {index.dtype} "
-            f"{list(index.shape)}"
+            f"an index tensor must be bool [{batch_size}] or 1-D signed integers, not "
+            f"{index.dtype} {list(index.shape)}"
         )
     for item in items:
         if not -batch_size <= item < batch_size:

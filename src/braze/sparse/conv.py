@@ -11,7 +11,7 @@ from braze.errors import ArgumentError
 from braze.ops import checks
 from braze.ops.sparse import sparse_conv
 from braze.sparse import maps
-from braze.sparse.basic import SparseTensor
+from braze.sparse.basic import SparseTensor, sparse
 from braze.sparse.grid import Grid, Origin
 from braze.sparse.switches import check_variables
 from braze.sparse.triples import Sizes, Triple, integer, triple
@@ -93,7 +93,7 @@ class SparseConv3d(nn.Module):
         return f"stride={self.stride}, dilation={self.dilation}, padding={self.padding}"
 
     def forward(self, x: SparseTensor) -> SparseTensor:
-        grid, size = x.grid, self.conv.kernel_size
+        grid, size = sparse("x", x).grid, self.conv.kernel_size
         if not self._is_submanifold:
             return self._regular(x, grid)
         neighbours = None
@@ -135,7 +135,7 @@ class SparseInverseConv3d(nn.Module):
         self.indice_key = indice_key
 
     def forward(self, x: SparseTensor) -> SparseTensor:
-        origin = x.grid.origins.get(("conv", self.indice_key))
+        origin = sparse("x", x).grid.origins.get(("conv", self.indice_key))
         if origin is None:
             raise ArgumentError(
                 f"these voxels were not made by a regular convolution with "

@@ -3,7 +3,7 @@
 from torch import nn
 
 from braze import ops
-from braze.sparse.basic import SparseTensor
+from braze.sparse.basic import SparseTensor, sparse
 
 __all__ = ["SparseLinear"]
 
@@ -12,4 +12,5 @@ class SparseLinear(nn.Linear):
     """`nn.Linear` on each voxel's features."""
 
     def forward(self, input: SparseTensor) -> SparseTensor:  # type: ignore[override]
-        return input.replace(ops.linear(input.feats, self.weight, self.bias))
+        feats = sparse("input", input).feats
+        return input.replace(ops.linear(feats, self.weight, self.bias))

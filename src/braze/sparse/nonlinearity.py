@@ -4,7 +4,7 @@ from torch import nn
 
 from braze.ops import checks
 from braze.ops.sparse import activate
-from braze.sparse.basic import SparseTensor
+from braze.sparse.basic import SparseTensor, sparse
 
 __all__ = ["SparseActivation", "SparseGELU", "SparseReLU", "SparseSiLU"]
 
@@ -13,14 +13,14 @@ class SparseReLU(nn.ReLU):
     """`nn.ReLU` on the features."""
 
     def forward(self, input: SparseTensor) -> SparseTensor:  # type: ignore[override]
-        return input.replace(super().forward(input.feats))
+        return sparse("input", input).replace(super().forward(input.feats))
 
 
 class SparseSiLU(nn.SiLU):
     """`nn.SiLU` on the features."""
 
     def forward(self, input: SparseTensor) -> SparseTensor:  # type: ignore[override]
-        feats = input.feats
+        feats = sparse("input", input).feats
         if self.inplace:  # A backward pass needs the values from before.
             return input.replace(feats.copy_(activate(feats.clone(), "silu")))
         return input.replace(activate(feats, "silu"))
@@ -32,7 +32,7 @@ class SparseGELU(nn.GELU):
     def forward(self, input: SparseTensor) -> SparseTensor:  # type: ignore[override]
         checks.choice("approximate", self.approximate, ("none", "tanh"))
         name = "gelu_tanh" if self.approximate == "tanh" else "gelu"
-        return input.replace(activate(input.feats, name))
+        return sparse("input", input).replace(activate(input.feats, name))
 
 
 class SparseActivation(nn.Module):
@@ -43,4 +43,4 @@ class SparseActivation(nn.Module):
         self.activation = activation
 
     def forward(self, input: SparseTensor) -> SparseTensor:
-        return input.replace(self.activation(input.feats))
+        return sparse("input", input).replace(self.activation(input.feats))

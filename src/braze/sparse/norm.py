@@ -7,7 +7,7 @@ from braze import ops
 from braze.errors import ArgumentError
 from braze.ops import checks
 from braze.ops.sparse import group_norm
-from braze.sparse.basic import SparseTensor
+from braze.sparse.basic import SparseTensor, sparse
 
 __all__ = ["SparseGroupNorm", "SparseGroupNorm32", "SparseLayerNorm", "SparseLayerNorm32"]
 
@@ -16,7 +16,7 @@ class SparseGroupNorm(nn.GroupNorm):
     """Normalises each group of channels over all the voxels of an item."""
 
     def forward(self, input: SparseTensor) -> SparseTensor:  # type: ignore[override]
-        checks.floats("feats", input.feats, ("voxels", self.num_channels))
+        checks.floats("feats", sparse("input", input).feats, ("voxels", self.num_channels))
         starts = input.grid.voxels.starts
         return input.replace(
             group_norm(input.feats, starts, self.num_groups, self.weight, self.bias, self.eps)
@@ -30,7 +30,7 @@ class SparseLayerNorm(nn.LayerNorm):
     """
 
     def forward(self, input: SparseTensor) -> SparseTensor:  # type: ignore[override]
-        feats = input.feats
+        feats = sparse("input", input).feats
         if self._fits(feats.shape[1:]):
             return input.replace(self._normalize(feats))
         items = [feats[rows].movedim(0, -1) for rows in input.layout if rows.stop > rows.start]

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from braze.backends.base.sparse_calls import GRID_SIZE, voxel_keys
 from braze.errors import ArgumentError
-from braze.sparse.basic import SparseTensor
+from braze.sparse.basic import SparseTensor, sparse
 from braze.sparse.grid import Grid, Origin
 from braze.sparse.triples import Sizes, Triple, triple
 from braze.sparse.voxels import Voxels, coords_of
@@ -59,7 +59,7 @@ class SparseDownsample(_Resample):
     """
 
     def forward(self, input: SparseTensor) -> SparseTensor:
-        grid, factor = input.grid, triple("factor", self.factor, low=1)
+        grid, factor = sparse("input", input).grid, triple("factor", self.factor, low=1)
         cells = grid.voxels.derive(_merge, factor)
         feats = input.feats.to(torch.promote_types(input.dtype, torch.float32))
         sums = feats.new_zeros(len(cells.voxels), *feats.shape[1:])
@@ -75,7 +75,7 @@ class SparseUpsample(_Resample):
 
     def forward(self, input: SparseTensor) -> SparseTensor:
         factor = triple("factor", self.factor, low=1)
-        origin = input.grid.origins.get(("downsample", factor))
+        origin = sparse("input", input).grid.origins.get(("downsample", factor))
         if origin is None:
             raise ArgumentError(
                 f"these voxels were not made by a SparseDownsample of factor {self.factor}, so "
@@ -90,5 +90,5 @@ class SparseSubdivide(nn.Module):
     """Splits each voxel into eight that copy its features, with z varying fastest."""
 
     def forward(self, input: SparseTensor) -> SparseTensor:
-        fine = Grid.around(input.grid.voxels.derive(_split))
+        fine = Grid.around(sparse("input", input).grid.voxels.derive(_split))
         return input._resampled(input.feats.repeat_interleave(8, 0), fine, finer=(2, 2, 2))

@@ -9,11 +9,11 @@ from braze.errors import ArgumentError
 from braze.ops import checks
 from braze.ops.sparse import head_norm, indexed_attention
 from braze.sparse.attention.full_attn import sparse_scaled_dot_product_attention
-from braze.sparse.attention.operands import Operand, like, rows_of, sparse
+from braze.sparse.attention.operands import Operand, like, rows_of
 from braze.sparse.attention.rope import rotate
 from braze.sparse.attention.serialized_attn import SerializeMode, curve_windows
 from braze.sparse.attention.windowed_attn import cube_windows
-from braze.sparse.basic import SparseTensor
+from braze.sparse.basic import SparseTensor, sparse
 from braze.sparse.dense import Linear
 from braze.sparse.triples import Sizes, integer
 

@@ -5,7 +5,6 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from braze.errors import ArgumentTypeError
 from braze.ops import checks
 from braze.sparse.basic import SparseTensor
 
@@ -42,10 +41,3 @@ def like(x: Operand, rows: Tensor) -> Operand:
     return (
         x.replace(rows) if isinstance(x, SparseTensor) else rows.view(x.shape[:2] + rows.shape[1:])
     )
-
-
-def sparse(name: str, x: object) -> SparseTensor:
-    """`x`, where coordinates are needed."""
-    if not isinstance(x, SparseTensor):
-        raise ArgumentTypeError(f"{name} must be a SparseTensor, not {type(x).__name__}")
-    return x

@@ -10,8 +10,8 @@ from braze.backends.base.sparse_calls import AXIS_BITS, GRID_SIZE
 from braze.ops import checks
 from braze.ops.sparse import indexed_attention
 from braze.sparse.attention import curves
-from braze.sparse.attention.operands import Windows, rows_of, sparse
-from braze.sparse.basic import SparseTensor
+from braze.sparse.attention.operands import Windows, rows_of
+from braze.sparse.basic import SparseTensor, sparse
 from braze.sparse.triples import Sizes, Triple, integer, triple
 from braze.sparse.voxels import Voxels
 

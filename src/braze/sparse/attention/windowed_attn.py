@@ -5,8 +5,8 @@ import torch.nn.functional as F
 
 from braze.backends.base.sparse_calls import GRID_SIZE, voxel_keys
 from braze.ops.sparse import indexed_attention
-from braze.sparse.attention.operands import Windows, rows_of, sparse
-from braze.sparse.basic import SparseTensor
+from braze.sparse.attention.operands import Windows, rows_of
+from braze.sparse.basic import SparseTensor, sparse
 from braze.sparse.triples import Sizes, Triple, triple
 from braze.sparse.voxels import Voxels
 

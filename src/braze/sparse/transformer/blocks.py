@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 from braze.sparse.attention import SerializeMode, SparseMultiHeadAttention
 from braze.sparse.attention.operands import Operand
-from braze.sparse.basic import SparseTensor
+from braze.sparse.basic import SparseTensor, sparse
 from braze.sparse.dense import LayerNorm32
 from braze.sparse.linear import SparseLinear
 from braze.sparse.nonlinearity import SparseGELU
@@ -51,7 +51,8 @@ class Block(nn.Module):
         super().__init__()
         self.use_checkpoint = use_checkpoint
 
-    def _run(self, *arguments: Operand) -> SparseTensor:
+    def _run(self, x: SparseTensor, *more: Operand) -> SparseTensor:
+        arguments = sparse("x", x), *more
         if not self.use_checkpoint:
             return self._forward(*arguments)
         result: SparseTensor = checkpoint(self._forward, *arguments, use_reentrant=False)
