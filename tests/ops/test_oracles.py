@@ -161,6 +161,18 @@ def test_gradients_take_the_reference_path():
     assert_close(ours, block(F.linear, lambda x: F.layer_norm(x, (8,)), sdpa), atol=1e-3, rtol=1e-4)
 
 
+def test_autocast_changes_nothing():
+    x, weight = torch.randn(3, 9, requires_grad=True), torch.randn(41, 9)
+    heads = torch.randn(5, 2, 4).half().requires_grad_()
+
+    def both():
+        return ops.linear(x, weight), ops.varlen_attention(*[heads] * 3, *[ints(0, 5)] * 2)
+
+    with torch.autocast("cpu", torch.bfloat16):
+        actual = both()
+    assert_close(actual, both(), atol=0, rtol=0)
+
+
 def test_float64_keeps_its_precision_and_says_so(backend, recwarn):
     x, weight = torch.randn(2, 3, 9, dtype=torch.float64)
     assert_close(ops.linear(x, weight), F.linear(x, weight), atol=1e-12, rtol=0)

@@ -1,6 +1,7 @@
 """The table of reference operators, and the backend over it."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -26,7 +27,11 @@ _OPERATORS: calls.References = {
 
 def compute(call: calls.Call) -> tuple[Tensor, ...]:
     """The results of `call`: differentiable, and not yet rounded to the outputs' dtypes."""
-    results = _OPERATORS[type(call)](call)
+    kind = next(call.tensors()).device.type
+    autocasts = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    # Tuned kernels compute in float32 whatever autocast says, and these must agree with them.
+    with torch.autocast(kind, enabled=False) if autocasts else nullcontext():
+        results = _OPERATORS[type(call)](call)
     return results if isinstance(results, tuple) else (results,)
 
 
