@@ -83,8 +83,40 @@ def test_integer_reductions_do_not_overflow():
     )
 
 
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+def test_a_sum_counts_every_place_of_a_broadcast_value(backend):
+    with settings.override(backend=backend):
+        assert fused(lambda x: (x.expand(4, 8) * 2).sum(-1), randn(4, 1)).kernels == 1
+
+
 def test_variance_survives_a_large_mean():
     assert fused(lambda x: (x + 1e4).var(-1), randn(9, 5000)).kernels == 1
+
+
+@pytest.mark.parametrize("scale", [1e25, 1e-25])
+def test_a_deviation_survives_squares_beyond_float32(scale):
+    assert fused(lambda x: (x * scale).std(-1) / scale, randn(3, 70)).kernels == 1
+
+
+def test_a_bias_is_added_after_rounding_where_pytorch_does_so():
+    x, weight = torch.ones(2, 3, 7, dtype=BF16), torch.zeros(9, 7, dtype=BF16)
+    weight[:, 0], weight[:, 1] = 256, 1
+    bias = torch.full((9,), -256, dtype=BF16)
+    fused(lambda: [F.linear(rows, weight, bias) for rows in (x, x.transpose(0, 1))], exact=True)
+
+
+def test_a_bias_may_have_more_dimensions_than_the_product():
+    fused(F.linear, randn(7), randn(9, 7), randn(1, 9))
+
+
+@pytest.mark.parametrize("scale", [0.0, -1.0])
+def test_causal_attention_with_a_scale_that_is_not_positive(scale):
+    x = randn(2, 2, 5, 8)
+    fused(lambda: F.scaled_dot_product_attention(x, x, x, is_causal=True, scale=scale))
+
+
+def test_overlapping_windows_give_eagers_strides():
+    fused(lambda x: [x.unfold(0, size, 1) * 2 + 1 for size in (5, 12)], randn(20))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, BF16], ids=str)

@@ -66,6 +66,21 @@ def test_the_builder_with_the_higher_score_wins(builder):
     assert list(longer.fused) == [("elementwise", ("mul", "add", "exp"))]
 
 
+def test_a_builder_set_up_differently_does_not_inherit_plans(builder):
+    class Choosy(builder):
+        def __init__(self, names):
+            self.names = names
+
+        def add(self, operation):
+            self.is_open = operation.name in self.names
+            if self.is_open:
+                super().add(operation)
+
+    for names, winner in [({"mul", "add"}, "multiply-add"), ({"mul"}, "elementwise")]:
+        report = fused(multiply_add, builders=[Choosy(names)])
+        assert list(report.fused) == [(winner, ("mul", "add"))]
+
+
 @pytest.mark.parametrize("error", [KeyboardInterrupt, StateError])
 def test_a_failing_optimization_leaves_every_tensor_usable(builder, error):
     class Broken(Optimization):

@@ -1,6 +1,7 @@
 """The life of pending tensors: bounds, exceptions, threads, autograd, and ways around the mode."""
 
 import copy
+import ctypes
 import gc
 import pickle
 import sys
@@ -9,8 +10,10 @@ import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import braze
@@ -134,6 +137,10 @@ class Scale(torch.autograd.Function):
         return gradient * ctx.saved_tensors[0], None
 
 
+class Tagged(torch.Tensor):
+    pass
+
+
 def custom_function():
     weight = X.clone().requires_grad_()
     Scale.apply(weight, X * 2 + 1).sum().backward()
@@ -194,6 +201,7 @@ def inference_mode_changes():
         inference_mode_changes,
         lambda: torch.nn.ParameterList([torch.nn.Parameter(X * 2 + 1)])[0] * 2,
         lambda: (X * 2 + 1).as_subclass(torch.Tensor),
+        lambda: (X * 2 + 1).as_subclass(Tagged),
         lambda: torch.Tensor(X * 2 + 1),
         lambda: copy.deepcopy(X * 2 + 1),
         lambda: pickle.loads(pickle.dumps(X * 2 + 1)),
@@ -208,6 +216,65 @@ def inference_mode_changes():
 )
 def test_ways_around_the_mode_equal_eager(program):
     fused(program)
+
+
+@pytest.mark.filterwarnings("ignore:TypedStorage is deprecated")
+@pytest.mark.parametrize("size", [9, 90000])
+@pytest.mark.parametrize(
+    ("take", "write"),
+    [
+        (np.from_dlpack, lambda array: ctypes.memset(array.ctypes.data, 0, 8)),
+        (lambda x: x[:2].data_ptr(), lambda pointer: ctypes.memset(pointer, 0, 8)),
+        (lambda x: x.untyped_storage(), lambda storage: storage.fill_(0)),
+        (lambda x: x.storage(), lambda storage: storage.fill_(0)),
+    ],
+)
+def test_memory_that_was_lent_out_is_read_at_once(take, write, size):
+    def program():
+        x = torch.ones(size)
+        handle = take(x)
+        before = x * 2 + 1
+        write(handle)
+        return before, x * 2 + 1
+
+    fused(program)
+
+
+def test_the_default_dtype_is_that_of_the_call():
+    def program():
+        y = torch.arange(100) / 7
+        torch.set_default_dtype(torch.float16)
+        try:
+            return y.cumsum(0), torch.arange(100) / 7
+        finally:
+            torch.set_default_dtype(torch.float32)
+
+    fused(program, exact=True)
+
+
+def test_an_outer_mode_sees_every_call_but_a_default_device_fuses():
+    class Subtract(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return (torch.sub if func is torch.add else func)(*args, **kwargs or {})
+
+    with Subtract():
+        fused(lambda: torch.add(X * 2, 1))
+    with torch.device("cpu"):
+        assert fused(lambda: X * 2 + 1).kernels == 1
+
+
+def test_blocks_may_end_out_of_order():
+    def task(x):
+        with braze.fuse():
+            yield x * 2 + 1
+
+    x = X.clone()
+    first, second = task(x), task(x)
+    results = [next(first), next(second)]
+    first.close()
+    x.zero_()
+    second.close()
+    assert_same(results, [X * 2 + 1] * 2)
 
 
 def test_taking_a_pointer_without_dispatch_raises():
@@ -234,6 +301,17 @@ def test_a_wrapped_model_keeps_its_attributes_and_is_left_alone():
     assert list(times) == ["fused"]
     assert fast.eps == model.eps
     assert fast.state_dict().keys() == model.state_dict().keys()
+
+
+def test_a_wrapped_model_takes_attributes_and_loads_inside_another():
+    saved, model = torch.nn.LayerNorm(31), torch.nn.LayerNorm(31)
+    torch.nn.init.normal_(saved.weight)
+    fast = braze.fuse(model)
+    fast.eps = 0.5
+    assert model.eps == 0.5
+    torch.nn.Sequential(fast).load_state_dict(torch.nn.Sequential(braze.fuse(saved)).state_dict())
+    assert torch.equal(model.weight, saved.weight)
+    assert copy.deepcopy(fast).eps == 0.5
 
 
 def test_without_pytorchs_internals_code_runs_unfused(monkeypatch):

@@ -1,7 +1,8 @@
 """Expression trees. They are immutable, and their `repr` identifies them in a kernel's key.
 
-Values are booleans, integers or float32: half precision widens on load. The operands of an
-operator share one dtype, and nothing is reordered or rounded unless the expression says so.
+Values are booleans, integers or float32 (float64 only by a cast, for arithmetic and sums): half
+precision widens on load. The operands of an operator share one dtype, and nothing is reordered or
+rounded unless the expression says so.
 """
 
 from collections.abc import Callable, Mapping, Sequence

@@ -60,7 +60,8 @@ class FusedModule(nn.Module):
 
     def __init__(self, module: nn.Module, builders: Sequence[Builder]) -> None:
         super().__init__()
-        self.module, self._builders, self.training = module, builders, module.training
+        vars(self).update(_builders=builders, training=module.training)
+        self.module = module
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         with _eager_block(self._builders):
@@ -71,6 +72,20 @@ class FusedModule(nn.Module):
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self.module.load_state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        """A parent looks for keys by its children's names, and `state_dict` left one out."""
+        keys = [key for key in state_dict if key.startswith(prefix)]
+        state_dict.update({f"{prefix}module.{x[len(prefix) :]}": state_dict.pop(x) for x in keys})
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "module" or name in vars(self) or hasattr(type(self), name):
+            super().__setattr__(name, value)
+        else:
+            setattr(self.module, name, value)
 
     def __getattr__(self, name: str) -> Any:
         if name == "module" or name.startswith("__"):

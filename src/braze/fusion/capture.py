@@ -17,9 +17,10 @@ from braze.fusion.dormancy import Dormancy
 from braze.fusion.pending import Pending
 from braze.fusion.recipes import Signature, describe, freeze
 from braze.fusion.report import name_of
+from braze.fusion.sharing import is_shared, lend
 from braze.fusion.sketch import Arg, Unfusable, require
-from braze.fusion.stream import Stream, is_shared
-from braze.fusion.table import HARMLESS, METADATA, ROWS, VIEWS, Function, Row
+from braze.fusion.stream import Stream
+from braze.fusion.table import HARMLESS, LENDING, METADATA, ROWS, VIEWS, Function, Row
 from braze.fusion.views import describe_view
 from braze.nn import PackedTensor
 
@@ -55,8 +56,11 @@ class Capture(TorchFunctionMode):
         try:
             yield
         finally:
+            latest = self.stream
             self._use(before)
             stream.report.close()
+            if latest is not stream:  # The blocks of generators and tasks can end out of order.
+                latest.drain("a block ended")
             stream.drain("the block ended")
 
     def __torch_function__(
@@ -68,7 +72,7 @@ class Capture(TorchFunctionMode):
     ) -> Any:
         row = ROWS.get(func)
         is_large = row is not None and (not self._least or (args and row.gate(args, self._least)))
-        if is_large or self._queue:
+        if is_large or self._queue or func in LENDING:
             self._wake()
             return self._consider(
                 func, row, is_large or Pending in types, types, args, kwargs or {}
@@ -110,7 +114,10 @@ class Capture(TorchFunctionMode):
             self._passed[func] += 1
         if Pending in types or writes or is_in_place or (row is None and func not in HARMLESS):
             self.stream.drain(name_of(func))
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if func in LENDING:
+            lend(args[0])
+        return result
 
     def _signature(
         self, func: Function, args: Sequence[Any], kwargs: dict[str, Any]
@@ -118,6 +125,7 @@ class Capture(TorchFunctionMode):
         """Freeze a call, and make the stream ready for it."""
         if (obstacle := internals.obstacle()) is not None:
             raise Unfusable(obstacle)
+        require(not internals.is_above_a_mode(), "another function mode is active")
         require(args and not torch.compiler.is_compiling())
         first = args[0][0] if isinstance(args[0], list | tuple) and args[0] else args[0]
         require(isinstance(first, Tensor))

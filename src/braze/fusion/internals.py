@@ -108,3 +108,9 @@ def insert_mode(mode: object) -> None:
     others = [_C._pop_torch_function_stack() for _ in modes()]
     for each in (mode, *reversed(others)):
         _C._push_on_torch_function_stack(each)
+
+
+def is_above_a_mode() -> bool:
+    """Whether a queued call would bypass a mode. A default device only changes factories."""
+    depth: int = _C._len_torch_function_stack()
+    return depth > 0 and type(_C._get_function_stack_at(depth - 1)).__name__ != "DeviceContext"

@@ -28,6 +28,10 @@ class Pending(Tensor):
 
     _braze_promise: Promise | Tensor
 
+    def as_subclass(self, cls: Any) -> Any:
+        """PyTorch hides this call from overrides, and cannot retype what dispatch returns."""
+        return Tensor.as_subclass(_settled(self), cls)
+
     @classmethod
     def __torch_function__(
         cls,

@@ -9,6 +9,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
 from braze.errors import ArgumentError, warn_once
 from braze.fusion.layout import Layout, indices, same_places
 from braze.fusion.operation import Operand, Operation
@@ -76,16 +78,32 @@ def _own_source() -> str:
     return _digest(b"".join(path.read_bytes() for path in paths))
 
 
-def _identity(builder: Builder) -> str:
-    """Changes with a builder's code or plain attributes, so that its old plans are not used."""
-    kind = type(builder)
+def _code(kind: type) -> bytes:
     try:
-        code = Path(inspect.getfile(kind)).read_bytes()
+        return Path(inspect.getfile(kind)).read_bytes()
     except (OSError, TypeError):
         members = (getattr(each, "fget", each) for each in vars(kind).values())
-        code = marshal.dumps([x.__code__ for x in members if inspect.isfunction(x)], 2)
-    plain = {name: x for name, x in vars(builder).items() if isinstance(x, int | float | str)}
-    return f"{builder.name} {kind.__qualname__} {plain} {_digest(code)}"
+        return marshal.dumps([x.__code__ for x in members if inspect.isfunction(x)], 2)
+
+
+def _plain(value: object) -> str:
+    """Plain data, written alike in every process. Of anything else, only the name."""
+    if isinstance(value, int | float | str | torch.dtype):
+        return repr(value)
+    if isinstance(value, dict):
+        return _plain(list(value.items()))
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_plain, value))}]"
+    if isinstance(value, set | frozenset):
+        return _plain(sorted(map(_plain, value)))
+    return getattr(value, "__qualname__", type(value).__qualname__)
+
+
+def _identity(builder: Builder) -> str:
+    """Changes with a builder's code or plain attributes, so that its old plans are not used."""
+    kinds = [kind for kind in type(builder).__mro__ if kind not in Builder.__mro__]
+    code = _digest(b"".join(map(_code, kinds)))
+    return f"{builder.name} {type(builder).__qualname__} {_plain(vars(builder))} {code}"
 
 
 class PlanStore:

@@ -4,8 +4,9 @@ import math
 
 import torch
 
-from braze.expr import Expr, Input
+from braze.expr import Cast, Expr, Input
 from braze.fusion.elementwise_rules import Rule
+from braze.fusion.layout import merged_stride
 from braze.fusion.sketch import FLOATS, Arg, Sketch, require
 from braze.runtime.processor import processor
 
@@ -22,6 +23,10 @@ def _require_gain(s: Sketch) -> None:
     require(not is_native, "PyTorch has faster kernels for this dtype on this processor")
 
 
+def _is_contiguous(x: Arg) -> bool:
+    return x.layout.numel == 1 or merged_stride(x.layout, range(len(x.shape))) == 1
+
+
 def _product(s: Sketch, x: Arg, weight: Arg, bias: Arg | None, transposed: bool) -> Expr:
     """In the expression, the input that is `x` stands for the product."""
     require(x.shape and len(weight.shape) == 2 and x.dtype in FLOATS)
@@ -33,8 +38,10 @@ def _product(s: Sketch, x: Arg, weight: Arg, bias: Arg | None, transposed: bool)
     s.options |= {"input": x.number, "weight": weight.number, "transposed": transposed}
     if bias is None:
         return Input(x.number)
-    require(bias.shape in ((columns,), (1, columns), s.shape))
-    return Input(x.number) + s.value(bias)
+    require(bias.shape in ((columns,), (1, columns), s.shape) and len(bias.shape) <= len(s.shape))
+    # PyTorch adds the bias in a step of its own if it cannot view the rows as a matrix.
+    is_one_step = len(x.shape) == 2 or weight.is_packed or _is_contiguous(x)
+    return (Input(x.number) if is_one_step else Cast(Input(x.number), s.dtype)) + s.value(bias)
 
 
 def _linear(s: Sketch, input: Arg, weight: Arg, bias: Arg | None = None) -> Expr:
@@ -68,7 +75,7 @@ def _attention(
         shapes = [(batch, 1, rows, keys) for rows in (1, queries)]
         is_padding = attn_mask.dtype == torch.bool and attn_mask.shape in shapes
         require(is_padding, "its mask is not one of padding")
-    require(scale is None or math.isfinite(scale))
+    require(scale is None or 0 < scale < math.inf)  # PyTorch scales its mask of -inf too.
     s.kind, s.shape, s.options["causal"] = "attention", query.shape, bool(is_causal)
     s.unrounded(size**-0.5 if scale is None else scale)
 

@@ -107,6 +107,9 @@ def _describe(signature: Signature, device: torch.device, least: int) -> Outcome
     kwargs = {_NUMPY_NAMES.get(name, name): x for name, x in kwargs.items() if name != "inplace"}
     for each in operands:
         require(each.dtype in DTYPES, f"{each.dtype} is not supported")
+        # PyTorch orders dimensions of equal stride by their sizes, which miniatures lose.
+        steps = [x for n, x in zip(each.shape, each.layout.strides, strict=True) if n > 1 and x]
+        require(len(set(steps)) == len(steps), "its windows overlap")
         require(not each.is_packed or row.name == "linear")
     first, results = _probe(signature, device)
     parts = results if isinstance(results, tuple) else (results,)

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from braze.expr import Expr, Reduce
+from braze.expr import Cast, Expr, Reduce
 from braze.fusion.elementwise_rules import ONE, Rule, apply
 from braze.fusion.elementwise_rules import RULES as ELEMENTWISE
 from braze.fusion.layout import merged_stride
@@ -70,7 +70,8 @@ def _centred(x: Expr, width: Expr) -> Expr:
     return x - Reduce("sum", x) / width
 
 
-def _variance(
+def _spread(
+    takes_root: bool,
     s: Sketch,
     input: Arg,
     dim: Dims = None,
@@ -87,7 +88,11 @@ def _variance(
     # Centring twice removes the rounding of the mean, which matters when it dwarfs the spread.
     count = s.unrounded(width)
     deviation = _centred(_centred(s.value(input), count), count)
-    return Reduce("sum", deviation * deviation) / s.unrounded(freedom)
+    # As in PyTorch, squares of float32 have the range of float64.
+    wide = torch.float64 if s.dtype == torch.float32 else torch.float32
+    deviation = Cast(deviation, wide)
+    variance = Reduce("sum", deviation * deviation) / Cast(s.unrounded(freedom), wide)
+    return Cast(apply("sqrt", variance) if takes_root else variance, torch.float32)
 
 
 def _shifted(s: Sketch, input: Arg, dim: int | None) -> Expr:
@@ -136,8 +141,8 @@ RULES: dict[str, Rule] = {
     **{name: partial(_extreme_or_pairwise, name) for name in ("max", "min")},
     "sum": _sum,
     "mean": _mean,
-    "var": _variance,
-    "std": lambda *args, **kwargs: apply("sqrt", _variance(*args, **kwargs)),
+    "var": partial(_spread, False),
+    "std": partial(_spread, True),
     "softmax": _softmax,
     "log_softmax": _log_softmax,
     "layer_norm": partial(_norm, True),

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from braze import settings
 from braze.fusion import internals, layout
@@ -16,6 +16,7 @@ from braze.fusion.pending import Pending, Promise, settle
 from braze.fusion.protocol import Builder
 from braze.fusion.recipes import Recipe
 from braze.fusion.report import Report
+from braze.fusion.sharing import is_shared
 from braze.nn import PackedTensor
 from braze.runtime.graph import is_recording, unobserved
 
@@ -25,13 +26,6 @@ MIN_ELEMENTS = 1 << 18
 MAX_OPERATIONS = 256
 MAX_HELD_BYTES = 1 << 28
 """A queue keeps its inputs alive, so it is drained when they take this much, parameters aside."""
-
-
-def is_shared(tensor: Tensor) -> bool:
-    """Whether something other than PyTorch may write to the tensor. Parameters are trusted."""
-    if tensor.untyped_storage().resizable():
-        return False
-    return type(tensor) is not nn.Parameter and type(tensor._base) is not nn.Parameter
 
 
 class Stream:
@@ -51,16 +45,18 @@ class Stream:
         self._pending: weakref.WeakValueDictionary[int, Pending] = weakref.WeakValueDictionary()
         self.device = torch.device("cpu")
         self._is_inference = False
+        self._default_dtype = torch.get_default_dtype()
         self._settings = settings.current()
         least = self._settings.fusion_min_elements
         self.min_elements = MIN_ELEMENTS if least is None else least
 
     def enter(self, device: torch.device, current: settings.Settings) -> None:
         """Get ready to queue a call that is made now."""
-        state = device, torch.is_inference_mode_enabled(), current
-        if current is not self._settings or state[:2] != (self.device, self._is_inference):
+        state = device, torch.is_inference_mode_enabled(), torch.get_default_dtype()
+        before = self.device, self._is_inference, self._default_dtype
+        if current is not self._settings or state != before:
             self.drain("the device, inference mode or settings changed")
-            self.device, self._is_inference, self._settings = state
+            (self.device, self._is_inference, self._default_dtype), self._settings = state, current
         if len(self.recipes) >= MAX_OPERATIONS or self._held_bytes > MAX_HELD_BYTES:
             self.drain("the queue was full")
 
@@ -109,6 +105,10 @@ class Stream:
                 stack.enter_context(context())
             stack.enter_context(torch.inference_mode(self._is_inference))
             stack.enter_context(settings.pinned(self._settings))
+            # The mode does not see this change, and it decides how PyTorch promotes integers.
+            if (default := torch.get_default_dtype()) != self._default_dtype:
+                stack.callback(torch.set_default_dtype, default)
+                torch.set_default_dtype(self._default_dtype)
             if is_recording():
                 stack.enter_context(unobserved())
             waiting = [(x, vars(x)["_braze_promise"]) for x in self._pending.values()]

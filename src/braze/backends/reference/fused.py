@@ -45,9 +45,12 @@ def _results(piece: Piece) -> Iterator[Tensor]:
     for scalar in piece.scalars:
         dtype = torch.float32 if isinstance(scalar, float) else torch.int64
         inputs.append(torch.tensor(scalar, dtype=dtype))
+    # A value that is the same along a row is held once, but a sum counts each of its places.
+    shape = piece.tensors[0].shape
+    operators = EXPR_OPERATORS | {"sum": lambda x: EXPR_OPERATORS["sum"](x.expand(shape))}
     values: list[Tensor] = []
     for step in piece.program.steps:
-        values.append(expr.evaluate(step, inputs, EXPR_OPERATORS, values))
+        values.append(expr.evaluate(step, inputs, operators, values))
     return (values[output] for output in piece.program.outputs)
 
 
