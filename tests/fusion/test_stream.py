@@ -346,3 +346,18 @@ def test_small_modules_go_unseen_until_an_input_is_large():
     assert_same(results, [model(large), large * 2 + 1])
     assert not internals.modes()
     assert not torch.nn.modules.module._global_forward_hooks
+
+
+def test_a_device_block_inside_an_unseen_module_ends_cleanly():
+    class Outer(torch.nn.Module):
+        def forward(self, x, inner):
+            with torch.device("cpu"):
+                return torch.nn.Tanh()(inner)
+
+    large = randn(999, 31)
+    with braze.settings.override(fusion_min_elements=20000), braze.fuse():
+        for _ in range(1100):
+            X.tanh()
+        result = Outer()(X, large)
+    assert_same([result], [large.tanh()])
+    assert not internals.modes()

@@ -34,7 +34,9 @@ class Dormancy:
         if threading.get_ident() != self._thread or not self._is_drowsy:
             return
         if args and type(args[0]) is Tensor and args[0].numel() >= self._least:
-            self.wake()
+            # A mode that a module entered since, such as `torch.device`'s, checks its place.
+            if self._within is None or not internals.modes():
+                self.wake()
         elif self._within is None and not self._queue and internals.modes() == [self._mode]:
             internals.pop_mode()
             self._within = module

@@ -62,8 +62,8 @@ class Frame:
 
     def flush(self) -> None:
         """Run the deferred launches."""
-        for kind, run in groupby(self.deferred, key=type):
-            for step in kind.join(list(run)):
+        for run in [list(steps) for _, steps in groupby(self.deferred, key=type)]:
+            for step in run[0].join(run):
                 step.run()
         self.deferred.clear()
         self._spares.clear()
