@@ -139,8 +139,8 @@ class Settings(Schema):
         int,
         Field(ge=0),
         About(
-            "Up to this many tokens, a mixture of experts routes in a fixed shape that a launch "
-            "graph can replay. Above it, tokens are grouped by expert.",
+            "Up to this many tokens, a mixture of experts gives every token's choices rows of "
+            "their own, in a fixed shape. Above it, tokens are grouped by expert.",
             aliases={"VLLM_BR_STATIC_MOE_DECODER_MAX_LEN": {}},
         ),
     ] = 256
