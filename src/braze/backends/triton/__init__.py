@@ -1,0 +1,5 @@
+"""GPU kernels, written in Triton."""
+
+from braze.backends.triton.backend import TritonBackend
+
+__all__ = ["TritonBackend"]

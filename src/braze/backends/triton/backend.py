@@ -1,0 +1,110 @@
+"""The table of Triton kernels, and the backend over it."""
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from braze.backends.base import Backend, PackedWeight, WeightFormat, calls, expert_calls
+from braze.backends.base import sparse_calls as sparse
+from braze.backends.base.fused import Fused
+from braze.backends.reference import weights
+from braze.backends.triton.kernels import (
+    attention,
+    conv,
+    experts,
+    fused,
+    group_norm,
+    linear,
+    norm,
+    routing,
+    sampling,
+    tables,
+)
+from braze.backends.triton.steps import DeviceStep
+from braze.backends.triton.target import INTERPRETED, WIDEST_ROW, Target, target_for
+from braze.runtime.graph import submit
+
+_LAUNCHERS: dict[type[calls.Call], Callable[[Any, Sequence[Tensor], Target], None]] = {
+    calls.Linear: linear.launch,
+    calls.Embedding: tables.launch_embedding,
+    calls.Norm: norm.launch,
+    calls.Rotary: tables.launch_rotary,
+    calls.WriteKv: tables.launch_write_kv,
+    calls.PagedAttention: attention.launch_paged,
+    calls.VarlenAttention: attention.launch_varlen,
+    calls.Sample: sampling.launch,
+    expert_calls.Route: routing.launch,
+    expert_calls.Moe: experts.launch,
+    expert_calls.ScaledSum: fused.launch_scaled_sum,
+    sparse.NeighbourMap: conv.launch_neighbour_map,
+    sparse.SparseConv: conv.launch,
+    sparse.IndexedAttention: attention.launch_indexed,
+    sparse.GroupNorm: group_norm.launch,
+    sparse.HeadNorm: norm.launch_head_norm,
+    sparse.Activate: fused.launch_activate,
+    Fused: fused.launch,
+}
+
+
+class TritonBackend(Backend):
+    """Kernels compiled by Triton for a GPU, or run by its interpreter on the CPU."""
+
+    name = "triton"
+
+    def describe(self) -> str:
+        if INTERPRETED:
+            return f"Triton {triton.__version__}'s interpreter, on the CPU"
+        return f"Triton {triton.__version__} kernels, for {_device_type() or 'GPUs (none found)'}"
+
+    def serves(self, device: torch.device) -> bool:
+        if INTERPRETED or device.type == "cpu":  # Asking about the CPU wakes no driver.
+            return INTERPRETED and device.type == "cpu"
+        return device.type == _device_type()
+
+    def declines(self, call: calls.Call) -> str | None:
+        if type(call) not in _LAUNCHERS:
+            return f"has no kernel for {type(call).__name__}"
+        if any(type(weight) is not weights.RowMajorWeight for weight in call.packed_weights()):
+            return "cannot read weights that another backend packed"
+        if _head_size(call) > attention.LARGEST_HEAD:
+            return f"attends with heads of at most {attention.LARGEST_HEAD} values"
+        if _row_width(call) > WIDEST_ROW:
+            return f"normalises and routes rows of at most {WIDEST_ROW} values"
+        return None
+
+    def run(self, call: calls.Call, outs: Sequence[Tensor]) -> None:
+        if not outs or outs[0].numel():
+            tensors = [*outs, *call.tensors()]
+            work = partial(_LAUNCHERS[type(call)], call, outs, target_for(tensors[0].device))
+            submit(DeviceStep(f"triton {type(call).__name__}", work, tensors))
+
+    def pack_weight(self, weight: Tensor, format: WeightFormat, gated: bool) -> PackedWeight:
+        """The reference's row-major layout is the one that a GPU reads best."""
+        return weights.pack(weight.contiguous(), format, gated)
+
+
+@cache
+def _device_type() -> str | None:
+    """Each vendor's Triton drives one type of PyTorch device."""
+    try:
+        return str(triton.runtime.driver.active.get_active_torch_device().type)
+    except RuntimeError:  # No driver is active.
+        return None
+
+
+def _head_size(call: calls.Call) -> int:
+    if isinstance(call, calls.PagedAttention):
+        return max(call.query.shape[2], call.value_cache.shape[3])
+    if isinstance(call, calls.VarlenAttention | sparse.IndexedAttention):
+        return max(call.query.shape[2], call.value.shape[2])
+    return 0
+
+
+def _row_width(call: calls.Call) -> int:
+    if isinstance(call, calls.Norm | sparse.HeadNorm):
+        return call.x.shape[-1]
+    return call.logits.shape[1] if isinstance(call, expert_calls.Route) else 0

@@ -1,0 +1,1 @@
+"""The kernels, each beside the function that works out its launch."""

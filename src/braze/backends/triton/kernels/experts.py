@@ -1,0 +1,194 @@
+"""Mixtures of experts: group the (token, expert) pairs, multiply twice, and sum for each token.
+
+Pair `p` is slot `p % slots` of token `p // slots`, where the shared experts take the last slots.
+No shape depends on the routing, and sums run in slot order, so results repeat exactly.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from braze import expr
+from braze.backends.base import PackedWeight, expert_calls
+from braze.backends.reference.weights import RowMajorWeight
+from braze.backends.triton.kernels import matmul
+from braze.backends.triton.kernels.common import (
+    find_span,
+    load_tile,
+    load_within,
+    store_tile,
+    tile_indices,
+)
+from braze.backends.triton.kernels.lowering import device_function
+from braze.backends.triton.kernels.matmul import SHORT_ROWS, accumulate, finish, weight_rows
+from braze.backends.triton.kernels.quantized import staged
+from braze.backends.triton.launch import kernel, matrix, optional_matrix
+from braze.backends.triton.target import Target, tiles
+
+_SCAN = tl.constexpr(1024)
+
+
+@triton.jit
+def _experts_of(ids, pairs, mask, TOP_K: tl.constexpr, SLOTS: tl.constexpr, EXPERTS: tl.constexpr):
+    slots, routed = pairs % SLOTS, EXPERTS - (SLOTS - TOP_K)
+    places = pairs // SLOTS * ids.stride + slots
+    chosen = load_within(ids.data + places, mask & (slots < TOP_K), 0, routed - 1)
+    return tl.where(slots < TOP_K, chosen, routed + slots - TOP_K)
+
+
+@kernel
+def group_pairs(
+    ids, order, starts, n_pairs, TOP_K: tl.constexpr, SLOTS: tl.constexpr, EXPERTS: tl.constexpr
+):
+    """A counting sort in one launch, for few pairs: each expert's program reads them all."""
+    expert = tl.program_id(0)
+    place = tl.full((), 0, tl.int32)
+    for tile in range(tl.cdiv(n_pairs, _SCAN)):
+        pairs = tile_indices(tile, _SCAN)
+        experts = _experts_of(ids, pairs, pairs < n_pairs, TOP_K, SLOTS, EXPERTS)
+        place += tl.sum(((pairs < n_pairs) & (experts < expert)).to(tl.int32))
+    tl.store(starts + expert, place)
+    for tile in range(tl.cdiv(n_pairs, _SCAN)):
+        pairs = tile_indices(tile, _SCAN)
+        experts = _experts_of(ids, pairs, pairs < n_pairs, TOP_K, SLOTS, EXPERTS)
+        is_mine = (pairs < n_pairs) & (experts == expert)
+        tl.store(order + place + tl.cumsum(is_mine.to(tl.int32), 0) - 1, pairs, is_mine)
+        place += tl.sum(is_mine.to(tl.int32))
+
+
+@kernel
+def expert_product(
+    x,
+    weights,
+    ids,
+    order,
+    starts,
+    out,
+    n_pairs,
+    width,
+    expert_rows,
+    half,
+    EPILOGUE: tl.constexpr,
+    PAIRS_A_ROW: tl.constexpr,
+    TOP_K: tl.constexpr,
+    SLOTS: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+    PRECISION: tl.constexpr,
+):
+    """With no `order`, each pair is a tile of its own."""
+    if order is None:
+        pairs = tile_indices(tl.program_id(0), 1)
+        is_pair = pairs < n_pairs
+        expert = _experts_of(ids, pairs, is_pair, TOP_K, SLOTS, EXPERTS)
+    else:
+        expert, first, length, tile = find_span(starts, EXPERTS, n_pairs, tl.program_id(0), 1, ROWS)
+        if tile * ROWS >= length:
+            return
+        places = tile_indices(tile, ROWS)
+        is_pair = places < length
+        pairs = tl.load(order + first + places, is_pair, other=0)
+    columns, is_column = weight_rows(tl.program_id(1), width, half, COLUMNS)
+    columns += expert * expert_rows
+    total = tl.full((ROWS, COLUMNS), 0, tl.float32)
+    sources = pairs // PAIRS_A_ROW
+    total = accumulate(
+        total, x, sources, is_pair, weights, 0, columns, is_column, DEPTH, STEP, PRECISION
+    )
+    finish(total, out, (), pairs, is_pair, tl.program_id(1), width, half, EPILOGUE)
+
+
+@kernel
+def sum_experts(
+    results,
+    weights,
+    residual,
+    out,
+    n_tokens,
+    width,
+    TOP_K: tl.constexpr,
+    SLOTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    tokens, columns = tile_indices(tl.program_id(0), ROWS), tile_indices(tl.program_id(1), COLUMNS)
+    is_token = tokens < n_tokens
+    mask = is_token[:, None] & (columns < width)[None, :]
+    total = tl.full((ROWS, COLUMNS), 0, tl.float32)
+    if residual is not None:
+        total = load_tile(residual, tokens, columns, mask)
+    for slot in range(SLOTS):
+        pointers = weights.data + tokens * weights.stride + slot
+        shares = tl.load(pointers, is_token & (slot < TOP_K), other=0).to(tl.float32)
+        result = load_tile(results, tokens * SLOTS + slot, columns, mask)
+        total += result * tl.where(slot < TOP_K, shares, 1)[:, None]
+    store_tile(out, tokens, columns, total, mask)
+
+
+def launch(call: expert_calls.Moe, outs: Sequence[Tensor], target: Target) -> None:
+    (tokens, top_k), hidden = call.ids.shape, call.x.shape[1]
+    slots = top_k + call.shared
+    pairs, counts = tokens * slots, {"TOP_K": top_k, "SLOTS": slots}
+    height, order, starts = _plan(call, pairs, counts, target)
+
+    def multiply(x: Tensor, weight: PackedWeight, epilogue: expr.Expr, out: Tensor) -> Tensor:
+        """Only the first product is gated. It alone reads tokens, and normalises them."""
+        assert isinstance(weight, RowMajorWeight)
+        x = staged(x, weight, call.norm_gain if weight.gated else None, call.norm_eps, target)
+        weights, halves, width = matmul.weights_of(weight), 1 + weight.gated, out.shape[1]
+        tile = matmul.tile_for(height, halves * width, x, weights, target)
+        down = pairs if order is None else pairs // tile.rows + call.experts
+        expert_product(
+            (down, tiles(halves * width, tile.columns)),
+            *(matrix(x), weights, matrix(call.ids), order, starts, matrix(out), pairs, width),
+            weight.out_features // halves // call.experts,
+            weight.out_features // 2 if weight.gated else None,
+            EPILOGUE=device_function(epilogue, halves),
+            PAIRS_A_ROW=slots if weight.gated else 1,
+            EXPERTS=call.experts,
+            **counts | tile.constants,
+        )
+        return out
+
+    inner = call.x.new_empty((pairs, call.down.in_features), dtype=torch.float32)
+    results = call.x.new_empty((pairs, hidden), dtype=torch.float32)
+    if pairs:
+        multiply(
+            multiply(call.x, call.gate_up, call.gate, inner), call.down, expr.Input(0), results
+        )
+    tile = target.row_tile(hidden, 1 << 10)
+    sum_experts(
+        (tiles(tokens, tile.rows), tiles(hidden, tile.columns)),
+        *(matrix(results), matrix(call.weights), optional_matrix(call.residual), matrix(outs[0])),
+        *(tokens, hidden),
+        ROWS=tile.rows,
+        COLUMNS=tile.columns,
+        num_warps=tile.warps,
+        **counts,
+    )
+
+
+def _plan(
+    call: expert_calls.Moe, pairs: int, counts: dict[str, int], target: Target
+) -> tuple[int, Tensor | None, Tensor | None]:
+    """The height of a tile, the pairs in order of expert, and where each expert's start."""
+    ids, experts = call.ids, call.experts
+    if not pairs:
+        return 1, None, None
+    if len(ids) > target.settings.moe_static_max_tokens:
+        numbers = torch.arange(experts + 1, device=ids.device)
+        routed = experts - call.shared
+        shared = numbers[routed:experts].expand(len(ids), -1)
+        ranked, order = torch.cat((ids.clamp(0, routed - 1), shared), 1).flatten().sort(stable=True)
+        return 2 * SHORT_ROWS, order, torch.searchsorted(ranked, numbers)
+    if matmul.takes_vector_kernel(len(ids), target):
+        return 1, None, None
+    order, starts = (ids.new_empty(size, dtype=torch.int64) for size in (pairs, experts + 1))
+    group_pairs((experts + 1,), matrix(ids), order, starts, pairs, EXPERTS=experts, **counts)
+    return SHORT_ROWS, order, starts
