@@ -59,7 +59,7 @@ def test_sparse_block(device, launches):
         sp.SparseConv3d(32, 32, 3),
         sp.SparseGroupNorm(4, 32),
         sp.SparseSiLU(),
-        SparseTransformerBlock(32, 2, attn_mode="swin", window_size=4, shift_window=0),
+        SparseTransformerBlock(32, 2, attn_mode="windowed", window_size=4, shift_window=0),
         SparseTransformerBlock(32, 2, qk_rms_norm=True),
     )
     with settings.override(backend="reference"):
