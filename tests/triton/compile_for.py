@@ -1,9 +1,8 @@
 """Compile the kernels for a GPU that is not here, and print a line of JSON for each.
 
-    python tests/triton/compile_for.py sm_90 [--all]
+    python tests/triton/compile_for.py sm_90
 
 The real launchers run, at the sizes of real models, so tiles and alignment are those of a launch.
-With --all, the conformance cases are compiled too, which takes many minutes.
 """
 
 import json
@@ -19,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 from braze import settings
 from braze.backends.triton import backend
 from braze.backends.triton.target import Target
-from braze.conformance import CASES, Case, fused, moe, sparse, trials
+from braze.conformance import Case, fused, moe, sparse, trials
 from braze.conformance.data import Data
 
 F16, BF16 = torch.float16, torch.bfloat16
@@ -60,7 +59,7 @@ def model_cases():
     yield case(fused.fused, program="functions", rows=2, width=64)
 
 
-def main(name, *flags):
+def main(name):
     gpu, compute_units, shared_memory = GPUS[name]
     triton.runtime.driver.set_active(
         SimpleNamespace(
@@ -93,7 +92,7 @@ def main(name, *flags):
         gpu.backend, compute_units, gpu.warp_size, shared_memory, False, settings.current()
     )
     with torch.no_grad(), settings.override(backend="triton"):
-        for case in (*model_cases(), *(CASES if "--all" in flags else ())):
+        for case in model_cases():
             case.make(Data(case.seed, torch.device("cpu"), case.layout), **case.parameters).run()
 
 

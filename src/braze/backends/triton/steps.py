@@ -75,8 +75,9 @@ class CudaGraph(Step):
     def _capture(self) -> torch.cuda.CUDAGraph:
         """Every kernel was compiled and loaded while recording. Capturing runs none of them."""
         graph = torch.cuda.CUDAGraph()
+        stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
         # Other threads, such as a server's, may use the device meanwhile.
-        with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
             for step in self._steps:
                 step.run()
         return graph
