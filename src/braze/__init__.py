@@ -12,6 +12,7 @@ __all__ = [
     "SamplingParams",
     "__version__",
     "cache",
+    "distributed",
     "fuse",
     "fusion",
     "ops",
@@ -23,7 +24,7 @@ __all__ = [
 
 __version__ = "0.1.0"
 
-_SUBMODULES = {"cache", "fusion", "ops", "runtime", "settings", "sparse"}
+_SUBMODULES = {"cache", "distributed", "fusion", "ops", "runtime", "settings", "sparse"}
 _HOMES = {
     "LLM": "llm",
     "SamplingParams": "llm",
@@ -33,7 +34,7 @@ _HOMES = {
 }
 
 if TYPE_CHECKING:
-    from braze import cache, fusion, ops, runtime, settings, sparse
+    from braze import cache, distributed, fusion, ops, runtime, settings, sparse
     from braze.errors import BrazeError
     from braze.fusion import fuse
     from braze.llm import LLM, SamplingParams

@@ -1,7 +1,9 @@
 """Each command's arguments. The work is imported when it runs, so that --help is quick."""
 
 import gc
+import signal
 import sys
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -19,11 +21,20 @@ app = typer.Typer(
 
 app.add_typer(cache.app, name="cache")
 
+_KINDS = ("tensor", "pipeline", "data")
+
 Model = Annotated[str, typer.Argument(help="A name on the Hugging Face hub, or a folder.")]
 MaxTokens = Annotated[int, typer.Option(help="The most tokens in an answer.")]
 Temperature = Annotated[float, typer.Option(help="0 always takes the likeliest token.")]
 Quantization = Annotated[
     str | None, typer.Option(help="int8, int4 or none. By default, BRAZE_QUANTIZATION or int8.")
+]
+TensorParallel = Annotated[int, typer.Option(help="How many ranks split each layer.")]
+PipelineParallel = Annotated[int, typer.Option(help="How many stages share out the layers.")]
+DataParallel = Annotated[int, typer.Option(help="How many replicas share out the requests.")]
+ExpertParallel = Annotated[
+    bool | None,
+    typer.Option(help="Replicas share out a mixture's experts. By default they do."),
 ]
 
 
@@ -52,15 +63,30 @@ def generate(
     raw: Annotated[
         bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")
     ] = False,
+    tensor_parallel_size: TensorParallel = 1,
+    pipeline_parallel_size: PipelineParallel = 1,
+    data_parallel_size: DataParallel = 1,
+    enable_expert_parallel: ExpertParallel = None,
 ) -> None:
     """Answer one prompt."""
     from braze.cli.talk import answer, user_message
 
     _import_engine()
     params = braze.SamplingParams(max_tokens=max_tokens, temperature=temperature)
+    load = partial(
+        braze.LLM,
+        model,
+        quantization=quantization,
+        tensor_parallel_size=tensor_parallel_size,
+        pipeline_parallel_size=pipeline_parallel_size,
+        data_parallel_size=data_parallel_size,
+        enable_expert_parallel=enable_expert_parallel,
+    )
+    if _works_for_rank_zero(load):
+        return
     text = sys.stdin.read() if prompt == "-" else prompt
     request = text if raw else [user_message(text)]
-    with braze.LLM(model, quantization=quantization) as llm:
+    with load() as llm:
         answer(llm, request, params)
 
 
@@ -102,6 +128,10 @@ def serve(
     max_requests: Annotated[
         int, typer.Option(min=1, help="The most requests running or queued; more get a 429.")
     ] = 256,
+    tensor_parallel_size: TensorParallel = 1,
+    pipeline_parallel_size: PipelineParallel = 1,
+    data_parallel_size: DataParallel = 1,
+    enable_expert_parallel: ExpertParallel = None,
 ) -> None:
     """Serve OpenAI's completion routes. SIGTERM lets running requests finish."""
     if api_key is not None and not api_key.strip():
@@ -115,16 +145,24 @@ def serve(
             f"this needs the serve extra: pip install 'braze[serve]' ({error})"
         ) from None
 
+    load = partial(
+        braze.LLM,
+        model,
+        quantization=quantization,
+        max_model_len=max_model_len,
+        kv_cache_tokens=kv_cache_tokens,
+        enable_prefix_caching=enable_prefix_caching,
+        tensor_parallel_size=tensor_parallel_size,
+        pipeline_parallel_size=pipeline_parallel_size,
+        data_parallel_size=data_parallel_size,
+        enable_expert_parallel=enable_expert_parallel,
+    )
+    if _works_for_rank_zero(load):
+        return
     with listener.bind(host, port) as socket:
         if api_key is None and not listener.is_loopback(socket):
             warn_once(f"anyone who can reach {host} can use this server; see --api-key")
-        with braze.LLM(
-            model,
-            quantization=quantization,
-            max_model_len=max_model_len,
-            kv_cache_tokens=kv_cache_tokens,
-            enable_prefix_caching=enable_prefix_caching,
-        ) as llm:
+        with load() as llm:
             name = served_model_name or model
             listener.run(create_app(llm, name, api_key=api_key, max_requests=max_requests), socket)
 
@@ -162,6 +200,22 @@ def check(
 
     if not report(device, backend, operator or ()):
         raise typer.Exit(1)
+
+
+def _works_for_rank_zero(load: "partial[braze.LLM]") -> bool:
+    """Under torchrun, only rank 0 talks to the user. Any other works until that one is done."""
+    if all(load.keywords[f"{kind}_parallel_size"] == 1 for kind in _KINDS):
+        return False
+    from braze.llm.parallel.torchrun import launched_as
+
+    launch = launched_as()
+    if launch is None or launch[0] == 0:
+        return False
+    # The launcher signals every rank, but rank 0 may have requests to finish.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    load().close()
+    return True
 
 
 def _import_engine() -> None:

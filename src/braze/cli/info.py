@@ -10,6 +10,7 @@ import torch
 
 import braze
 from braze import settings
+from braze.distributed import topology
 from braze.ops.dispatch import describe_backends
 from braze.runtime.devices import free_bytes, list_devices
 from braze.runtime.processor import compute_units, processor
@@ -37,8 +38,22 @@ def _gather() -> dict[str, Any]:
             "compute_units": compute_units(),
         },
         "devices": [{"name": str(each), "free_bytes": free_bytes(each)} for each in list_devices()],
+        "topology": _topology(),
         "backends": describe_backends(),
         "settings": [dataclasses.asdict(each) for each in settings.describe()],
+    }
+
+
+def _topology() -> dict[str, Any]:
+    devices = list_devices()
+    links = topology.links([topology.locate(device) for device in devices])
+    return {
+        "host": platform.node(),
+        "numa_nodes": topology.numa_nodes(),
+        "links": links,
+        "linked_groups": [
+            [str(devices[index]) for index in group] for group in topology.linked_groups(links)
+        ],
     }
 
 
@@ -53,11 +68,20 @@ def _print(facts: dict[str, Any]) -> None:
             ("cores", f"{host['physical_cores']} physical, {host['logical_cores']} logical"),
             ("threads used", str(host["compute_units"])),
             ("caches", caches),
-            ("NUMA nodes", str(host["numa_nodes"])),
         ],
     )
     _section(
         "Devices", [(d["name"], f"{d['free_bytes'] / 1e9:.1f} GB free") for d in facts["devices"]]
+    )
+    layout = facts["topology"]
+    nodes = layout["numa_nodes"].items()
+    _section(
+        "Topology",
+        [
+            ("host", layout["host"]),
+            *((f"NUMA node {node}", f"{len(cpus)} CPUs") for node, cpus in nodes),
+            ("linked groups", " | ".join(map(" ".join, layout["linked_groups"]))),
+        ],
     )
     _section("Backends", facts["backends"].items())
     _section("Settings", [(s["variable"], s["value"], s["source"]) for s in facts["settings"]])

@@ -11,7 +11,7 @@ from braze import settings
 from braze.errors import ArgumentError, ArgumentTypeError
 from braze.llm.hub import locate
 from braze.llm.images import shrunk
-from braze.llm.loader import load
+from braze.llm.loader import Capacity, load
 from braze.llm.messages import read_messages
 from braze.llm.outputs import RequestOutput
 from braze.llm.request import Prompt, Request, Stream, checked_token_ids
@@ -37,6 +37,10 @@ class LLM:
         max_model_len: The most tokens in a prompt and its output. By default, the model's limit.
         kv_cache_tokens: The tokens that the KV cache holds, over all sequences.
         enable_prefix_caching: Reuse the keys and values of prompts that start alike.
+        tensor_parallel_size: How many ranks split each layer.
+        pipeline_parallel_size: How many stages the layers are shared out over.
+        data_parallel_size: How many replicas the requests are shared out over.
+        enable_expert_parallel: Whether replicas share out a mixture's experts. By default they do.
     """
 
     def __init__(
@@ -48,29 +52,46 @@ class LLM:
         max_model_len: int | None = None,
         kv_cache_tokens: int | None = None,
         enable_prefix_caching: bool = True,
+        tensor_parallel_size: int = 1,
+        pipeline_parallel_size: int = 1,
+        data_parallel_size: int = 1,
+        enable_expert_parallel: bool | None = None,
     ) -> None:
         if not isinstance(model, str | os.PathLike):
             raise ArgumentTypeError(f"model must be a hub name or a folder, not {model!r:.80}")
-        _check_count("max_model_len", max_model_len)
-        _check_count("kv_cache_tokens", kv_cache_tokens)
-        if not isinstance(enable_prefix_caching, bool):
-            raise ArgumentTypeError(
-                f"enable_prefix_caching must be True or False, not {enable_prefix_caching!r}"
-            )
+        for name, count in (("max_model_len", max_model_len), ("kv_cache_tokens", kv_cache_tokens)):
+            if count is not None:
+                _check_count(name, count)
+        sizes = tensor_parallel_size, pipeline_parallel_size, data_parallel_size
+        for kind, size in zip(("tensor", "pipeline", "data"), sizes, strict=True):
+            _check_count(f"{kind}_parallel_size", size)
+        _check_flag("enable_prefix_caching", enable_prefix_caching)
+        if enable_expert_parallel is not None:
+            _check_flag("enable_expert_parallel", enable_expert_parallel)
+        capacity = Capacity(max_model_len, kv_cache_tokens, enable_prefix_caching)
         given = {"quantization": quantization, "device": None if device is None else str(device)}
         overrides = {name: value for name, value in given.items() if value is not None}
         with settings.override(**overrides), torch.inference_mode():
             self.quantization: str = settings.current().quantization
             self.device = resolve_device(settings.current().device)
             self._folder = locate(model)
-            loaded = load(
-                self._folder, self.device, max_model_len, kv_cache_tokens, enable_prefix_caching
-            )
+            if max(sizes) == 1 and not enable_expert_parallel:
+                loaded = load(self._folder, self.device, capacity)
+            else:
+                from braze.llm.parallel.loader import load_on_ranks
+
+                loaded = load_on_ranks(
+                    self._folder, self.device, capacity, sizes, enable_expert_parallel
+                )
         self._vision = loaded.vision
         self._engine, self._tokenizer, self.config = loaded.engine, loaded.tokenizer, loaded.config
         self.max_model_len = loaded.max_model_len
         self.weight_bytes = loaded.weight_bytes
-        self._warm_up()
+        try:
+            self._warm_up(data_parallel_size)
+        except BaseException:
+            self.close()
+            raise
 
     def generate(
         self, prompts: PromptInput | abc.Iterable[PromptInput], sampling_params: ParamsInput = None
@@ -116,7 +137,7 @@ class LLM:
         return sequence.prompt_logits
 
     def close(self) -> None:
-        """Free the weights and the KV cache. Requests still running raise `StateError`."""
+        """Free the model, and end any ranks. Requests still running raise `StateError`."""
         self._engine.close()
         self._vision = None
 
@@ -126,11 +147,12 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _warm_up(self) -> None:
+    def _warm_up(self, replicas: int) -> None:
         """Launch every kernel once, so that no request waits for the compiler."""
         params = SamplingParams(max_tokens=2, ignore_eos=True)
         prompt = [0, 0][: self.max_model_len]
-        self._finish([Sequence(prompt, params, self._tokenizer, self.max_model_len)])
+        arguments = prompt, params, self._tokenizer, self.max_model_len
+        self._finish([Sequence(*arguments) for _ in range(replicas)])
 
     def _encode(self, prompt: object) -> Prompt:
         if isinstance(prompt, abc.Mapping) and prompt.keys() == {"prompt_token_ids"}:
@@ -213,10 +235,13 @@ class LLM:
             self._engine.cancel(sequences)
 
 
+def _check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise ArgumentTypeError(f"{name} must be True or False, not {value!r}")
+
+
 def _check_count(name: str, value: object) -> None:
-    if value is None:
-        return
     if isinstance(value, bool) or not isinstance(value, int):
-        raise ArgumentTypeError(f"{name} must be an integer or None, not {value!r}")
+        raise ArgumentTypeError(f"{name} must be an integer, not {value!r}")
     if value < 1:
         raise ArgumentError(f"{name} must be at least 1, not {value}")

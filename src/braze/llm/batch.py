@@ -56,6 +56,7 @@ class BatchBuffers:
         self._block = self._host_block.to(device)
         self._host = {name: part.numpy() for name, part in fields(self._host_block).items()}
         self._fields = fields(self._block)
+        self.token_ids = self._fields["token_ids"]
 
     def write(self, chunks: list[Chunk]) -> int:
         """Describe `chunks`, and return how many tokens they hold."""

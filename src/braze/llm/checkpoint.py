@@ -86,6 +86,11 @@ class Checkpoint:
         tensor: torch.Tensor = file.get_tensor(stored)
         return tensor
 
+    def read_part(self, name: str, shape: tuple[int, ...], runs: tuple[range, ...]) -> torch.Tensor:
+        """Only `runs` of the tensor's leading dimensions."""
+        part: torch.Tensor = self._header(name, shape)[tuple(slice(r.start, r.stop) for r in runs)]
+        return part
+
     def holds_copy(self, name: str, matrix: torch.Tensor) -> bool:
         """Whether the tensor `name` equals `matrix`. It is read a piece at a time."""
         header = self._header(name, tuple(matrix.shape))

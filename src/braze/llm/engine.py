@@ -3,6 +3,7 @@
 import os
 import threading
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Iterable
 
 import torch
@@ -19,28 +20,38 @@ from braze.ops import checks
 _RECHECK_SECONDS = 0.05
 
 
-class Engine:
+class Engine(ABC):
     """Has no thread of its own: whoever waits for a sequence steps for everyone.
 
     Any thread may add or cancel sequences at any time, and they join or leave at the next step.
+    It keeps the settings that it was made under.
     """
 
-    def __init__(
-        self, runner: Runner, scheduler: Scheduler, tokenizer: Tokenizer, pinned: settings.Settings
-    ) -> None:
-        self.scheduler = scheduler
-        self._runner: Runner | None = runner
+    def __init__(self, schedulers: list[Scheduler], tokenizer: Tokenizer) -> None:
+        self.schedulers = schedulers  # one for each replica of the model
         self._tokenizer = tokenizer
-        self._settings = pinned
+        self._settings = settings.current()
         self._stepping = threading.Lock()
         self._stepped = threading.Condition()
         self._in_step = False  # Still set after a step that was cut short.
         self._has_cancelled = False
         _engines.add(self)
 
-    def add(self, sequences: Iterable[Sequence]) -> None:
-        self.check_open()
-        self.scheduler.queue.extend(sequences)
+    @property
+    def queued(self) -> int:
+        """How many sequences are running or waiting."""
+        return sum(len(scheduler.queue) for scheduler in self.schedulers)
+
+    @abstractmethod
+    def add(self, sequences: Iterable[Sequence]) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None:
+        """Let go of the weights and the KV cache."""
+
+    @abstractmethod
+    def check_open(self) -> None:
+        """Raise if the engine was closed, or has failed for good."""
 
     def cancel(self, sequences: Iterable[Sequence]) -> None:
         """End those that have not finished. The next step frees their pages."""
@@ -57,21 +68,60 @@ class Engine:
                 self._stepped.wait(_RECHECK_SECONDS)
             return
         with self._stepping, settings.pinned(self._settings), torch.inference_mode():
-            runner = self._open_runner()
+            self.check_open()
             if self._in_step:
                 self._recover()
             self._in_step = True
             if self._has_cancelled:
                 self._has_cancelled = False
-                self.scheduler.sweep()
-            with checks.vouched():
-                self._compute(runner, self.scheduler.schedule())
+                for scheduler in self.schedulers:
+                    scheduler.sweep()
+            self._advance()
             self._in_step = False
         with self._stepped:
             self._stepped.notify_all()
 
+    @abstractmethod
+    def _advance(self) -> None: ...
+
+    def _append(self, sequence: Sequence, token: int, logits: torch.Tensor | None) -> None:
+        """`logits` are those that gave `token`, if the sequence wants log-probabilities."""
+        count = sequence.params.logprobs
+        if count is not None and logits is not None:
+            logprobs = top_logprobs(logits, token, count, self._tokenizer)
+            # Replaces the entry of a step that was interrupted before it added the token.
+            sequence.logprobs[sequence.generated :] = [logprobs]
+        sequence.token_ids.append(token)
+        sequence.settle()
+
+    def _recover(self) -> None:
+        """Ctrl-C or a fork can cut a step short anywhere. The tokens survive; redo the rest."""
+        for scheduler in self.schedulers:
+            sequences = list(scheduler.queue)
+            scheduler.pool.release_all(sequences)
+            for sequence in sequences:
+                sequence.settle()
+
+    def _after_fork(self) -> None:
+        # A thread that held these does not exist in the child.
+        self._stepping = threading.Lock()
+        self._stepped = threading.Condition()
+
+
+class LocalEngine(Engine):
+    """Runs the whole model in this process."""
+
+    def __init__(self, runner: Runner, scheduler: Scheduler, tokenizer: Tokenizer) -> None:
+        super().__init__([scheduler], tokenizer)
+        self.scheduler = scheduler
+        self._runner: Runner | None = runner
+
+    def add(self, sequences: Iterable[Sequence]) -> None:
+        self.check_open()
+        self.scheduler.queue.extend(sequences)
+
     def close(self) -> None:
-        """Let go of the weights and the KV cache. A step under way finishes first."""
+        """A step under way finishes first."""
         self._runner = None
 
     def check_open(self) -> None:
@@ -82,6 +132,10 @@ class Engine:
         if runner is None:
             raise StateError("this LLM has been closed")
         return runner
+
+    def _advance(self) -> None:
+        with checks.vouched():
+            self._compute(self._open_runner(), self.scheduler.schedule())
 
     def _compute(self, runner: Runner, chunks: list[Chunk]) -> None:
         generating = []
@@ -95,32 +149,13 @@ class Engine:
                 sequence.finish_reason = "length"
         if generating:
             for row, token in enumerate(runner.sample(generating)):
-                self._append(generating[row].sequence, token, runner, row)
+                sequence = generating[row].sequence
+                is_scored = sequence.params.logprobs is not None
+                self._append(sequence, token, runner.logits[row] if is_scored else None)
         for sequence, _, end in chunks:
             sequence.computed = end
             if sequence.finish_reason:
                 self.scheduler.retire(sequence)
-
-    def _append(self, sequence: Sequence, token: int, runner: Runner, row: int) -> None:
-        count = sequence.params.logprobs
-        if count is not None:
-            logprobs = top_logprobs(runner.logits[row], token, count, self._tokenizer)
-            # Replaces the entry of a step that was interrupted before it added the token.
-            sequence.logprobs[sequence.generated :] = [logprobs]
-        sequence.token_ids.append(token)
-        sequence.settle()
-
-    def _recover(self) -> None:
-        """Ctrl-C or a fork can cut a step short anywhere. The tokens survive; redo the rest."""
-        sequences = list(self.scheduler.queue)
-        self.scheduler.pool.release_all(sequences)
-        for sequence in sequences:
-            sequence.settle()
-
-    def _after_fork(self) -> None:
-        # A thread that held these does not exist in the child.
-        self._stepping = threading.Lock()
-        self._stepped = threading.Condition()
 
 
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()

@@ -9,7 +9,7 @@ from braze import settings
 from braze.errors import ArgumentError, OutOfMemoryError, warn_once
 from braze.llm.checkpoint import Checkpoint
 from braze.llm.config import ModelConfig
-from braze.llm.engine import Engine
+from braze.llm.engine import Engine, LocalEngine
 from braze.llm.images import Vision
 from braze.llm.kv_cache import PAGE_SIZE, bytes_per_token, pages_for
 from braze.llm.models import read_config
@@ -25,6 +25,14 @@ _DEFAULT_CACHE_TOKENS = 2**17
 _DEFAULT_PREFIX_TOKENS = 2**13
 
 
+class Capacity(NamedTuple):
+    """What the caller asked of the KV cache."""
+
+    max_model_len: int | None
+    kv_cache_tokens: int | None
+    prefix_caching: bool
+
+
 class Loaded(NamedTuple):
     engine: Engine
     tokenizer: Tokenizer
@@ -34,50 +42,56 @@ class Loaded(NamedTuple):
     vision: Vision | None
 
 
-def load(
-    folder: Path,
-    device: torch.device,
-    max_model_len: int | None,
-    kv_cache_tokens: int | None,
-    prefix_caching: bool,
-) -> Loaded:
-    """The engine keeps the settings that are current now."""
-    current = settings.current()
+def load(folder: Path, device: torch.device, capacity: Capacity) -> Loaded:
+    """The whole model, in this process."""
+    quantization = settings.current().quantization
     family, config = read_config(folder)
-    context = _context_length(config, max_model_len, kv_cache_tokens)
+    context = context_length(config, capacity)
     checkpoint = Checkpoint(folder, family.unused_weights)
-    check_fits(checkpoint, config.stacked_weights, current.quantization, device)
+    check_fits(checkpoint, config.stacked_weights, quantization, device)
     tokenizer = Tokenizer(folder)
 
     total = sum(count for count, _ in checkpoint.sizes().values())
     with progress_bar("Loading", total) as advance:
-        model = family(
-            config, WeightLoader(checkpoint, current.quantization, device, advance), context
-        )
+        weights = WeightLoader(checkpoint, quantization, device, advance)
+        vision = family.load_vision(config, weights)
+        model = family(config, weights, context)
+    warn_of_unread(folder, checkpoint.unread)
 
-    if checkpoint.unread:
+    tokens = cache_tokens(config, device, context, capacity)
+    pages, context = fit_context(tokens, context)
+    runner = Runner(model, pages, context, device)
+    engine = LocalEngine(runner, new_scheduler(pages, device, capacity), tokenizer)
+    return Loaded(engine, tokenizer, config, context, model.weight_bytes, vision)
+
+
+def warn_of_unread(folder: Path, names: set[str]) -> None:
+    if names:
         warn_once(
-            f"config.json leaves {len(checkpoint.unread)} tensors in {folder} unused, "
-            f"such as {min(checkpoint.unread)}"
+            f"config.json leaves {len(names)} tensors in {folder} unused, such as {min(names)}"
         )
 
-    pages = pages_for(_cache_tokens(config, device, context, max_model_len, kv_cache_tokens))
+
+def fit_context(tokens: int, context: int) -> tuple[int, int]:
+    """The pages of a cache of `tokens`, and the longest context that it allows."""
+    pages = pages_for(tokens)
     if pages * PAGE_SIZE < context:
         context = pages * PAGE_SIZE
         warn_once(f"free memory limits the context to {context} tokens; see kv_cache_tokens")
-    runner = Runner(model, pages, context, device)
+    return pages, context
+
+
+def new_scheduler(pages: int, device: torch.device, capacity: Capacity) -> Scheduler:
     # A host's memory is committed as it is touched, so a default cache is not filled for this.
-    is_paid_for = kv_cache_tokens is not None or device.type != "cpu"
-    cached = (pages if is_paid_for else pages_for(_DEFAULT_PREFIX_TOKENS)) if prefix_caching else 0
-    scheduler = Scheduler(PagePool(pages, paged=current.paged_kv, cached_pages=cached))
-    engine = Engine(runner, scheduler, tokenizer, current)
-    return Loaded(engine, tokenizer, config, context, model.weight_bytes, model.vision)
+    is_paid_for = capacity.kv_cache_tokens is not None or device.type != "cpu"
+    kept = pages if is_paid_for else pages_for(_DEFAULT_PREFIX_TOKENS)
+    cached = kept if capacity.prefix_caching else 0
+    return Scheduler(PagePool(pages, paged=settings.current().paged_kv, cached_pages=cached))
 
 
-def _context_length(
-    config: ModelConfig, max_model_len: int | None, kv_cache_tokens: int | None
-) -> int:
+def context_length(config: ModelConfig, capacity: Capacity) -> int:
     """The cache must hold any one sequence, or that sequence could never finish."""
+    max_model_len, kv_cache_tokens, _ = capacity
     longest, rope = config.max_position_embeddings, config.rope
     if rope.rope_type == "yarn":  # Its users add it to a config without raising the maximum.
         longest = max(longest, int(rope.original_max_position_embeddings * rope.factor))
@@ -92,14 +106,12 @@ def _context_length(
     return max_model_len
 
 
-def _cache_tokens(
-    config: ModelConfig,
-    device: torch.device,
-    context: int,
-    max_model_len: int | None,
-    kv_cache_tokens: int | None,
+def cache_tokens(
+    config: ModelConfig, device: torch.device, context: int, capacity: Capacity, tenants: int = 1
 ) -> int:
-    each, free = bytes_per_token(config), free_bytes(device)
+    """How large a KV cache to make, for one of `tenants` that share the device's memory."""
+    max_model_len, kv_cache_tokens, _ = capacity
+    each, free = bytes_per_token(config), free_bytes(device) // tenants
     required = kv_cache_tokens or max_model_len or PAGE_SIZE
     if required * each > free:
         raise OutOfMemoryError(

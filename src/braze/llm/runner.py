@@ -1,14 +1,14 @@
 """Runs the model on a step's chunks."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 
 from braze import ops, runtime
 from braze.errors import warn_once
-from braze.llm.batch import BatchBuffers
-from braze.llm.kv_cache import allocate_cache, pages_for
-from braze.llm.models import Model
+from braze.llm.batch import Batch, BatchBuffers
+from braze.llm.config import ModelConfig
+from braze.llm.kv_cache import LayerCache, allocate_cache, pages_for
 from braze.llm.sampler import has_penalties, penalized
 from braze.llm.scheduler import MAX_STEP_SEQUENCES, MAX_STEP_TOKENS, Chunk
 from braze.runtime.memory import allocate
@@ -17,7 +17,18 @@ from braze.runtime.memory import allocate
 _MOST_GRAPHS = MAX_STEP_SEQUENCES + 8
 
 
-class _Shape(NamedTuple):
+class Network(Protocol):
+    """A `Decoder`, or one rank's part of it."""
+
+    @property
+    def config(self) -> ModelConfig: ...
+
+    def prepare(self, chunks: list[Chunk]) -> None: ...
+
+    def forward(self, batch: Batch, cache: list[LayerCache], logits: torch.Tensor) -> None: ...
+
+
+class Shape(NamedTuple):
     """All that a step's graph depends on. Padding to fewer shapes would cost a CPU real time."""
 
     tokens: int
@@ -26,12 +37,14 @@ class _Shape(NamedTuple):
 
 
 class Runner:
-    def __init__(self, model: Model, pages: int, max_model_len: int, device: torch.device) -> None:
+    def __init__(
+        self, model: Network, pages: int, max_model_len: int, device: torch.device
+    ) -> None:
         self._model = model
         self._cache = allocate_cache(model.config, pages, device)
         self._buffers = BatchBuffers(pages_for(max_model_len), device)
         self._tokens = torch.zeros(MAX_STEP_SEQUENCES, dtype=torch.int64, device=device)
-        self._graphs: dict[_Shape, runtime.LaunchGraph] = {}  # The least recently used first.
+        self._graphs: dict[Shape, runtime.LaunchGraph] = {}  # The least recently used first.
         # Row i belongs to chunk i of the latest step.
         self.logits = allocate((MAX_STEP_SEQUENCES, model.config.vocab_size), torch.float32, device)
 
@@ -40,7 +53,7 @@ class Runner:
         tokens = self._prepare(chunks)
         last = chunks[-1]
         outputs = len(chunks) - (last.end < len(last.sequence.token_ids))
-        self._step(_Shape(tokens, len(chunks), outputs))
+        self._step(Shape(tokens, len(chunks), outputs))
         sampled = self._tokens[:outputs]
         for row in range(outputs):
             sequence = chunks[row].sequence
@@ -63,7 +76,7 @@ class Runner:
         self._model.prepare(chunks)
         return self._buffers.write(chunks)
 
-    def _step(self, shape: _Shape) -> None:
+    def _step(self, shape: Shape) -> None:
         graph = self._graphs.pop(shape, None)
         if graph is not None:
             graph.replay()

@@ -33,18 +33,20 @@ class Scheduler:
         self.queue: list[Sequence] = []
         self.preemptions = 0
 
-    def schedule(self) -> list[Chunk]:
-        """The next step's work. Only the last chunk can stop short of its sequence's end."""
+    def schedule(self, most: int = MAX_STEP_SEQUENCES) -> list[Chunk]:
+        """The next step's work, for up to `most` sequences. Only the last chunk can stop short."""
         chunks: list[Chunk] = []
-        budget = MAX_STEP_TOKENS
-        while budget and len(chunks) < min(len(self.queue), MAX_STEP_SEQUENCES):
-            place = len(chunks)
+        budget, place = MAX_STEP_TOKENS, 0
+        while budget and len(chunks) < most and place < len(self.queue):
             sequence = self.queue[place]
             if sequence.finish_reason:
                 self.retire(sequence)
                 continue
             if not self._find_room(sequence, place):
                 break
+            place += 1
+            if sequence.computed == len(sequence.token_ids):
+                continue  # Its next token is still on its way through a pipeline.
             start = sequence.computed
             end = min(len(sequence.token_ids), start + budget)
             chunks.append(Chunk(sequence, start, end))

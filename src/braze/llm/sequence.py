@@ -1,6 +1,8 @@
 """One completion in progress."""
 
 import random
+from dataclasses import replace
+from typing import Self
 
 import torch
 
@@ -45,6 +47,19 @@ class Sequence:
     @property
     def generated(self) -> int:
         return len(self.token_ids) - self.prompt_length
+
+    def for_step(self, start: int, end: int) -> Self:
+        """A copy to send to a rank, with only what a runner reads for the tokens `start:end`."""
+        copy = object.__new__(type(self))
+        for name in ("params", "index", "seed", "prompt_length", "token_ids", "pages"):
+            setattr(copy, name, getattr(self, name))
+        copy.images = tuple(
+            replace(image, embeddings=image.embeddings.cpu())
+            if start < image.end and image.start < end
+            else replace(image, embeddings=torch.empty(0, device="cpu"))
+            for image in self.images
+        )
+        return copy
 
     def settle(self) -> None:
         """Bring the text and `finish_reason` up to date with the tokens. Safe to repeat."""

@@ -25,9 +25,13 @@ class Linear:
 
 
 def check_fits(
-    checkpoint: Checkpoint, stacked_weights: int, quantization: Quantization, device: torch.device
+    checkpoint: Checkpoint,
+    stacked_weights: int,
+    quantization: Quantization,
+    device: torch.device,
+    share: float = 1.0,
 ) -> None:
-    """Refuse a model that would not fit, before any of it is read."""
+    """Refuse a model that would not fit, before any of it is read. `device` holds `share` of it."""
     packed, largest, widest = 0.0, 0, 0
     for name, (count, stored) in checkpoint.sizes().items():
         if name.startswith("visual."):  # A vision tower runs in float32.
@@ -37,7 +41,8 @@ def check_fits(
         if stored > largest:
             largest, widest = stored, stored // count
     # The largest tensor is held whole while it is packed, and a layer's experts twice over.
-    needed, free = packed + max(largest, 2 * stacked_weights * widest), free_bytes(device)
+    needed = (packed + max(largest, 2 * stacked_weights * widest)) * share
+    free = free_bytes(device)
     if needed > free:
         raise OutOfMemoryError(
             f"the model needs {needed / 1e6:,.1f} MB with quantization={quantization!r}, "
@@ -52,33 +57,48 @@ class WeightLoader:
     device: torch.device
     on_read: Callable[[int], None]  # told the element count of each tensor
 
+    def layers(self, count: int) -> range:
+        """Which of a model's `count` layers to load."""
+        return range(count)
+
     def norm(self, name: str, width: int, eps: float) -> ops.RmsNorm:
         return ops.RmsNorm(self.read(f"{name}.weight", width).float(), eps)
 
     def tables(
         self, rows: int, width: int, *, tied: bool
     ) -> tuple[ops.PackedWeight, ops.PackedWeight]:
-        """The embedding and the output head. A tied pair is stored under either name, or both."""
-        # Four bits would cost these too much accuracy.
-        format: Quantization = "none" if self.quantization == "none" else "int8"
-        has_head = _HEAD in self.checkpoint
-        if not (tied or has_head):
+        """The embedding and the output head."""
+        embedding_name, head_name = self.table_names(tied=tied)
+        matrix = self.read(embedding_name, rows, width)
+        embedding = ops.pack_weight(matrix, self.table_format)
+        if head_name == embedding_name or (tied and self.checkpoint.holds_copy(head_name, matrix)):
+            return embedding, embedding
+        if tied:
+            self.warn_of_untied_head()
+        del matrix
+        return embedding, ops.pack_weight(self.read(head_name, rows, width), self.table_format)
+
+    @property
+    def table_format(self) -> Quantization:
+        """Four bits would cost the embedding and the head too much accuracy."""
+        return "none" if self.quantization == "none" else "int8"
+
+    def table_names(self, *, tied: bool) -> tuple[str, str]:
+        """Of the embedding and the head. A tied pair is stored under either name, or both."""
+        if _HEAD in self.checkpoint:
+            return _HEAD if tied and _EMBEDDING not in self.checkpoint else _EMBEDDING, _HEAD
+        if not tied:
             raise ModelError(
                 f"{self.checkpoint.folder} holds no {_HEAD}, but tie_word_embeddings is not true "
                 "in config.json"
             )
-        only_head = tied and has_head and _EMBEDDING not in self.checkpoint
-        matrix = self.read(_HEAD if only_head else _EMBEDDING, rows, width)
-        embedding = ops.pack_weight(matrix, format)
-        if tied and (only_head or not has_head or self.checkpoint.holds_copy(_HEAD, matrix)):
-            return embedding, embedding
-        if tied:
-            warn_once(
-                f"tie_word_embeddings is true, but {self.checkpoint.folder} holds an {_HEAD} "
-                "that differs from the embedding; using that head"
-            )
-        del matrix
-        return embedding, ops.pack_weight(self.read(_HEAD, rows, width), format)
+        return _EMBEDDING, _EMBEDDING
+
+    def warn_of_untied_head(self) -> None:
+        warn_once(
+            f"tie_word_embeddings is true, but {self.checkpoint.folder} holds an {_HEAD} "
+            "that differs from the embedding; using that head"
+        )
 
     def experts(self, names: list[str], count: int, hidden: int, inner: int) -> ops.Experts:
         """`names` are the stacked gate_up and down, or each expert's gate, up and down.

@@ -26,7 +26,7 @@ def _load_triton() -> Backend:
     if find_spec("triton") is None:
         raise DeviceError("the triton backend needs Triton: pip install 'braze[gpu]'")
     try:
-        from braze.backends.triton import TritonBackend  # type: ignore[import-not-found,import-untyped,unused-ignore]
+        from braze.backends.triton import TritonBackend
     except ImportError as error:
         raise DeviceError(f"the triton backend does not load: {error}") from error
     backend: Backend = TritonBackend()

@@ -25,7 +25,7 @@ _OPEN_PATHS = ("/health", "/metrics")
 
 def create_app(llm: LLM, name: str, *, api_key: str | None, max_requests: int) -> FastAPI:
     """The app has `llm` to itself for as long as it runs."""
-    metrics = Metrics(llm._engine.scheduler)
+    metrics = Metrics(llm._engine.schedulers)
     driver = Driver(llm._engine, metrics)
     service = Service(llm, name, driver, max_requests)
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "braze"}

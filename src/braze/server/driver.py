@@ -6,6 +6,7 @@ import queue
 import threading
 import time
 
+from braze.errors import BrazeError
 from braze.llm.engine import Engine
 from braze.server.errors import ApiError
 from braze.server.job import Delta, Job
@@ -37,6 +38,11 @@ class Driver:
         self._thread.join()
 
     def check(self) -> None:
+        if self.failure is None:
+            try:
+                self._engine.check_open()  # A rank can die while there is no work.
+            except BrazeError as error:
+                self._fail(f"the engine failed: {error!r}")
         if self.failure is not None:
             raise ApiError(503, self.failure, code="engine_failed")
 
@@ -62,7 +68,7 @@ class Driver:
 
     def _admit(self, jobs: list[Job]) -> bool:
         """Take in new jobs, waiting for one if there is no work. False means stop."""
-        while not (jobs or self._engine.scheduler.queue) or not self._arrivals.empty():
+        while not (jobs or self._engine.queued) or not self._arrivals.empty():
             job = self._arrivals.get()
             if job is None:
                 return False
@@ -73,7 +79,7 @@ class Driver:
     def _report(self, jobs: list[Job]) -> None:
         news, now = [], time.monotonic()
         if is_due := now >= self._next_report:
-            others = max(len(self._engine.scheduler.queue) - 1, 0)
+            others = max(self._engine.queued - 1, 0)
             self._next_report = now + min(others * _SECONDS_PER_SEQUENCE, _LONGEST_SILENCE)
         for job in jobs:
             if begins := not job.has_begun and job.sequences[0].generated > 0:

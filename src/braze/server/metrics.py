@@ -15,10 +15,10 @@ _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 300)
 
 
 class Metrics:
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, schedulers: list[Scheduler]) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        registry.register(_SchedulerState(scheduler))
+        registry.register(_SchedulerState(schedulers))
 
         def counter(name: str, text: str, *labels: str) -> Counter:
             return Counter(f"braze_{name}", text, labels, registry=registry)
@@ -45,18 +45,23 @@ class Metrics:
 
 
 class _SchedulerState(Collector):
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
+    def __init__(self, schedulers: list[Scheduler]) -> None:
+        self._schedulers = schedulers
 
     def collect(self) -> Iterator[Metric]:
-        pool, sequences = self._scheduler.pool, list(self._scheduler.queue)
+        schedulers = self._schedulers
+        sequences = [sequence for each in schedulers for sequence in list(each.queue)]
+        size = sum(each.pool.size for each in schedulers)
+        free = sum(each.pool.free for each in schedulers)
         running = sum(bool(sequence.pages) for sequence in sequences)
         for name, text, value in (
             ("sequences_running", "Sequences that hold pages.", running),
             ("sequences_waiting", "Sequences that wait for pages.", len(sequences) - running),
-            ("kv_cache_tokens", "The size of the KV cache.", pool.size * PAGE_SIZE),
-            ("kv_cache_usage_ratio", "The share that sequences hold.", 1 - pool.free / pool.size),
+            ("kv_cache_tokens", "The size of the KV cache.", size * PAGE_SIZE),
+            ("kv_cache_usage_ratio", "The share that sequences hold.", 1 - free / size),
         ):
             yield GaugeMetricFamily(f"braze_{name}", text, value)
         text = "Times that a sequence gave up its pages to an older one."
-        yield CounterMetricFamily("braze_preemptions", text, self._scheduler.preemptions)
+        yield CounterMetricFamily(
+            "braze_preemptions", text, sum(each.preemptions for each in schedulers)
+        )

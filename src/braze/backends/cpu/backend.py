@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from braze.backends.base import Backend, PackedWeight, WeightFormat, calls
-from braze.backends.cpu.kernels import fused, moe, norm, sampling, sparse, tables
+from braze.backends.base import Backend, PackedWeight, WeightFormat, calls, collective_calls
+from braze.backends.cpu.kernels import all_reduce, fused, moe, norm, sampling, sparse, tables
 from braze.backends.cpu.kernels.attention import paged, varlen
 from braze.backends.cpu.kernels.matmul import linear, weights
 from braze.backends.cpu.target import current_target
@@ -21,6 +21,7 @@ _LAUNCHERS: calls.Launchers = {
     calls.PagedAttention: paged.launch,
     calls.VarlenAttention: varlen.launch,
     calls.Sample: sampling.launch,
+    collective_calls.AllReduce: all_reduce.launch,
     **fused.LAUNCHERS,
     **moe.LAUNCHERS,
     **sparse.LAUNCHERS,

@@ -6,8 +6,17 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor
 
-from braze.backends.base import Backend, PackedWeight, WeightFormat, calls
-from braze.backends.reference import attention, fused, layers, moe, sampling, sparse, weights
+from braze.backends.base import Backend, PackedWeight, WeightFormat, calls, collective_calls
+from braze.backends.reference import (
+    attention,
+    collective,
+    fused,
+    layers,
+    moe,
+    sampling,
+    sparse,
+    weights,
+)
 from braze.runtime.graph import submit_on_host
 
 _OPERATORS: calls.References = {
@@ -19,6 +28,7 @@ _OPERATORS: calls.References = {
     calls.PagedAttention: attention.paged_attention,
     calls.VarlenAttention: attention.varlen_attention,
     calls.Sample: sampling.sample,
+    collective_calls.AllReduce: collective.all_reduce,
     **fused.OPERATORS,
     **moe.OPERATORS,
     **sparse.OPERATORS,

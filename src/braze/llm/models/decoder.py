@@ -1,5 +1,6 @@
 """The decoder that every family is a variation of."""
 
+from collections.abc import Callable
 from typing import ClassVar, Generic, TypeVar
 
 import torch
@@ -25,7 +26,8 @@ class Decoder(Generic[Config]):
     config_type: ClassVar[type[ModelConfig]] = ModelConfig
     unused_weights: ClassVar[tuple[str, ...]] = ()  # prefixes of their names
 
-    vision: Vision | None = None
+    # Where ranks split the embedding table, this adds up their lookups.
+    join_embeddings: Callable[[torch.Tensor], None] | None = None
 
     def __init__(self, config: Config, weights: WeightLoader, max_model_len: int) -> None:
         self.config = config
@@ -37,7 +39,7 @@ class Decoder(Generic[Config]):
         self.norm = self.load_norm(weights, "model.norm")
         self.layers = [
             (self.load_attention(weights, index), self.load_mlp(weights, index))
-            for index in range(config.num_hidden_layers)
+            for index in weights.layers(config.num_hidden_layers)
         ]
         # The packed bytes that one decode step reads.
         self.weight_bytes = self.head.nbytes + sum(
@@ -56,18 +58,29 @@ class Decoder(Generic[Config]):
         """
         x = self.activations.first(len(batch.token_ids))
         self.embed(batch, x.hidden)
+        ops.linear(self.run_layers(x, batch, cache), self.head, norm=self.norm, out=logits)
+
+    def run_layers(self, x: Activations, batch: Batch, cache: list[LayerCache]) -> torch.Tensor:
+        """The residual stream of `batch.output_rows`, after the last layer."""
         for (attention, mlp), layer_cache in zip(self.layers, cache, strict=True):
             attention.attend(x, batch, layer_cache)
             if layer_cache is cache[-1] and batch.output_rows is not None:
                 x = x.keep(batch.output_rows)  # From here on, no token depends on another.
             attention.output(x.attended, x)
             mlp(x)
-        ops.linear(x.hidden, self.head, norm=self.norm, out=logits)
+        return x.hidden
 
     def embed(self, batch: Batch, hidden: torch.Tensor) -> None:
         ops.embedding(batch.token_ids, self.embedding, out=hidden)
+        if self.join_embeddings is not None:
+            self.join_embeddings(hidden)
         if self.config.embedding_scale != 1:
             scaled_sum(hidden, self.config.embedding_scale, out=hidden)
+
+    @classmethod
+    def load_vision(cls, config: Config, weights: WeightLoader) -> Vision | None:
+        """What turns images into embeddings. It runs where requests are made, not in a step."""
+        return None
 
     def load_ropes(self, device: torch.device, length: int) -> list[Rope]:
         """Layers use the first, unless the family says otherwise."""

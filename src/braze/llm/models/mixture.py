@@ -60,8 +60,11 @@ class Mixture:
 
     def __call__(self, x: Activations) -> None:
         """Add the block's result to `hidden`."""
-        rows, routing = len(x.hidden), self.routing
-        logits = ops.linear(x.hidden, self.router, norm=self.norm, out=routing.logits[:rows])
+        self.apply(x.hidden, residual=x.hidden, out=x.hidden)
+
+    def apply(self, hidden: torch.Tensor, residual: torch.Tensor | None, out: torch.Tensor) -> None:
+        rows, routing = len(hidden), self.routing
+        logits = ops.linear(hidden, self.router, norm=self.norm, out=routing.logits[:rows])
         weights, ids = ops.route(
             logits,
             routing.ids.shape[1],
@@ -71,14 +74,14 @@ class Mixture:
             ids_out=routing.ids[:rows],
         )
         ops.moe(
-            x.hidden,
+            hidden,
             self.experts,
             weights,
             ids,
             norm=self.norm,
             activation=self.activation,
-            residual=x.hidden,
-            out=x.hidden,
+            residual=residual,
+            out=out,
         )
 
     @property

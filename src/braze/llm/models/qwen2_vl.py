@@ -8,6 +8,7 @@ from pydantic import NonNegativeInt, model_validator
 from braze import ops
 from braze.llm.batch import Batch
 from braze.llm.config import Positive
+from braze.llm.images import Vision
 from braze.llm.models.decoder import Decoder
 from braze.llm.models.qwen2 import Qwen2Config
 from braze.llm.mrope import MRope
@@ -41,11 +42,6 @@ class Qwen2Vl(Decoder[Qwen2VlConfig]):
     config_type = Qwen2VlConfig
 
     def __init__(self, config: Qwen2VlConfig, weights: WeightLoader, max_model_len: int) -> None:
-        from braze.llm.models.qwen2_vl_tower import Tower  # It imports transformers.
-
-        self.vision = Tower(
-            config.vision_config, config.image_token_id, config.hidden_size, weights
-        )
         super().__init__(config, weights, max_model_len)
         # Each row of a step has a token's embedding and an image's, and picks one. So a graph
         # can replay any step.
@@ -53,6 +49,12 @@ class Qwen2Vl(Decoder[Qwen2VlConfig]):
         self._candidates = torch.empty(shape, dtype=torch.float32, device=weights.device)
         self._token_rows = torch.arange(MAX_STEP_TOKENS, device=weights.device)
         self._picks = self._token_rows.clone()
+
+    @classmethod
+    def load_vision(cls, config: Qwen2VlConfig, weights: WeightLoader) -> Vision:
+        from braze.llm.models.qwen2_vl_tower import Tower  # It imports transformers.
+
+        return Tower(config.vision_config, config.image_token_id, config.hidden_size, weights)
 
     def load_ropes(self, device: torch.device, length: int) -> list[Rope]:
         return [MRope(self.config.rope, self.config.head_dim, device)]

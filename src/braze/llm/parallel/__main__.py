@@ -1,0 +1,40 @@
+"""A rank that `processes.py` started. It lives as long as its parent's link does."""
+
+import os
+import pickle
+import sys
+import warnings
+
+import torch.distributed as dist
+
+from braze.distributed import groups
+from braze.llm.parallel.messages import Warned
+from braze.llm.parallel.worker import Worker
+
+_PARENT_SECONDS = 0.5
+
+
+def main() -> None:
+    setup, rank, address, store_port, parent = pickle.load(sys.stdin.buffer)
+
+    def join_world() -> dist.ProcessGroup:
+        groups.load_library()
+        store = dist.TCPStore(address.host, store_port)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=setup.layout.ranks)
+        return groups.world()
+
+    try:
+        worker = Worker(setup, rank, address, join_world)
+    except ConnectionError:  # The parent has gone already.
+        return
+    warnings.showwarning = lambda message, *_, **__: worker.link.send(Warned(str(message)))
+    worker.start()
+    # A fork of the parent would keep the link open after the parent's death.
+    while not worker.link.ended.wait(_PARENT_SECONDS):
+        if os.name == "posix" and os.getppid() != parent:
+            break
+    os._exit(0)  # The worker may be waiting for another rank.
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,97 @@
+"""Under torchrun, every rank runs the script. Rank 0 drives; the others' engines follow it."""
+
+import atexit
+import itertools
+import queue
+import sys
+import weakref
+from collections.abc import Iterable
+
+from braze.errors import BrazeError, RankError, StateError
+from braze.llm.engine import Engine
+from braze.llm.parallel.engine import prompt_hash, record_scores
+from braze.llm.parallel.link import POLL_SECONDS
+from braze.llm.parallel.messages import Close, Failed, Progress
+from braze.llm.parallel.ranks import STARTUP_SECONDS, silence_error
+from braze.llm.parallel.worker import Worker
+from braze.llm.sequence import Sequence
+from braze.llm.tokenizer import Tokenizer
+
+
+class FollowerEngine(Engine):
+    """Computes nothing itself: its rank's worker does. Sequences pair up in the order added."""
+
+    def __init__(
+        self, worker: Worker, news: queue.SimpleQueue[object], tokenizer: Tokenizer
+    ) -> None:
+        super().__init__([], tokenizer)
+        self._worker, self._news = worker, news
+        self._patience = max(self._settings.comm_timeout, STARTUP_SECONDS)
+        self._sequences: weakref.WeakValueDictionary[int, Sequence] = weakref.WeakValueDictionary()
+        self._serials = itertools.count()
+        self._failure: BrazeError | None = None
+        atexit.register(self.close)
+
+    def add(self, sequences: Iterable[Sequence]) -> None:
+        self.check_open()
+        for sequence in sequences:
+            self._sequences[next(self._serials)] = sequence
+
+    def close(self) -> None:
+        """Go on working until rank 0 closes too, unless this script is ending in an error."""
+        atexit.unregister(self.close)
+        try:
+            while self._failure is None and not (sys.exception() or hasattr(sys, "last_value")):
+                if isinstance(self.receive(), Close):
+                    self._worker.finish()
+        finally:
+            self._failure = self._failure or StateError("this LLM has been closed")
+            self._worker.link.close()
+
+    def check_open(self) -> None:
+        if self._failure is not None:
+            raise self._failure.with_traceback(None)
+
+    def receive(self) -> object:
+        """The driver's next message. Raises if there will be none."""
+        link = self._worker.link
+        while True:
+            self.check_open()
+            has_ended = link.ended.is_set()
+            try:
+                message = self._news.get(timeout=POLL_SECONDS)
+            except queue.Empty:
+                if has_ended:
+                    self._failure = RankError("rank 0 died")
+                elif link.is_silent(self._patience):
+                    self._failure = silence_error(0, self._patience)
+                continue
+            if isinstance(message, Failed):
+                self._failure = message.error
+                continue
+            if isinstance(message, Close):
+                self._failure = StateError("rank 0 has closed this LLM")
+            self._patience = self._settings.comm_timeout
+            return message
+
+    def _advance(self) -> None:
+        if isinstance(news := self.receive(), list):
+            for progress in news:
+                self._apply(progress)
+
+    def _apply(self, progress: Progress) -> None:
+        sequence = self._sequences.get(progress.serial)
+        if sequence is None or sequence.finish_reason:
+            return
+        if not sequence.generated and prompt_hash(sequence) != progress.prompt_hash:
+            raise StateError(
+                "this rank's prompt differs from rank 0's; all must make the same calls"
+            )
+        sequence.cached_tokens = progress.cached_tokens
+        if progress.prompt_logits is not None:
+            record_scores(sequence, *progress.prompt_logits)
+        if progress.logprobs is not None:
+            sequence.logprobs.append(progress.logprobs)
+        if progress.token is not None:
+            sequence.token_ids.append(progress.token)
+            sequence.settle()

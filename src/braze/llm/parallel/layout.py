@@ -1,0 +1,134 @@
+"""How many ranks there are of each kind, and which part of the model each holds."""
+
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+
+from braze import settings
+from braze.backends.base.weights import BLOCK
+from braze.errors import ArgumentError
+from braze.llm.config import ModelConfig
+from braze.llm.models.mixture import MixtureConfig
+
+
+def split(size: int, parts: int, unit: int = 1) -> list[range]:
+    """Near-equal runs of `range(size)`, which start at multiples of `unit` if there are enough."""
+    unit = unit if size >= unit * parts else 1
+    units = -(-size // unit)
+    ends = (min(-(-units * part // parts) * unit, size) for part in range(parts + 1))
+    return [range(*pair) for pair in pairwise(ends)]
+
+
+def split_heads(config: ModelConfig, parts: int) -> list[tuple[range, range]]:
+    """Each rank's query heads and key heads. With more ranks than key heads, those are copied."""
+    keys = config.num_key_value_heads
+    group = config.num_attention_heads // keys
+    if parts <= keys:
+        return [(range(own.start * group, own.stop * group), own) for own in split(keys, parts)]
+    return [
+        (range(key * group + own.start, key * group + own.stop), range(key, key + 1))
+        for key, sharers in enumerate(split(parts, keys))
+        for own in split(group, len(sharers))
+    ]
+
+
+@dataclass(frozen=True)
+class Layout:
+    tensor: int
+    pipeline: int
+    data: int
+    splits_experts: bool
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor * self.pipeline * self.data
+
+
+def plan_layout(
+    config: ModelConfig, tensor: int, pipeline: int, data: int, split_experts: bool | None
+) -> Layout:
+    """Refuse what cannot work. By default, replicas of a mixture share out its experts."""
+    mixture = config if isinstance(config, MixtureConfig) else None
+    if split_experts and (mixture is None or data == 1):
+        lack = "a mixture of experts" if mixture is None else "a data_parallel_size above 1"
+        raise ArgumentError(f"enable_expert_parallel needs {lack}")
+    splits_experts = mixture is not None and data > 1 and split_experts is not False
+    narrowest = min(config.intermediate_size, mixture.expert_width if mixture else math.inf)
+    limits = [
+        ("tensor", tensor, config.num_attention_heads, "attention heads"),
+        ("tensor", tensor, narrowest, "columns in an MLP"),
+        ("tensor", tensor, config.vocab_size, "tokens"),
+        ("pipeline", pipeline, config.num_hidden_layers, "layers"),
+    ]
+    if mixture is not None and splits_experts:
+        limits.append(("data", data, mixture.num_experts, "experts to share out"))
+    for kind, size, most, things in limits:
+        if size > most:
+            raise ArgumentError(
+                f"{kind}_parallel_size is {size}, but the model has only {most} {things}"
+            )
+    current = settings.current()
+    if tensor > 1 and multiplies_in_torch() and current.quantization != "none":
+        raise ArgumentError(
+            f"BRAZE_OVERLAP_GEMM=torch needs float weights, not {current.quantization}; "
+            'pass quantization="none"'
+        )
+    return Layout(tensor, pipeline, data, splits_experts)
+
+
+def multiplies_in_torch() -> bool:
+    return settings.current().overlap and settings.current().overlap_gemm == "torch"
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One rank's position in a layout, and so its part of the model that `config` describes."""
+
+    config: ModelConfig
+    layout: Layout
+    replica: int
+    stage: int
+    index: int  # among the ranks that split the stage's tensors
+
+    @property
+    def is_first(self) -> bool:
+        return self.stage == 0
+
+    @property
+    def is_last(self) -> bool:
+        return self.stage == self.layout.pipeline - 1
+
+    @property
+    def layers(self) -> range:
+        return split(self.config.num_hidden_layers, self.layout.pipeline)[self.stage]
+
+    @property
+    def heads(self) -> tuple[range, range]:
+        return split_heads(self.config, self.layout.tensor)[self.index]
+
+    @property
+    def splits_vocabulary(self) -> bool:
+        return self.layout.tensor > 1 and settings.current().shard_embedding
+
+    @property
+    def vocabulary(self) -> range:
+        size = self.config.vocab_size
+        return self.columns(size) if self.splits_vocabulary else range(size)
+
+    def columns(self, width: int) -> range:
+        """Whole blocks where possible, so that quantising pads nothing."""
+        return split(width, self.layout.tensor, BLOCK)[self.index]
+
+    def experts(self, count: int) -> range:
+        splits = self.layout.splits_experts
+        return split(count, self.layout.data)[self.replica] if splits else range(count)
+
+    def narrowed_config(self) -> ModelConfig:
+        """The model that this rank's heads and columns make by themselves."""
+        queries, keys = self.heads
+        sizes = {
+            "num_attention_heads": len(queries),
+            "num_key_value_heads": len(keys),
+            "intermediate_size": len(self.columns(self.config.intermediate_size)),
+        }
+        return self.config.model_copy(update=sizes)

@@ -1,0 +1,135 @@
+"""The connection between the driver and a rank. Only plans and tokens pass here, not activations.
+
+Threads do all the reading and writing, so Ctrl-C cannot cut a message in two, and a stopped rank
+cannot block the driver.
+"""
+
+import contextlib
+import hmac
+import pickle
+import queue
+import secrets
+import socket
+import struct
+import threading
+import time
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+_SECRET_BYTES = 32
+_GREETING = struct.Struct(f"!{_SECRET_BYTES}sI")
+_GREETING_SECONDS = 5
+_HEARTBEAT = pickle.dumps(None)
+POLL_SECONDS = 0.05
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+    secret: bytes
+
+
+class Listener:
+    """Messages are pickles, so nothing is read from anyone who lacks the secret."""
+
+    def __init__(self, host: str) -> None:
+        family, _, _, _, place = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
+        self._socket = socket.create_server(place, family=family)
+        self._socket.settimeout(POLL_SECONDS)
+        self.address = Address(*self._socket.getsockname()[:2], secrets.token_bytes(_SECRET_BYTES))
+
+    def accept(self) -> tuple[int, socket.socket] | None:
+        """A rank and its connection, if one comes in a moment."""
+        try:
+            connection, _ = self._socket.accept()
+        except TimeoutError:
+            return None
+        connection.settimeout(_GREETING_SECONDS)
+        with contextlib.suppress(OSError, struct.error):
+            secret, rank = _GREETING.unpack(connection.recv(_GREETING.size))
+            if hmac.compare_digest(secret, self.address.secret):
+                return rank, connection
+        connection.close()
+        return None
+
+    def close(self) -> None:
+        self._socket.close()
+
+
+def connect(address: Address, rank: int, timeout: float) -> socket.socket:
+    connection = socket.create_connection(address[:2], timeout)
+    connection.sendall(_GREETING.pack(address.secret, rank))
+    return connection
+
+
+class Link:
+    """Hands each message that arrives to `deliver`, and sends heartbeats when there is none."""
+
+    def __init__(
+        self, connection: socket.socket, deliver: Callable[[object], None], timeout: float
+    ) -> None:
+        connection.settimeout(None)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.ended = threading.Event()
+        self._socket, self._period = connection, min(timeout / 4, 1)
+        self._outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self._heard = time.monotonic()
+        self._writer = threading.Thread(target=self._write, name="braze-link", daemon=True)
+        self._writer.start()
+        threading.Thread(target=self._read, args=[deliver], name="braze-link", daemon=True).start()
+
+    def send(self, message: object) -> None:
+        self._outbox.put(pickle.dumps(message))
+
+    def _silence(self) -> float:
+        """Seconds since the other end was heard."""
+        return time.monotonic() - self._heard
+
+    def is_silent(self, timeout: float) -> bool:
+        if self._silence() <= timeout:
+            return False
+        time.sleep(POLL_SECONDS)  # After Ctrl-Z, heartbeats are waiting to be read.
+        return self._silence() > timeout
+
+    def close(self) -> None:
+        """Send what is queued, if the other end takes it soon, and hang up."""
+        self._outbox.put(b"")
+        if threading.current_thread() is not self._writer:  # Any thread may collect garbage.
+            self._writer.join(self._period)
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
+
+    def _write(self) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                try:
+                    payload = self._outbox.get(timeout=self._period)
+                except queue.Empty:
+                    payload = _HEARTBEAT
+                if not payload:
+                    return
+                self._socket.sendall(payload)
+
+    def _read(self, deliver: Callable[[object], None]) -> None:
+        try:
+            with self._socket, self._socket.makefile("rb") as stream:
+                while True:
+                    message = pickle.load(stream)
+                    self._heard = time.monotonic()
+                    if message is not None:
+                        deliver(message)
+        except (EOFError, OSError, pickle.UnpicklingError):
+            pass
+        finally:
+            self.ended.set()
+
+
+def send_all(messages: Iterable[tuple[Iterable[Link], object]]) -> None:
+    """Send each message on its links. Ctrl-C lets through all of them, or none."""
+    outboxes, payloads = [], []
+    for links, message in messages:
+        payload = pickle.dumps(message)
+        for link in links:
+            outboxes.append(link._outbox)
+            payloads.append(payload)
+    list(map(queue.SimpleQueue.put, outboxes, payloads))  # No bytecode runs, so no signal handler.

@@ -1,0 +1,68 @@
+"""Ranks that the driver starts on its own host."""
+
+import contextlib
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+
+import torch.distributed as dist
+
+from braze.llm.parallel.link import Address
+from braze.llm.parallel.messages import Setup
+
+LOOPBACK = "127.0.0.1"
+
+
+class Processes:
+    """Each runs `__main__.py`, so the user's script is not run again."""
+
+    def __init__(self) -> None:
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._store: dist.TCPStore | None = None
+
+    def start(self, setup: Setup, address: Address) -> None:
+        # Left to itself, the store would listen on every interface.
+        listener = socket.create_server((LOOPBACK, 0))
+        port = listener.getsockname()[1]
+        self._store = dist.TCPStore(
+            LOOPBACK, port, None, True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+        if sys.platform != "win32":
+            interface = "lo0" if sys.platform == "darwin" else "lo"
+            environment |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), interface)
+        for rank in range(setup.layout.ranks):
+            # In a group of its own, a rank gets no Ctrl-C from the terminal. And if it is stopped
+            # when its parent dies, the system hangs it up.
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __package__],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                env=environment,
+                process_group=None if sys.platform == "win32" else 0,
+            )
+            self._processes.append(process)
+            if process.stdin is not None:
+                with contextlib.suppress(BrokenPipeError), process.stdin:
+                    pickle.dump((setup, rank, address, port, os.getpid()), process.stdin)
+
+    def fate(self, rank: int, wait: float = 0.0) -> str | None:
+        """How the rank ended, if it has."""
+        process = self._processes[rank]
+        try:
+            code = process.wait(wait)
+        except subprocess.TimeoutExpired:
+            return None
+        cause = signal.strsignal(-code) if code < 0 else f"exit code {code}"
+        return f"process {process.pid}: {cause}"
+
+    def end(self) -> None:
+        """A rank holds nothing that it would have to save."""
+        for process in self._processes:
+            process.kill()
+        for process in self._processes:
+            process.wait()
+        self._store = None

@@ -1,0 +1,142 @@
+"""Ranks that `LLM` starts itself: their answers, their faults, and what they leave behind."""
+
+import ipaddress
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import pytest
+
+from braze import LLM, SamplingParams, errors, settings
+from braze.llm.parallel.ranks import Ranks
+from tests.distributed.answers import EXACT, answers, assert_same
+
+ENDLESS = SamplingParams(max_tokens=1200, temperature=0, ignore_eos=True)
+# It has no guard for __main__, so a rank that ran it again would print again.
+SCRIPT = """
+import sys, braze
+print("started", flush=True)
+llm = braze.LLM(sys.argv[1], quantization="none", device="cpu", tensor_parallel_size=2)
+print("ready", flush=True)
+while True:
+    llm.generate("a", braze.SamplingParams(max_tokens=1000, ignore_eos=True))
+"""
+
+
+def ranks_of(parent):
+    children = psutil.Process(parent).children()
+    return [each for each in children if each.cmdline()[-1:] == ["braze.llm.parallel"]]
+
+
+def is_over(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@contextmanager
+def leaving_nothing(parent):
+    """Yields the parent's two ranks."""
+    ranks = ranks_of(parent)
+    assert len(ranks) == 2
+    maps = Path(f"/proc/{ranks[0].pid}/maps").read_text().splitlines()
+    segments = [line for line in maps if "/dev/shm/" in line]
+    assert all(line.endswith("(deleted)") for line in segments)  # So they go with the ranks.
+    try:
+        yield ranks
+        deadline = time.monotonic() + 10
+        while not all(map(is_over, ranks)):
+            assert time.monotonic() < deadline, "a rank is left"
+            time.sleep(0.05)
+    finally:
+        for rank in ranks:
+            if not is_over(rank):
+                rank.kill()
+
+
+def interrupted(ranks):
+    raise KeyboardInterrupt
+
+
+def test_local_ranks_answer_survive_ctrl_c_and_name_a_killed_one(model, expected, monkeypatch):
+    llm = LLM(model, **EXACT, tensor_parallel_size=2)
+    with llm, leaving_nothing(os.getpid()) as ranks:
+        listeners = [
+            connection.laddr.ip
+            for process in (psutil.Process(), *ranks)
+            for connection in process.net_connections()
+            if connection.status == psutil.CONN_LISTEN
+        ]
+        assert listeners
+        assert all(ipaddress.ip_address(address).is_loopback for address in listeners)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(Ranks, "receive", interrupted)  # With a step in flight.
+            with pytest.raises(KeyboardInterrupt):
+                llm.generate("a", ENDLESS)
+        assert_same(answers(llm), expected)
+
+        stream = llm.stream("a", ENDLESS)
+        next(stream)
+        ranks[1].kill()
+        start = time.monotonic()
+        with pytest.raises(errors.RankError, match=rf"rank 1 died \(process {ranks[1].pid}: Kill"):
+            list(stream)
+        assert time.monotonic() - start < 10
+        assert all(map(is_over, ranks))
+        with pytest.raises(errors.RankError, match="rank 1 died"):
+            llm.generate("a")
+
+
+def test_a_stopped_rank_is_named_by_the_timeout(model):
+    with settings.override(comm_timeout=3):
+        llm = LLM(model, **EXACT, pipeline_parallel_size=2)
+    with llm, leaving_nothing(os.getpid()) as ranks:
+        stream = llm.stream("a", ENDLESS)
+        next(stream)
+        ranks[0].suspend()
+        start = time.monotonic()
+        with pytest.raises(errors.RankError, match="rank 0 was silent for 3 s"):
+            list(stream)
+        assert time.monotonic() - start < 3 + 2  # Ending the ranks takes a moment too.
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_ranks_end_with_their_parent(model, tmp_path, number):
+    script = tmp_path / "script.py"
+    script.write_text(SCRIPT)
+    with subprocess.Popen(
+        [sys.executable, script, model],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # noqa: PLW1509
+    ) as parent:
+        try:
+            assert [parent.stdout.readline() for _ in range(2)] == ["started\n", "ready\n"]
+            with leaving_nothing(parent.pid) as ranks:
+                ranks[0].suspend()  # This one cannot see its parent go.
+                parent.send_signal(number)
+                output, complaints = parent.communicate(timeout=20)
+        finally:
+            parent.kill()
+    assert not output
+    assert complaints.count("Traceback") == (number == signal.SIGINT)
+
+
+def test_info_shows_the_topology(capsys):
+    from braze.cli.info import report
+
+    report(as_json=True)
+    facts = json.loads(capsys.readouterr().out)["topology"]
+    assert ["cpu"] in facts["linked_groups"]
+    assert os.sched_getaffinity(0) <= {cpu for cpus in facts["numa_nodes"].values() for cpu in cpus}
+    report(as_json=False)
+    assert "linked groups" in capsys.readouterr().out
