@@ -221,6 +221,7 @@ def test_replicas_share_out_the_experts_unless_told_not_to(on_ranks, family):
 def refusal(folder, options, values):
     with settings.override(**values[dist.get_rank()]), pytest.raises(errors.BrazeError) as caught:
         LLM(folder, **options)
+    assert groups.gather(dist.get_rank()) == [0, 1]  # The script's own group is still in step.
     return str(caught.value)
 
 

@@ -59,14 +59,12 @@ def own_group(
     return next(group for group in groups if isinstance(group, dist.ProcessGroup))
 
 
-def host_group(group: dist.ProcessGroup) -> dist.ProcessGroup:
+def host_group(group: dist.ProcessGroup, timeout: timedelta | None) -> dist.ProcessGroup:
     """`group` if it runs on gloo, or else one of the same ranks that does. They all call this."""
     if "gloo" in dist.get_backend_config(group):
         return group
     ranks = dist.get_process_group_ranks(group)
-    twin: dist.ProcessGroup = dist.new_group(
-        ranks, comm_timeout(), "gloo", use_local_synchronization=True
-    )
+    twin: dist.ProcessGroup = dist.new_group(ranks, timeout, "gloo", use_local_synchronization=True)
     return twin
 
 

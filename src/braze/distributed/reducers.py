@@ -63,7 +63,7 @@ def reducer_for(group: dist.ProcessGroup, device: torch.device) -> Reducer:
     """The fastest that the settings and the ranks' places allow. All ranks call this together."""
     current = settings.current()
     if current.host_allreduce:
-        return TorchReducer(groups.host_group(group), torch.device("cpu"))
+        return TorchReducer(groups.host_group(group, groups.comm_timeout()), torch.device("cpu"))
     general = TorchReducer(group, device)
     if device.type != "cpu" or group.size() == 1:
         return general

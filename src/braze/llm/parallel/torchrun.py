@@ -40,7 +40,7 @@ def join(setup: Setup, config: ModelConfig) -> dist.ProcessGroup:
     """A gloo group of all ranks, once they are found to want the same."""
     if not dist.is_initialized():
         dist.init_process_group("gloo")
-    world = groups.host_group(groups.world())
+    world = groups.host_group(groups.world(), None)  # Some ranks may take minutes longer to load.
     own = {"the layout": setup.layout, "the model": config.model_dump(), "context": setup.context}
     own |= {name: getattr(setup.settings, name) for name in _SHARED_SETTINGS}
     first, *others = groups.gather(own, world)

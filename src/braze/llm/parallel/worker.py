@@ -4,6 +4,7 @@ import queue
 import threading
 import traceback
 from collections.abc import Callable
+from contextlib import closing
 
 import torch
 import torch.distributed as dist
@@ -13,7 +14,7 @@ from braze.distributed import groups, topology
 from braze.errors import BrazeError, RankError
 from braze.llm.checkpoint import Checkpoint
 from braze.llm.loader import cache_tokens
-from braze.llm.models import read_config
+from braze.llm.models import Model, read_config
 from braze.llm.parallel.link import Address, Link, connect
 from braze.llm.parallel.mesh import Mesh, choose_device, take_cores
 from braze.llm.parallel.messages import Allocate, Close, Failed, Ready, Result, Setup, Step
@@ -69,33 +70,36 @@ class Worker(threading.Thread):
         device = choose_device(setup.device_type, world)
         threads = take_cores(groups.gather(topology.locate(device), world), self._rank)
         torch.set_num_threads(threads)
-        with settings.pinned(setup.settings.model_copy(update={"compute_units": threads})):
-            stage = self._load(device, world)
-            try:
-                with checks.vouched():
-                    self._serve(stage)
-            finally:
-                stage.mesh.close()
-
-    def _load(self, device: torch.device, world: dist.ProcessGroup) -> Stage:
-        places = groups.gather(topology.locate(device), world)
-        setup, quantization = self._setup, settings.current().quantization
         family, config = read_config(setup.folder)
-        layout, mesh = setup.layout, Mesh(config, setup.layout, places)
+        with (
+            settings.pinned(setup.settings.model_copy(update={"compute_units": threads})),
+            closing(
+                Mesh(config, setup.layout, groups.gather(topology.locate(device), world))
+            ) as mesh,
+        ):
+            try:
+                stage, unread = self._load(family, mesh)
+            finally:
+                # Ranks that share memory see what is left once all have loaded. One that failed
+                # comes too, or the script's own group would be out of step from here on.
+                dist.barrier(world)
+            tokens = cache_tokens(stage.config, device, setup.context, setup.capacity, mesh.tenants)
+            held = stage.model.weight_bytes
+            self.link.send(Ready(self._rank, mesh.shard.replica, tokens, held, unread))
+            with checks.vouched():
+                self._serve(stage)
+
+    def _load(self, family: type[Model], mesh: Mesh) -> tuple[Stage, set[str]]:
+        """This rank's part, and the checkpoint's tensors that it did not read."""
+        setup, quantization = self._setup, settings.current().quantization
+        layout, shard = setup.layout, mesh.shard
         checkpoint = Checkpoint(setup.folder, family.unused_weights)
         parts = layout.tensor * layout.pipeline * (layout.data if layout.splits_experts else 1)
-        check_fits(
-            checkpoint, config.stacked_weights, quantization, mesh.device, mesh.tenants / parts
-        )
-        weights = ShardLoader(checkpoint, quantization, mesh.device, lambda _: None, mesh.shard)
-        stage = Stage(family(mesh.shard.narrowed_config(), weights, setup.context), mesh)
-        dist.barrier(world)  # Ranks that share memory see what is left once all have loaded.
-        tokens = cache_tokens(
-            stage.config, mesh.device, setup.context, setup.capacity, mesh.tenants
-        )
-        held = stage.model.weight_bytes
-        self.link.send(Ready(self._rank, mesh.shard.replica, tokens, held, checkpoint.unread))
-        return stage
+        share = mesh.tenants / parts
+        check_fits(checkpoint, shard.config.stacked_weights, quantization, mesh.device, share)
+        weights = ShardLoader(checkpoint, quantization, mesh.device, lambda _: None, shard)
+        model = family(shard.narrowed_config(), weights, setup.context)
+        return Stage(model, mesh), checkpoint.unread
 
     def _serve(self, stage: Stage) -> None:
         plan, shard = self._inbox.get(), stage.mesh.shard
