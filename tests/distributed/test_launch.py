@@ -7,8 +7,6 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
-from pathlib import Path
 
 import psutil
 import pytest
@@ -16,6 +14,7 @@ import pytest
 from braze import LLM, SamplingParams, errors, settings
 from braze.llm.parallel.ranks import Ranks
 from tests.distributed.answers import EXACT, answers, assert_same
+from tests.distributed.processes import is_over, leaving_nothing
 
 ENDLESS = SamplingParams(max_tokens=1200, temperature=0, ignore_eos=True)
 # It has no guard for __main__, so a rank that ran it again would print again.
@@ -27,38 +26,6 @@ print("ready", flush=True)
 while True:
     llm.generate("a", braze.SamplingParams(max_tokens=1000, ignore_eos=True))
 """
-
-
-def ranks_of(parent):
-    children = psutil.Process(parent).children()
-    return [each for each in children if each.cmdline()[-1:] == ["braze.llm.parallel"]]
-
-
-def is_over(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
-@contextmanager
-def leaving_nothing(parent):
-    """Yields the parent's two ranks."""
-    ranks = ranks_of(parent)
-    assert len(ranks) == 2
-    maps = Path(f"/proc/{ranks[0].pid}/maps").read_text().splitlines()
-    segments = [line for line in maps if "/dev/shm/" in line]
-    assert all(line.endswith("(deleted)") for line in segments)  # So they go with the ranks.
-    try:
-        yield ranks
-        deadline = time.monotonic() + 10
-        while not all(map(is_over, ranks)):
-            assert time.monotonic() < deadline, "a rank is left"
-            time.sleep(0.05)
-    finally:
-        for rank in ranks:
-            if not is_over(rank):
-                rank.kill()
 
 
 def interrupted(ranks):

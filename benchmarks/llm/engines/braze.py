@@ -20,10 +20,11 @@ class Engine:
     peak_bytes = staticmethod(resident.peak_bytes)
     reset_peak = staticmethod(resident.reset_peak)
 
-    def __init__(self, model: str, format: str) -> None:
-        self.llm = braze.LLM(
-            checkpoint(model), quantization=format, device="cpu", enable_prefix_caching=False
-        )
+    def __init__(
+        self, model: str, format: str, settings: dict | None = None, **layout: int
+    ) -> None:
+        with braze.settings.override(quantization=format, device="cpu", **settings or {}):
+            self.llm = braze.LLM(checkpoint(model), enable_prefix_caching=False, **layout)
 
     def seconds(
         self, workload: Workload, prompts: list[list[int]], sampling: dict | None = None
@@ -66,6 +67,11 @@ class Engine:
 
     def weight_bytes(self) -> int:
         return self.llm.weight_bytes
+
+    def largest_share_bytes(self) -> int:
+        """The packed weights of the rank that holds most."""
+        holders = getattr(self.llm._engine, "members", [self.llm])
+        return max(each.weight_bytes for each in holders)
 
     def memory_bandwidth(self) -> float:
         from braze.ops import limits
