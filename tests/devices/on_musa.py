@@ -14,7 +14,8 @@ import braze
 import braze.sparse as sp
 from braze import LLM, SamplingParams, ops, runtime, settings
 from braze.backends.reference import backend as reference
-from braze.errors import BrazeWarning, DeviceError, OutOfMemoryError
+from braze.cli import check
+from braze.errors import ArgumentError, BrazeWarning, DeviceError, OutOfMemoryError
 from braze.llm.runner import Runner
 from braze.ops import selection
 from braze.settings import scope
@@ -146,6 +147,14 @@ def test_with_no_triton_the_reference_runs_and_says_so_once(monkeypatch):
     assert [result.device.index for result in results] == [0, 1, 2]
     assert len(caught) == 1
     assert "braze[gpu]" in str(caught[0].message)
+
+
+def test_check_runs_on_the_device_and_leaves_out_the_hosts_all_reduce(capsys):
+    assert check.report(str(DEVICE), None, ["rotary"])
+    assert "on musa:2 (Double 2)" in capsys.readouterr().out
+    assert {event.index for event in MUSA.events} == {DEVICE.index}
+    with pytest.raises(ArgumentError, match="no operator 'all_reduce' on musa"):
+        check.report(str(DEVICE), None, ["all_reduce"])
 
 
 @pytest.fixture

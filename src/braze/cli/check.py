@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import torch
 
 from braze import settings
-from braze.conformance import CASES, Case, Outcome, run_case
+from braze.conformance import CASES, Case, Outcome, collective, run_case
 from braze.conformance.runner import time_case
 from braze.errors import ArgumentError
 from braze.ops.selection import choose
@@ -29,11 +29,12 @@ class _Findings:
 
 def report(device_name: str | None, backend: str | None, operators: Sequence[str]) -> bool:
     """Print a row as each operator finishes, and return whether every case passed."""
-    cases = _by_operator(operators)
     device = resolve_device(device_name)
+    cases = _by_operator(operators, device)
     backend = (backend or settings.current().backend).strip().lower()
     choose(backend, device)  # A backend that cannot run here is one error, not one a case.
-    print(f"Backend {backend} on {device} ({properties(device).name}), against the reference\n")
+    name = properties(device).name or "unnamed"
+    print(f"Backend {backend} on {device} ({name}), against the reference\n")
     print(_ROW.format("Operator", "Ran on", "Passed", "Error", "Allowed", "Speed", "").rstrip())
     failures, failed = [], 0
     for operator, its_cases in cases.items():
@@ -48,12 +49,15 @@ def report(device_name: str | None, backend: str | None, operators: Sequence[str
     return not failed
 
 
-def _by_operator(wanted: Sequence[str]) -> dict[str, list[Case]]:
+def _by_operator(wanted: Sequence[str], device: torch.device) -> dict[str, list[Case]]:
     cases = defaultdict(list)
     for case in CASES:
-        cases[case.operator].append(case)
+        if device.type == "cpu" or case not in collective.CASES:  # They need the host's memory.
+            cases[case.operator].append(case)
     for name in set(wanted) - cases.keys():
-        raise ArgumentError(f"there is no operator {name!r}; there are {', '.join(cases)}")
+        raise ArgumentError(
+            f"there is no operator {name!r} on {device.type}; there are {', '.join(cases)}"
+        )
     return {name: cases[name] for name in wanted or cases}
 
 
