@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import subprocess
 from types import SimpleNamespace
 
 import pytest
@@ -14,6 +15,7 @@ from braze.conformance import Case, fused, moe, run_case, sparse, trials
 from braze.errors import BrazeWarning, StateError
 from braze.ops import sparse as sparse_ops
 from braze.ops.dispatch import backend_for
+from braze.ops.selection import choose
 from braze.runtime.graph import submit
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error::braze.errors.BrazeWarning")]
@@ -115,6 +117,32 @@ def test_what_is_declined_is_named_and_still_right(device):
             weight = ops.pack_weight(torch.eye(3), "none")
         with pytest.warns(BrazeWarning, match="another backend packed"):
             assert torch.equal(ops.linear(torch.eye(3), weight), torch.eye(3))
+
+
+@pytest.mark.parametrize(
+    ("error", "reason"),
+    [
+        (RuntimeError("0 active drivers ([])."), "finds no GPU"),
+        (RuntimeError("Failed to find C compiler."), "C compiler"),
+        (subprocess.CalledProcessError(1, "gcc"), "gcc"),
+        (AssertionError("libcuda.so cannot found!"), "libcuda"),
+    ],
+)
+def test_a_driver_that_does_not_start_is_explained_and_replaced(monkeypatch, error, reason):
+    triton = pytest.importorskip("triton")
+    from braze.backends.triton import backend
+
+    def fail(_):
+        raise error
+
+    monkeypatch.setattr(type(triton.runtime.driver), "active", property(fail))
+    monkeypatch.setattr(backend, "INTERPRETED", False)
+    monkeypatch.setattr(backend, "_driver", backend._driver.__wrapped__)
+    choose.cache_clear()
+    with pytest.warns(BrazeWarning, match=f"uses plain PyTorch.*{reason}"):
+        assert choose("auto", torch.device("cuda:0")).backend.name == "reference"
+    choose.cache_clear()
+    assert reason in backend.TritonBackend().describe()
 
 
 def test_a_call_with_no_kernel_is_declined_by_name(device):

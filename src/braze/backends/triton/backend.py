@@ -26,6 +26,7 @@ from braze.backends.triton.kernels import (
 )
 from braze.backends.triton.steps import DeviceStep
 from braze.backends.triton.target import INTERPRETED, WIDEST_ROW, Target, target_for
+from braze.errors import DeviceError
 from braze.runtime.graph import submit
 
 _LAUNCHERS: dict[type[calls.Call], Callable[[Any, Sequence[Tensor], Target], None]] = {
@@ -58,12 +59,16 @@ class TritonBackend(Backend):
     def describe(self) -> str:
         if INTERPRETED:
             return f"Triton {triton.__version__}'s interpreter, on the CPU"
-        return f"Triton {triton.__version__} kernels, for {_device_type() or 'GPUs (none found)'}"
+        device_type, problem = _driver()
+        return f"Triton {triton.__version__} kernels, for {device_type or f'no device: {problem}'}"
 
     def serves(self, device: torch.device) -> bool:
         if INTERPRETED or device.type == "cpu":  # Asking about the CPU wakes no driver.
             return INTERPRETED and device.type == "cpu"
-        return device.type == _device_type()
+        device_type, problem = _driver()
+        if device_type is None:
+            raise DeviceError(f"the triton backend does not run on {device}: {problem}")
+        return device.type == device_type
 
     def declines(self, call: calls.Call) -> str | None:
         if type(call) not in _LAUNCHERS:
@@ -88,12 +93,14 @@ class TritonBackend(Backend):
 
 
 @cache
-def _device_type() -> str | None:
-    """Each vendor's Triton drives one type of PyTorch device."""
+def _driver() -> tuple[str | None, str]:
+    """The one type of PyTorch device that this vendor's Triton drives, or else why none."""
     try:
-        return str(triton.runtime.driver.active.get_active_torch_device().type)
-    except RuntimeError:  # No driver is active.
-        return None
+        return str(triton.runtime.driver.active.get_active_torch_device().type), ""
+    except Exception as error:  # Starting one finds libraries and compiles C, and fails many ways.
+        if str(error).startswith("0 active drivers"):
+            return None, "Triton finds no GPU that it can drive"
+        return None, f"Triton's driver did not start ({type(error).__name__}: {error})"
 
 
 def _head_size(call: calls.Call) -> int:
