@@ -228,16 +228,20 @@ def test_cuda_steps_are_captured_once_and_then_replayed(device, monkeypatch):
 
     @contextlib.contextmanager
     def capture(graph, **options):
+        assert steps._capturing.locked()
         events.append("begin")
         yield
         events.append("end")
 
     fake_graph = SimpleNamespace(replay=lambda: events.append("replay"))
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: fake_graph)
-    monkeypatch.setattr(torch.cuda, "Stream", lambda: None)
-    monkeypatch.setattr(torch.cuda, "graph", capture)
-    monkeypatch.setattr(steps, "_running_on", lambda device: contextlib.nullcontext())
     buffer = torch.ones(1)
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: fake_graph)
+    monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
+    monkeypatch.setattr(torch.cuda, "graph", capture)
+    monkeypatch.setattr(torch, "zeros", lambda *shape, **options: None)
+    monkeypatch.setattr(torch, "mm", lambda a, b: events.append("BLAS"))
+    monkeypatch.setattr(steps, "_capture_stream", lambda device: None)
+    monkeypatch.setattr(steps, "_running_on", lambda device: contextlib.nullcontext())
     with runtime.record() as graph:
         for name in "ab":
             step = steps.DeviceStep(name, lambda name=name: events.append(name), [buffer])
@@ -245,7 +249,7 @@ def test_cuda_steps_are_captured_once_and_then_replayed(device, monkeypatch):
             submit(step)
     graph.replay()
     graph.replay()
-    assert events == ["a", "b", "begin", "a", "b", "end", "replay", "replay"]
+    assert events == ["a", "b", "BLAS", "begin", "a", "b", "end", "replay", "replay"]
     buffer.resize_(1 << 20)
     with pytest.raises(StateError, match="resized"):
         graph.replay()

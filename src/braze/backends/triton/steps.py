@@ -1,9 +1,11 @@
 """This backend's steps of a launch graph. On CUDA, a run of them replays as one CUDA graph."""
 
 import ctypes
+import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import cache
 from itertools import groupby
 from typing import Any, Self
 
@@ -15,6 +17,7 @@ from braze.errors import StateError
 from braze.runtime.graph import Step, active_profile, is_recording
 
 _MOVED = "a tensor was resized after its launch graph was recorded; record the graph again"
+_capturing = threading.Lock()  # PyTorch allows a process one capture at a time.
 
 
 class DeviceStep(Step):
@@ -74,13 +77,28 @@ class CudaGraph(Step):
 
     def _capture(self) -> torch.cuda.CUDAGraph:
         """Every kernel was compiled and loaded while recording. Capturing runs none of them."""
-        graph = torch.cuda.CUDAGraph()
-        stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
-        # Other threads, such as a server's, may use the device meanwhile.
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-            for step in self._steps:
-                step.run()
+        graph, device = torch.cuda.CUDAGraph(), self._steps[0].device
+        with _capturing:
+            stream = _capture_stream(device)
+            _start_blas(stream, device)
+            # Other threads, such as a server's, may use the device meanwhile.
+            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+                for step in self._steps:
+                    step.run()
         return graph
+
+
+@cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """One a device, since BLAS keeps a workspace of many megabytes for each stream."""
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+
+
+def _start_blas(stream: torch.cuda.Stream, device: torch.device) -> None:
+    """A thread's first product sets BLAS up, which a capture forbids. Another may have recorded."""
+    with torch.cuda.stream(stream):
+        square = torch.zeros(16, 16, dtype=torch.float16, device=device)
+        torch.mm(square, square)
 
 
 def _running_on(device: torch.device) -> AbstractContextManager[Any]:
