@@ -78,7 +78,7 @@ class TritonBackend(Backend):
         if _head_size(call) > attention.LARGEST_HEAD:
             return f"attends with heads of at most {attention.LARGEST_HEAD} values"
         if _row_width(call) > WIDEST_ROW:
-            return f"normalises and routes rows of at most {WIDEST_ROW} values"
+            return f"normalises, rotates and routes rows of at most {WIDEST_ROW} values"
         return None
 
     def run(self, call: calls.Call, outs: Sequence[Tensor]) -> None:
@@ -112,6 +112,6 @@ def _head_size(call: calls.Call) -> int:
 
 
 def _row_width(call: calls.Call) -> int:
-    if isinstance(call, calls.Norm | sparse.HeadNorm):
+    if isinstance(call, calls.Norm | calls.Rotary | sparse.HeadNorm):
         return call.x.shape[-1]
     return call.logits.shape[1] if isinstance(call, expert_calls.Route) else 0
