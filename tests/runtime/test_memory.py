@@ -13,7 +13,7 @@ import psutil
 import pytest
 import torch
 
-from braze.errors import ArgumentError, OutOfMemoryError
+from braze.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError
 from braze.runtime import memory
 from braze.runtime.memory import HUGE_PAGE, Arena, allocate, allocate_resident
 
@@ -89,6 +89,15 @@ def test_an_impossible_size_is_out_of_memory(nbytes):
         allocate((nbytes,), torch.uint8)
     with pytest.raises(OutOfMemoryError, match=f"{nbytes:,} bytes"):
         allocate_resident(nbytes)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "named"),
+    [(1024, torch.uint8, "1024"), ((2.5,), torch.uint8, "2.5"), ((4,), "float32", "'float32'")],
+)
+def test_a_wrong_kind_of_shape_or_dtype_is_named(shape, dtype, named):
+    with pytest.raises(ArgumentTypeError, match=f"not .?{named}"):
+        allocate(shape, dtype)
 
 
 def test_negative_sizes_are_refused():

@@ -10,10 +10,11 @@ import sys
 import threading
 import weakref
 from collections.abc import Sequence
+from numbers import Integral
 
 import torch
 
-from braze.errors import ArgumentError, OutOfMemoryError
+from braze.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError
 from braze.runtime.processor import processor
 
 ALIGNMENT = 64
@@ -141,6 +142,10 @@ if hasattr(os, "register_at_fork"):  # Another thread may hold the lock at the f
 
 
 def size_in_bytes(shape: Sequence[int], dtype: torch.dtype) -> int:
+    if not isinstance(shape, Sequence) or not all(isinstance(size, Integral) for size in shape):
+        raise ArgumentTypeError(f"A shape is a sequence of integers, not {shape!r}.")
+    if not isinstance(dtype, torch.dtype):
+        raise ArgumentTypeError(f"A dtype is one of PyTorch's, like torch.float32, not {dtype!r}.")
     if any(size < 0 for size in shape):
         raise ArgumentError(f"A size cannot be negative, but the shape is {tuple(shape)}.")
     return math.prod(shape) * dtype.itemsize
