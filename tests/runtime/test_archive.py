@@ -9,7 +9,7 @@ import zipfile
 import pytest
 
 from braze import cache
-from braze.errors import ArgumentError, MissingFileError, StateError
+from braze.errors import ArgumentError, BrazeError, MissingFileError, StateError
 from braze.runtime import cache as disk
 from braze.runtime.cache import KernelCache
 
@@ -138,6 +138,23 @@ def test_a_file_over_the_cap_or_absent_is_refused(use, exported, tmp_path):
         with pytest.raises(ArgumentError, match="cannot be written"):
             cache.export_to(path)
     assert {path.name for path in tmp_path.iterdir()} == {"source", "warm.zip"}
+
+
+def test_an_export_follows_a_link_and_replaces_no_special_file(exported, tmp_path):
+    link, pipe = tmp_path / "link", tmp_path / "pipe"
+    link.symlink_to(tmp_path / "behind.zip")
+    cache.export_to(link)
+    assert (link.is_symlink(), cache.import_from(tmp_path / "behind.zip")) == (True, 2)
+    os.mkfifo(pipe)
+    with pytest.raises(ArgumentError, match="not a regular file"):
+        cache.export_to(pipe)
+    assert pipe.is_fifo()
+
+
+@pytest.mark.parametrize("command", [cache.export_to, cache.import_from])
+def test_a_path_that_the_system_refuses_is_a_plain_error(exported, tmp_path, command):
+    with pytest.raises(BrazeError, match="xxx"):
+        command(tmp_path / ("x" * 300))
 
 
 def test_a_disk_that_fills_midway_changes_nothing(use, exported, monkeypatch):

@@ -1,11 +1,12 @@
 """A cache as one ZIP file: its entries, and a manifest of them and of what they were made for."""
 
 import json
+import os
 import secrets
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from braze.errors import ArgumentError, BrazeError, MissingFileError
@@ -19,28 +20,31 @@ _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, OSError, RuntimeE
 
 def write(cache: KernelCache, path: Path, origin: Mapping[str, str]) -> int:
     """Replace `path` with the cache's sound entries, and return how many there are."""
-    partial = path.parent / f"{path.name}.{secrets.token_hex(4)}.partial"
+    target = Path(os.path.realpath(path))  # A link is followed, not replaced.
+    partial = target.parent / f"{secrets.token_hex(8)}.partial"
     names = []
     try:
+        if target.exists() and not target.is_file():
+            raise ArgumentError(f"{path} cannot be written (it is not a regular file).")
         with zipfile.ZipFile(partial, "x", zipfile.ZIP_DEFLATED) as archive:
             for name, content, _ in cache.files():
                 archive.writestr(name, content)
                 names.append(name)
             archive.writestr(_MANIFEST, json.dumps({"origin": origin, "entries": names}))
-        partial.replace(path)
+        partial.replace(target)
     except OSError as error:
         raise ArgumentError(f"{path} cannot be written ({error.strerror}).") from error
     finally:
-        if partial.exists():
+        with suppress(OSError):
             partial.unlink()
     return len(names)
 
 
 def read(cache: KernelCache, path: Path, origin: Mapping[str, str]) -> int:
     """Add the file's entries to the cache, all or none, and return how many there are."""
-    if not path.is_file():
-        raise MissingFileError(f"There is no file {path}.")
     with _refusing_damage(path):
+        if not path.is_file():
+            raise MissingFileError(f"There is no file {path}.")
         archive = zipfile.ZipFile(path)
     with archive:
         with _refusing_damage(path):
