@@ -12,6 +12,7 @@ import pytest
 
 from braze import settings
 from braze.errors import BrazeWarning, SettingError
+from braze.runtime.cache import kernel_cache
 from braze.settings import current, override, page, pinned, scope
 from braze.settings.schema import About, Schema
 
@@ -62,9 +63,14 @@ def test_override_beats_variable_beats_alias_beats_default(monkeypatch):
         ("BRAZE_VISIBLE_DEVICES", "ALL", "visible_devices", None),
         ("VLLM_BR_DEVICE_WARP_SIZE", "64", "warp_size", 64),
         ("VLLM_BR_STATIC_MOE_DECODER_MAX_LEN", "8", "moe_static_max_tokens", 8),
-        ("SPARSE_BACKEND", "torchsparse", "sparse_conv", "auto"),
+        ("VLLM_BR_QUANT_METHOD", "none", "quantization", "none"),
+        *[("SPARSE_BACKEND", text, "sparse_conv", "auto") for text in ["spconv", "torchsparse"]],
         ("SPARSE_ATTN_BACKEND", "tiled", "sparse_attention", "tiled"),
-        ("ATTN_BACKEND", "sdpa", "sparse_attention", "auto"),
+        *[
+            (variable, text, "sparse_attention", "auto")
+            for variable in ["SPARSE_ATTN_BACKEND", "ATTN_BACKEND"]
+            for text in ["xformers", "flash_attn", "sdpa", "naive"]
+        ],
         ("BRAZE_COMM_BACKEND", "NCCL", "comm_backend", "nccl"),
         ("VLLM_SCCL_SO_PATH", "/opt/Lib/sccl.so", "comm_library", Path("/opt/Lib/sccl.so")),
         ("IXFORMER_COMM_SHM_SIZE", "4096", "comm_shm_size", 4096),
@@ -86,6 +92,7 @@ def test_override_beats_variable_beats_alias_beats_default(monkeypatch):
 def test_variables_are_parsed(monkeypatch, variable, text, name, value):
     monkeypatch.setenv(variable, text)
     assert getattr(current(), name) == value
+    assert described(name)[1] == variable  # Some of the values are the defaults.
 
 
 @pytest.mark.parametrize(
@@ -150,6 +157,21 @@ def test_the_first_of_two_aliases_wins(monkeypatch):
     assert Example().colour == "blue"
     monkeypatch.setenv("FIRST", "a")
     assert Example().colour == "red"
+
+
+def test_the_sparse_attention_alias_beats_the_dense_one(monkeypatch):
+    monkeypatch.setenv("ATTN_BACKEND", "sdpa")
+    monkeypatch.setenv("SPARSE_ATTN_BACKEND", "tiled")
+    assert described("sparse_attention") == ("tiled", "SPARSE_ATTN_BACKEND")
+
+
+def test_the_cache_takes_its_folder_and_its_cap_from_the_settings(monkeypatch, tmp_path):
+    monkeypatch.setenv("BRAZE_CACHE_DIR", str(tmp_path / "kernels"))
+    monkeypatch.setenv("BRAZE_CACHE_SIZE", "4KiB")
+    cache = kernel_cache.__wrapped__()
+    for key in "abcdefgh":
+        cache.put(key, bytes(1000))
+    assert 0 < sum(path.stat().st_size for path in (tmp_path / "kernels").iterdir()) <= 4096
 
 
 def test_nothing_is_parsed_until_something_changes(monkeypatch):
