@@ -212,6 +212,7 @@ def test_fused_operators_on_special_values(device, launches, dtype):
         z = x.clone()
         exact = [z.maximum(y), z.minimum(y), z.relu(), -z, z.abs(), z / y, z.half(), z.bool()]
         exact += [z.where(z < y, y), ~(z == y) ^ (z >= y), z.amax(1), z.amin(1), z.sum(1)]
+        exact += [(z < y).amin(1), (z == z).amin(1), (z < y).amax(1)]
         rounded = [z.round(), z.trunc(), z.floor(), z.ceil()] if dtype.is_floating_point else []
         return exact + rounded + [z.expm1(), z.log1p(), z.tanh(), z.sigmoid(), z.sqrt()]
 

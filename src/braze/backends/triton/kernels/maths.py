@@ -85,4 +85,5 @@ def row_amin(x, mask):
     if x.dtype.is_floating():
         return -1.0 * row_amax(-1.0 * x, mask)
     else:
-        return ~row_amax(~x, mask)
+        highest = tl.full((), x.dtype.get_int_max_value(), x.dtype)
+        return tl.min(tl.where(mask, x, highest), 1, keep_dims=True).to(x.dtype)
