@@ -112,12 +112,16 @@ def test_what_is_declined_is_named_and_still_right(device):
         holds(device, trials.varlen_attention, lengths=((2, 2),), key_heads=1, group=1, size=257)
     with pytest.warns(BrazeWarning, match="rows of at most 32768"):
         holds(device, trials.norm, rows=1, width=32769, centred=False)
-        holds(device, trials.rotary, tokens=1, heads=1, size=32770, pairs=2)
     if device.type == "cpu":
         with settings.override(backend="cpu"):
             weight = ops.pack_weight(torch.eye(3), "none")
         with pytest.warns(BrazeWarning, match="another backend packed"):
             assert torch.equal(ops.linear(torch.eye(3), weight), torch.eye(3))
+
+
+def test_a_rotary_head_wider_than_a_tile_is_declined(device):
+    with pytest.warns(BrazeWarning, match="rows of at most 32768"):
+        holds(device, trials.rotary, tokens=1, heads=1, size=32770, pairs=2)
 
 
 @pytest.mark.parametrize(
