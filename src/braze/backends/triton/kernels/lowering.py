@@ -60,7 +60,8 @@ class Source:
 
     def lower(self, node: expr.Expr, inputs: Any, steps: Any = ()) -> str:
         """Write the code of `node`, which has no reduction."""
-        return expr.evaluate(node, inputs, self._operators, steps)
+        name: str = expr.evaluate(node, inputs, self._operators, steps)
+        return name
 
     def function(self, name: str, parameters: Sequence[str]) -> Callable[..., Any]:
         """Define the function, where `inspect` can find its text."""

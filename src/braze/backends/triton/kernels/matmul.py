@@ -134,10 +134,11 @@ def finish(total, out, operands, targets, is_target, tile, width, half, EPILOGUE
         inputs = (total,)
     else:
         gate, gated = tl.split(tl.reshape(total, (total.shape[0], total.shape[1] // 2, 2)))
-        inputs = (gate, gated)
+        inputs = (gate, gated)  # type: ignore[assignment]
     columns = tile_indices(tile, inputs[0].shape[1])
     mask = is_target[:, None] & (columns < width)[None, :]
     for number in tl.static_range(len(operands)):
         places = targets[:, None] * operands[number].stride + columns[None, :]
-        inputs += (widen(tl.load(operands[number].data + places, mask, other=0)),)
+        operand = tl.load(operands[number].data + places, mask, other=0)
+        inputs += (widen(operand),)  # type: ignore[assignment]
     store_tile(out, targets, columns, EPILOGUE(inputs), mask)

@@ -117,7 +117,8 @@ def launch_embedding(call: calls.Embedding, outs: Sequence[Tensor], target: Targ
     scales = balance = None
     if not isinstance(table, Tensor):
         assert isinstance(table, RowMajorWeight)
-        table, scales, balance = table.values, table.scales, table.balance
+        scales, balance = table.scales, table.balance
+        table = table.values
     tile = quantized.rotation_tile(width, target)
     embedding(
         (tiles(len(call.ids), tile.rows), tiles(width, tile.columns)),
