@@ -19,7 +19,7 @@ def main() -> None:
 
     def join_world() -> dist.ProcessGroup:
         groups.load_library()
-        store = dist.TCPStore(address.host, store_port)
+        store = dist.TCPStore(address.host, store_port)  # type: ignore[attr-defined]
         dist.init_process_group("gloo", store=store, rank=rank, world_size=setup.layout.ranks)
         return groups.world()
 

@@ -130,7 +130,8 @@ class ParallelEngine(Engine):
         return _detached(Chunk(sequence, 0, 1))
 
     def _land(self, flight: _Flight, result: Result) -> None:
-        rows, tokens, news = iter(torch.from_numpy(result.logits)), iter(result.tokens), []
+        rows, tokens = iter(torch.from_numpy(result.logits)), iter(result.tokens)
+        news: list[tuple[Sequence, int | None, tuple[int, Logits] | None]] = []
         for sequence, start, end in flight.chunks:
             token = next(tokens, None)
             logits = None if sequence.params.logprobs is None else next(rows, None)

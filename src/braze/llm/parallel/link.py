@@ -36,7 +36,8 @@ class Listener:
         family, _, _, _, place = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
         self._socket = socket.create_server(place, family=family)
         self._socket.settimeout(POLL_SECONDS)
-        self.address = Address(*self._socket.getsockname()[:2], secrets.token_bytes(_SECRET_BYTES))
+        host, port = self._socket.getsockname()[:2]
+        self.address = Address(host, port, secrets.token_bytes(_SECRET_BYTES))
 
     def accept(self) -> tuple[int, socket.socket] | None:
         """A rank and its connection, if one comes in a moment."""

@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 
-import torch.distributed as dist
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from braze.llm.parallel.link import Address
 from braze.llm.parallel.messages import Setup
@@ -21,13 +21,13 @@ class Processes:
 
     def __init__(self) -> None:
         self._processes: list[subprocess.Popen[bytes]] = []
-        self._store: dist.TCPStore | None = None
+        self._store: TCPStore | None = None
 
     def start(self, setup: Setup, address: Address) -> None:
         # Left to itself, the store would listen on every interface.
         listener = socket.create_server((LOOPBACK, 0))
         port = listener.getsockname()[1]
-        self._store = dist.TCPStore(
+        self._store = TCPStore(
             LOOPBACK, port, None, True, wait_for_workers=False, master_listen_fd=listener.detach()
         )
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}

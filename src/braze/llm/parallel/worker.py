@@ -110,10 +110,13 @@ class Worker(threading.Thread):
             if stage.replicas is not None:
                 stage.replicas.tokens = step.replica_tokens
             try:
-                result = _compute(runner, step) if shard.is_last else runner.relay(step.chunks)
+                if not shard.is_last:
+                    runner.relay(step.chunks)
+                    continue
+                result = _compute(runner, step)
             finally:
                 stage.mesh.check()  # A failed sum explains whatever went wrong after it.
-            if shard.is_last and shard.index == 0:
+            if shard.index == 0:
                 self.link.send(result)
 
 
