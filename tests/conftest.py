@@ -1,6 +1,7 @@
 """Keeps the tests apart from the user's settings and kernel cache, and from each other."""
 
 import os
+import signal
 import tempfile
 
 import hypothesis
@@ -23,6 +24,8 @@ def pytest_configure(config):
             environment.delenv(variable)
     if not torch.accelerator.is_available():  # Triton reads this once, as it is imported.
         environment.setenv("TRITON_INTERPRET", "1")
+    # A shell starts its background jobs with Ctrl-C ignored, and their children inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     cache = tempfile.TemporaryDirectory(prefix="braze-kernels-")
     environment.setenv("BRAZE_CACHE_DIR", cache.name)
     config.add_cleanup(cache.cleanup)

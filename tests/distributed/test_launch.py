@@ -84,7 +84,6 @@ def test_ranks_end_with_their_parent(model, tmp_path, number):
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # noqa: PLW1509
     ) as parent:
         try:
             assert [parent.stdout.readline() for _ in range(2)] == ["started\n", "ready\n"]

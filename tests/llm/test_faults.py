@@ -34,7 +34,6 @@ def test_ctrl_c_stops_within_a_second_and_the_llm_works_on(llm):
         sent.append(time.monotonic())
         os.kill(os.getpid(), signal.SIGINT)
 
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     timer = threading.Timer(0.2, interrupt)
     timer.start()
     try:
@@ -42,7 +41,6 @@ def test_ctrl_c_stops_within_a_second_and_the_llm_works_on(llm):
             llm.generate("Hi", LONG)
     finally:
         timer.cancel()
-        signal.signal(signal.SIGINT, previous)
     assert time.monotonic() - sent[0] < 1
     assert llm.generate("Hi", PARAMS) == expected
     assert_idle(llm)
