@@ -1,11 +1,13 @@
 """Float products. Weights may be stored in half precision; all arithmetic is float32."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
-from braze.backends.cpu.kernels.matmul.scheme import Panel, Prefetcher, Reader, Record, Scheme
+from braze.backends.cpu.kernels.matmul.prefetch import LinePrefetcher, Prefetcher
+from braze.backends.cpu.kernels.matmul.scheme import Panel, Reader, Record, Scheme
 from braze.backends.cpu.kernels.outer_product import Tile
 from braze.backends.cpu.language import Array, Int, Kernel, Lanes, Value, transpose
 from braze.backends.cpu.language.kernel import CACHE_LINE
@@ -36,6 +38,15 @@ class FloatScheme(Scheme):
     def tile_heights(self) -> tuple[int, ...]:
         return self.target.tile_rows, 4, 2, 1
 
+    @property
+    def widened(self) -> Scheme:
+        """Widening takes the units that multiply, so with many rows it is done once for all."""
+        return replace(self, dtype=torch.float32)
+
+    def prefetcher(self, k: Kernel, chunk: Panel, rows: Value) -> Prefetcher:
+        lines = chunk.planes[0].view(torch.uint8, 1, CACHE_LINE)
+        return LinePrefetcher(k, rows, self.step_bytes, partial(lines.prefetch, level=2))
+
     def stage_row(self, k: Kernel, read: Reader, row: Array) -> None:
         for i in k.vectors(self.depth):
             row[Lanes(i.start, i.count)] = i.keep(read(i), 0.0)
@@ -47,13 +58,15 @@ class FloatScheme(Scheme):
         panel: Panel,
         steps: Int,
         sums: Sequence[Array],
-        ahead: Prefetcher,
+        ahead: Prefetcher | None,
     ) -> None:
         tile, unroll = Tile(k, len(rows), len(self.vectors)), min(k.lanes, _MOST_UNROLLED)
         with k.loop(0, steps, unroll) as first:
-            (upcoming,) = ahead.advance(unroll)
-            for line in range(0, unroll * self.width, CACHE_LINE // self.dtype.itemsize):
-                upcoming.prefetch(line)
+            if isinstance(ahead, LinePrefetcher):
+                ahead.fetch(len(rows), unroll)
+            if len(rows) == self.target.tile_rows:  # The next tile's rows follow these.
+                for row in rows:
+                    row.offset(first + len(rows) * self.row_size).prefetch()
             for offset in range(unroll):
                 weights = self._load(panel.planes[0].offset(first).at(offset))
                 tile.add([row.offset(first)[offset, 0] for row in rows], weights)

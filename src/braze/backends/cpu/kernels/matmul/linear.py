@@ -57,13 +57,14 @@ def _launch(call: calls.Linear, out: Tensor, is_private: bool) -> None:
         scheme = scheme_for(current_target(), "none", depth, torch.float32)
         is_transposed = weight.stride(1) != 1 and depth > 1
         source, data = ("transposed", weight.T) if is_transposed else ("matrix", weight)
-        balance, sliced = None, False
+        balance, sliced = None, True
     else:
         assert isinstance(weight, PanelWeight)
         scheme, source, data = weight.scheme, "packed", weight.data
         balance, sliced = weight.balance, weight.sliced
 
-    staging = compute_units() if is_private else 1, core.block_rows(scheme, rows), scheme.row_size
+    block_rows = core.block_rows(scheme, rows, out.shape[1] * (1 + call.gated))
+    staging = compute_units() if is_private else 1, block_rows, scheme.row_size
     linear(
         call.x,
         call.norm_gain,
@@ -135,20 +136,9 @@ def linear(
                     k, columns, epilogue, operands, out, base + piece.first_row + row, panel, sums
                 )
 
-            def expect(row: Value, panel: Value) -> None:
-                out.prefetch(base + piece.first_row + row, panel * columns.per_panel, level=2)
-
             rows = staged.offset(piece.first_row)
             core.multiply(
-                k,
-                scheme,
-                rows,
-                piece.rows,
-                weights,
-                piece.first_panel,
-                piece.panels,
-                finish,
-                expect,
+                k, scheme, rows, piece.rows, weights, piece.first_panel, piece.panels, finish
             )
 
 

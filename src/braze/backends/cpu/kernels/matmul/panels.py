@@ -2,20 +2,25 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 from braze.backends.cpu.kernels.matmul.floats import FloatScheme
+from braze.backends.cpu.kernels.matmul.prefetch import LinePrefetcher, Prefetcher
 from braze.backends.cpu.kernels.matmul.scheme import Panel, Scheme
-from braze.backends.cpu.language import Array, Int, Kernel, Lanes, Value, minimum
+from braze.backends.cpu.language import Array, Int, Kernel, Lanes, Value, minimum, where
+from braze.backends.cpu.language.kernel import CACHE_LINE
 
 # A chunk of a panel is reused by every tile of rows, so it should stay in L1.
 _CHUNK_BYTES = 25 << 10
+# How far a single tile prefetches in each plane, in bytes, to cover the latency of memory.
+_STREAM_AHEAD = 512
 
 
 def chunk_steps(scheme: Scheme) -> int:
     """How many steps are multiplied at a time. It fixes the order of the sums."""
-    most = max(_CHUNK_BYTES // scheme.step_bytes, 1)
+    most = max(_CHUNK_BYTES // scheme.widened.step_bytes, 1)
     return min(most - most % 16 if most > 16 else most, scheme.steps) or 1
 
 
@@ -50,6 +55,13 @@ class Columns:
         return output // self.per_panel, half * self.per_panel + output % self.per_panel
 
 
+class Place(NamedTuple):
+    """Where a chunk starts."""
+
+    panel: Value
+    step: Value
+
+
 class Panels(ABC):
     """A weight matrix, as the core reads it."""
 
@@ -57,11 +69,16 @@ class Panels(ABC):
     def chunk(self, panel: Value, first: Value, steps: Value) -> Panel:
         """`steps` steps of a panel, from step `first` on."""
 
+    @abstractmethod
+    def prefetcher(self, k: Kernel, now: Place, later: Place, rows: Value) -> Prefetcher:
+        """Fetches the chunk at `later` while `rows` rows are multiplied by the one at `now`."""
+
 
 class PackedPanels(Panels):
     """Panels packed into `data` [panels, bytes]: all of the first plane, then all of the next."""
 
     def __init__(self, scheme: Scheme, data: Array) -> None:
+        self._scheme = scheme
         self._planes, panels, before = [], data.size(0), 0
         for plane in scheme.planes:
             start = data.view(torch.uint8, 1).offset(panels * (scheme.steps * before))
@@ -73,6 +90,15 @@ class PackedPanels(Panels):
 
     def chunk(self, panel: Value, first: Value, steps: Value) -> Panel:
         return self.panel(panel).offset(first)
+
+    def prefetcher(self, k: Kernel, now: Place, later: Place, rows: Value) -> Prefetcher:
+        scheme = self._scheme
+        distance = (later.panel - now.panel) * scheme.steps + later.step - now.step
+        # A single tile just keeps a little ahead of itself, at full pace.
+        is_single = rows <= scheme.tile_heights[0]
+        lead = where(is_single, -(-_STREAM_AHEAD // scheme.planes[0].nbytes), distance)
+        upcoming = self.panel(now.panel).offset(now.step + lead)
+        return scheme.prefetcher(k, upcoming, where(is_single, 1, rows))
 
 
 class MatrixPanels(Panels):
@@ -99,6 +125,29 @@ class MatrixPanels(Panels):
                 self._k, lambda column: matrix.at(columns.row_at(panel, column)), count, chunk
             )
         return chunk
+
+    def prefetcher(self, k: Kernel, now: Place, later: Place, rows: Value) -> Prefetcher:
+        matrix, columns = self._matrix, self._columns
+        line = CACHE_LINE // matrix.dtype.itemsize
+        per_step = -(-columns.width // line)
+        step_bytes = (
+            per_step * CACHE_LINE if self._transposed else columns.width * matrix.dtype.itemsize
+        )
+        if self._transposed:
+            corner = matrix.offset(later.step, later.panel * columns.per_panel)
+        else:
+            corner = matrix.offset(later.panel * columns.per_panel, later.step)
+
+        def fetch(number: Value) -> None:
+            number &= 2**31 - 1  # Known to be positive, it divides by shifts.
+            if self._transposed:
+                step, column = number // per_step, number % per_step * line
+            else:
+                step, column = number // columns.width * line, number % columns.width
+            row = column // columns.per_panel * columns.count + column % columns.per_panel
+            corner.prefetch(*((step, row) if self._transposed else (row, step)), level=2)
+
+        return LinePrefetcher(k, rows, step_bytes, fetch)
 
     def _copy(self, panel: Value, first: Value, count: Value, steps: Value) -> None:
         k, columns, size = self._k, self._columns, self._columns.per_panel

@@ -16,7 +16,8 @@ from dataclasses import dataclass
 import torch
 
 from braze.backends.base.weights import BLOCK, INT4_GROUP, INT4_LEVELS, INT4_TRIALS
-from braze.backends.cpu.kernels.matmul.scheme import Panel, Prefetcher, Reader, Record, Scheme
+from braze.backends.cpu.kernels.matmul.prefetch import Prefetcher, StepPrefetcher
+from braze.backends.cpu.kernels.matmul.scheme import Panel, Reader, Record, Scheme
 from braze.backends.cpu.language import (
     Array,
     Int,
@@ -137,6 +138,9 @@ class QuantizedScheme(Scheme):
             scale = maximum(longest * (1 / _RUN_LENGTH), scale)
         return maximum(scale, _SMALLEST_SCALE)
 
+    def prefetcher(self, k: Kernel, chunk: Panel, rows: Value) -> Prefetcher:
+        return StepPrefetcher(rows, chunk.planes)
+
     def stage_row(self, k: Kernel, read: Reader, row: Array) -> None:
         dot = self.target.dot
         blocks = row.view(torch.int32, self.steps, _STAGED_WORDS)
@@ -165,11 +169,12 @@ class QuantizedScheme(Scheme):
         panel: Panel,
         steps: Int,
         sums: Sequence[Array],
-        ahead: Prefetcher,
+        ahead: Prefetcher | None,
     ) -> None:
+        assert isinstance(ahead, StepPrefetcher)
         with k.loop(steps) as step:
             inputs, block = [row.at(step) for row in rows], panel.at(step)
-            upcoming = ahead.advance(1)
+            upcoming = ahead.next_step(len(rows))
             self._prefetch(upcoming[-1], self.planes[-1].nbytes)
             for first in range(0, BLOCK, self.group):
                 spans = range(first // self._span, (first + self.group) // self._span)

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import torch
 
-from braze.backends.cpu.language import Array, Int, Kernel, Lanes, Value, Var
+from braze.backends.cpu.kernels.matmul.prefetch import Prefetcher
+from braze.backends.cpu.language import Array, Int, Kernel, Lanes, Value
 from braze.backends.cpu.language.kernel import CACHE_LINE
 from braze.backends.cpu.target import Target
 
@@ -42,22 +43,6 @@ class Panel(NamedTuple):
     def at(self, step: Int) -> list[Array]:
         """One step's part of each plane."""
         return [plane.at(step) for plane in self.planes]
-
-
-class Prefetcher:
-    """A cursor that starts `lead` steps into a panel, and takes `shares` tiles to cross it."""
-
-    _UNIT = 256
-
-    def __init__(self, panel: Panel, lead: Value, shares: Value) -> None:
-        self._panel, self._pace = panel, self._UNIT // shares
-        self._position = Var(lead * self._UNIT)
-
-    def advance(self, steps: int) -> list[Array]:
-        """The step to prefetch, in each plane, while the next `steps` are multiplied."""
-        step = self._position.value >> self._UNIT.bit_length() - 1
-        self._position.value += self._pace * steps
-        return self._panel.at(step)
 
 
 @dataclass(frozen=True)
@@ -96,6 +81,17 @@ class Scheme(ABC):
         return sum(plane.nbytes for plane in self.planes)
 
     @property
+    def widened(self) -> "Scheme":
+        """The scheme whose panels the tallest tile reads. If it is another, `widen` fills them."""
+        return self
+
+    def widen(self, k: Kernel, panel: Panel, steps: Int, wide: Panel) -> None:
+        """Copy `steps` steps of `panel` to one in the form of `widened`."""
+        for source, plane, record in zip(panel.planes, wide.planes, self.planes, strict=True):
+            with k.loop(steps) as step:
+                plane[step, Lanes(0, record.size)] = source[step, Lanes(0, record.size)]
+
+    @property
     @abstractmethod
     def steps(self) -> int: ...
 
@@ -114,6 +110,10 @@ class Scheme(ABC):
         """The numbers of rows that `multiply` is written for, from the best down to 1."""
 
     @abstractmethod
+    def prefetcher(self, k: Kernel, chunk: Panel, rows: Value) -> Prefetcher:
+        """Fetches a packed chunk in the time that `rows` rows take."""
+
+    @abstractmethod
     def stage_row(self, k: Kernel, read: Reader, row: Array) -> None:
         """Write an input row to `row` [row_size], in the form that `multiply` reads."""
 
@@ -125,7 +125,7 @@ class Scheme(ABC):
         panel: Panel,
         steps: Int,
         sums: Sequence[Array],
-        ahead: Prefetcher,
+        ahead: Prefetcher | None,
     ) -> None:
         """Add `steps` steps of each row times `panel` to that row's `sums` [width].
 

@@ -136,7 +136,7 @@ def _add_tap(
                     upcoming.prefetch(n & scheme.width - 1, n // scheme.width * line, level=2)
                 return sums.at(panel, links.sites[n])
 
-            core.accumulate(k, part, links.total, staged.at, sums_at, packed, 0, steps, 0)
+            core.accumulate(k, part, links.total, staged.at, sums_at, packed, 0, steps)
 
 
 def _gather(
