@@ -41,7 +41,7 @@ class ByteDot:
         if self.intrinsic is None:
             return sums + self._products(weights, inputs, 4)
         operands = weights.view(torch.int8), inputs.view(torch.int8)
-        return intrinsic(self.intrinsic, torch.int32, sums.lanes, sums, *operands)
+        return intrinsic(self.intrinsic, torch.int32, sums.lanes, sums, *operands).pinned()
 
     def total(self, sums: Value) -> Value:
         """Each lane's sum as one int32."""

@@ -2,15 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 import torch
 
-from braze.backends.cpu.kernels.matmul.prefetch import LinePrefetcher, Prefetcher
+from braze.backends.cpu.kernels.matmul.prefetch import Prefetcher
 from braze.backends.cpu.kernels.matmul.scheme import Panel, Reader, Record, Scheme
 from braze.backends.cpu.kernels.outer_product import Tile
 from braze.backends.cpu.language import Array, Int, Kernel, Lanes, Value, transpose
-from braze.backends.cpu.language.kernel import CACHE_LINE
 
 _MOST_UNROLLED = 8
 
@@ -43,10 +41,6 @@ class FloatScheme(Scheme):
         """Widening takes the units that multiply, so with many rows it is done once for all."""
         return replace(self, dtype=torch.float32)
 
-    def prefetcher(self, k: Kernel, chunk: Panel, rows: Value) -> Prefetcher:
-        lines = chunk.planes[0].view(torch.uint8, 1, CACHE_LINE)
-        return LinePrefetcher(k, rows, self.step_bytes, partial(lines.prefetch, level=2))
-
     def stage_row(self, k: Kernel, read: Reader, row: Array) -> None:
         for i in k.vectors(self.depth):
             row[Lanes(i.start, i.count)] = i.keep(read(i), 0.0)
@@ -62,7 +56,7 @@ class FloatScheme(Scheme):
     ) -> None:
         tile, unroll = Tile(k, len(rows), len(self.vectors)), min(k.lanes, _MOST_UNROLLED)
         with k.loop(0, steps, unroll) as first:
-            if isinstance(ahead, LinePrefetcher):
+            if ahead is not None:
                 ahead.fetch(len(rows), unroll)
             if len(rows) == self.target.tile_rows:  # The next tile's rows follow these.
                 for row in rows:

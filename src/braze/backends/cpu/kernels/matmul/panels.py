@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from braze.backends.cpu.kernels.matmul.floats import FloatScheme
-from braze.backends.cpu.kernels.matmul.prefetch import LinePrefetcher, Prefetcher
+from braze.backends.cpu.kernels.matmul.prefetch import Prefetcher
 from braze.backends.cpu.kernels.matmul.scheme import Panel, Scheme
 from braze.backends.cpu.language import Array, Int, Kernel, Lanes, Value, minimum, where
 from braze.backends.cpu.language.kernel import CACHE_LINE
@@ -98,7 +98,14 @@ class PackedPanels(Panels):
         is_single = rows <= scheme.tile_heights[0]
         lead = where(is_single, -(-_STREAM_AHEAD // scheme.planes[0].nbytes), distance)
         upcoming = self.panel(now.panel).offset(now.step + lead)
-        return scheme.prefetcher(k, upcoming, where(is_single, 1, rows))
+        longest = scheme.planes[0].nbytes
+
+        def fetch(line: Value) -> None:
+            for plane, record in zip(upcoming.planes, scheme.planes, strict=True):
+                offset = line * (CACHE_LINE * record.nbytes // longest)
+                plane.view(torch.uint8, 1).prefetch(offset, level=2)
+
+        return Prefetcher(k, where(is_single, 1, rows), longest, fetch)
 
 
 class MatrixPanels(Panels):
@@ -147,7 +154,7 @@ class MatrixPanels(Panels):
             row = column // columns.per_panel * columns.count + column % columns.per_panel
             corner.prefetch(*((step, row) if self._transposed else (row, step)), level=2)
 
-        return LinePrefetcher(k, rows, step_bytes, fetch)
+        return Prefetcher(k, rows, step_bytes, fetch)
 
     def _copy(self, panel: Value, first: Value, count: Value, steps: Value) -> None:
         k, columns, size = self._k, self._columns, self._columns.per_panel

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 import torch
 
 from braze.backends.base.weights import BLOCK, INT4_GROUP, INT4_LEVELS, INT4_TRIALS
-from braze.backends.cpu.kernels.matmul.prefetch import Prefetcher, StepPrefetcher
+from braze.backends.cpu.kernels.matmul.prefetch import Prefetcher
 from braze.backends.cpu.kernels.matmul.scheme import Panel, Reader, Record, Scheme
 from braze.backends.cpu.language import (
     Array,
@@ -31,12 +31,13 @@ from braze.backends.cpu.language import (
     maximum,
     where,
 )
-from braze.backends.cpu.language.kernel import CACHE_LINE
 from braze.backends.cpu.language.maths import nearest_int
 from braze.backends.cpu.language.storage import rounded
 
 _WORDS = BLOCK // 4
 _WORD_PLANES = 4
+# The most that is prefetched from a plane at once.
+_FETCH_BYTES = 512
 _RUN = 16
 # Rounding moves each of a run's 16 values by up to a half, and so its length by up to 2.
 _RUN_LENGTH = 181 - 2
@@ -118,6 +119,11 @@ class QuantizedScheme(Scheme):
         """How many values are summed before the sums are widened or scaled."""
         return 2 * _RUN if self.target.dot.narrow else self.group
 
+    @property
+    def _fetches(self) -> int:
+        """How many times in a step the next weights are prefetched."""
+        return max(self.planes[0].nbytes // _FETCH_BYTES, 1)
+
     def scales(self, block: Block) -> Array:
         """The block's scales, [groups, width]."""
         return block[-1].view(torch.bfloat16, BLOCK // self.group, self.width)
@@ -137,9 +143,6 @@ class QuantizedScheme(Scheme):
             longest = (block * block).fold(Value.__add__, _RUN).max().sqrt()
             scale = maximum(longest * (1 / _RUN_LENGTH), scale)
         return maximum(scale, _SMALLEST_SCALE)
-
-    def prefetcher(self, k: Kernel, chunk: Panel, rows: Value) -> Prefetcher:
-        return StepPrefetcher(rows, chunk.planes)
 
     def stage_row(self, k: Kernel, read: Reader, row: Array) -> None:
         dot = self.target.dot
@@ -171,14 +174,13 @@ class QuantizedScheme(Scheme):
         sums: Sequence[Array],
         ahead: Prefetcher | None,
     ) -> None:
-        assert isinstance(ahead, StepPrefetcher)
         with k.loop(steps) as step:
             inputs, block = [row.at(step) for row in rows], panel.at(step)
-            upcoming = ahead.next_step(len(rows))
-            self._prefetch(upcoming[-1], self.planes[-1].nbytes)
+            if ahead is not None:
+                ahead.fetch(len(rows), 1 / self._fetches)
             for first in range(0, BLOCK, self.group):
                 spans = range(first // self._span, (first + self.group) // self._span)
-                products = [self._dot(k, inputs, block, span, upcoming) for span in spans]
+                products = [self._dot(k, inputs, block, span, ahead) for span in spans]
                 weight_scales = [self.scales(block)[first // self.group, i] for i in self.vectors]
                 for row, total in enumerate(sums):
                     input_scale = inputs[row][_SCALE].view(torch.float32)
@@ -189,19 +191,15 @@ class QuantizedScheme(Scheme):
                         scale = weight_scales[vector] * input_scale
                         total[i] = fma(whole.to(torch.float32), scale, total[i])
 
-    def _prefetch(self, memory: Array, nbytes: int) -> None:
-        for start in range(0, nbytes, CACHE_LINE):
-            memory.prefetch(start // memory.dtype.itemsize)
-
     def _dot(
-        self, k: Kernel, inputs: Sequence[Array], block: Block, span: int, upcoming: Block
+        self, k: Kernel, inputs: Sequence[Array], block: Block, span: int, ahead: Prefetcher | None
     ) -> list[list[Value]]:
         """The exact int32 products over one span, by row and vector."""
-        dot, word_bytes = self.target.dot, 4 * self.word_size
+        dot = self.target.dot
         tile = [[row[_STARTS + span].broadcast(k.lanes)] * len(self.vectors) for row in inputs]
         for word in range(span * self._span // 4, (span + 1) * self._span // 4):
-            if word // _WORD_PLANES * word_bytes % CACHE_LINE == 0:
-                self._prefetch(self.word(upcoming, word), word_bytes)
+            if ahead is not None and word and word * self._fetches % _WORDS == 0:
+                ahead.fetch(len(inputs), 1 / self._fetches)
             weights = self.load_words(block, word)
             for row, sums in zip(inputs, tile, strict=True):
                 spread = row[word].broadcast(k.lanes)

@@ -110,10 +110,6 @@ class Scheme(ABC):
         """The numbers of rows that `multiply` is written for, from the best down to 1."""
 
     @abstractmethod
-    def prefetcher(self, k: Kernel, chunk: Panel, rows: Value) -> Prefetcher:
-        """Fetches a packed chunk in the time that `rows` rows take."""
-
-    @abstractmethod
     def stage_row(self, k: Kernel, read: Reader, row: Array) -> None:
         """Write an input row to `row` [row_size], in the form that `multiply` reads."""
 
