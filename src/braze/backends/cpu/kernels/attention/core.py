@@ -34,6 +34,7 @@ BLOCK_ROWS = 192
 # The largest score of a row that has seen no key. It is finite, so differences are never NaN.
 _NO_SCORE = -1e37
 _UNROLL = 4
+_FEW_TILES = 3
 
 
 @dataclass(frozen=True)
@@ -150,17 +151,21 @@ def attend(
             queries[row, i] = 0.0
 
     # Decoding has one token's rows, so the short tile is made to fit a group.
-    shortest = heads.group % tallest
+    shortest = -(-heads.group // -(-heads.group // tallest))
+    has_many, wide = block.count > max(heads.group, _FEW_TILES * shortest), keys.widened()
     start, stop = block.visible(0, block.count - 1)
     with k.loop(first_piece * PIECE, stop_piece * PIECE, PIECE) as base:
-        keys.open(base, _within_piece(start, base), _within_piece(stop, base))
+        used = base, _within_piece(start, base), _within_piece(stop, base)
+        keys.open(*used)
         done = Var(0)
-        with k.repeat(lambda: block.count - done.value > shortest):
-            _Tile(k, block, keys, base, done.value, tallest).run(queries, states)
-            done.value += tallest
-        if shortest:
-            with k.when(done.value < block.count):
-                _Tile(k, block, keys, base, done.value, shortest).run(queries, states)
+        with k.when(has_many):
+            if wide is not keys:
+                wide.open(*used)
+            with k.repeat(lambda: block.count - done.value > shortest % tallest):
+                _Tile(k, block, wide, base, done.value, tallest).run(queries, states)
+                done.value += tallest
+        with k.loop(done.value, block.count, shortest) as top:
+            _Tile(k, block, keys, base, top, shortest).run(queries, states)
 
 
 def _within_piece(key: Value, base: Value) -> Value:

@@ -41,6 +41,10 @@ class Keys(ABC):
         """Memory, shaped like `key_columns`, to prefetch while the keys from `key` are scored."""
         return []
 
+    def widened(self) -> "Keys":
+        """The same keys, in the form that is fastest for many rows. Open them after these."""
+        return self
+
 
 class PagedKeys(Keys):
     """Read in place from the pages that `table` lists."""
@@ -82,6 +86,9 @@ class PagedKeys(Keys):
             self._columns(self._value_cache, position, self._value_size),
         ]
 
+    def widened(self) -> Keys:
+        return _WidenedKeys(self._k, self, self._key_size, self._value_size)
+
     @contextmanager
     def value_runs(self, first: Value, stop: Value) -> Iterator[Run]:
         k, size = self._k, self._page_size
@@ -92,11 +99,30 @@ class PagedKeys(Keys):
             yield Run(top - self._start + low, high - low, page.offset(low))
 
 
-class StagedKeys(Keys):
-    """Rows from anywhere, copied a piece at a time into float32 scratch with the keys transposed.
+class _ScratchKeys(Keys):
+    """A piece in float32 scratch, with the keys transposed. `open` copies it there."""
 
-    `key_at` and `value_at` give the row at a position of the sequence.
-    """
+    def __init__(self, k: Kernel, key_size: int, value_size: int) -> None:
+        self._k, self._key_size, self._value_size = k, key_size, value_size
+        self._width = k.target.tile_vectors * k.lanes
+        padded = key_size + -key_size % k.lanes
+        self._keys = k.scratch(torch.float32, PIECE // self._width, padded, self._width)
+        self._values = k.scratch(torch.float32, PIECE, value_size)
+
+    def key_columns(self, key: Value) -> Array:
+        return self._keys.at(key // self._width).offset(0, key % self._width)
+
+    @contextmanager
+    def value_runs(self, first: Value, stop: Value) -> Iterator[Run]:
+        yield Run(first, stop - first, self._values.offset(first))
+
+    def _copy_value(self, key: Value, row: Array) -> None:
+        for i in self._k.vectors(self._value_size):
+            self._values[key, i] = row[i]
+
+
+class StagedKeys(_ScratchKeys):
+    """Rows from anywhere. `key_at` and `value_at` give the row at a position of the sequence."""
 
     def __init__(
         self,
@@ -106,12 +132,8 @@ class StagedKeys(Keys):
         key_size: int,
         value_size: int,
     ) -> None:
-        self._k, self._key_at, self._value_at = k, key_at, value_at
-        self._key_size, self._value_size = key_size, value_size
-        self._width = k.target.tile_vectors * k.lanes
-        padded = key_size + -key_size % k.lanes
-        self._keys = k.scratch(torch.float32, PIECE // self._width, padded, self._width)
-        self._values = k.scratch(torch.float32, PIECE, value_size)
+        super().__init__(k, key_size, value_size)
+        self._key_at, self._value_at = key_at, value_at
 
     def open(self, start: Value, first: Value, stop: Value) -> None:
         k = self._k
@@ -121,13 +143,24 @@ class StagedKeys(Keys):
                 for lane, component in enumerate(transpose([row[i] for row in rows])):
                     self.key_columns(key)[i.start + lane, Lanes(0, k.lanes)] = component
         with k.loop(first, stop) as key:
-            row = self._value_at(start + key)
-            for i in k.vectors(self._value_size):
-                self._values[key, i] = row[i]
+            self._copy_value(key, self._value_at(start + key))
 
-    def key_columns(self, key: Value) -> Array:
-        return self._keys.at(key // self._width).offset(0, key % self._width)
 
-    @contextmanager
-    def value_runs(self, first: Value, stop: Value) -> Iterator[Run]:
-        yield Run(first, stop - first, self._values.offset(first))
+class _WidenedKeys(_ScratchKeys):
+    """Widening takes the units that multiply, so with many rows it is done once for all."""
+
+    def __init__(self, k: Kernel, source: Keys, key_size: int, value_size: int) -> None:
+        super().__init__(k, key_size, value_size)
+        self._source = source
+
+    def open(self, start: Value, first: Value, stop: Value) -> None:
+        k, i = self._k, Lanes(0, self._k.lanes)
+        with k.loop(first - first % k.lanes, stop, k.lanes) as key:
+            source, columns = self._source.key_columns(key), self.key_columns(key)
+            upcoming = self._source.upcoming(key)
+            with k.loop(self._key_size) as component:
+                for memory in upcoming:
+                    memory.prefetch(component, level=2)
+                columns[component, i] = source[component, i]
+        with self._source.value_runs(first, stop) as run, k.loop(run.length) as key:
+            self._copy_value(run.first + key, run.values.at(key))

@@ -59,8 +59,8 @@ class FloatScheme(Scheme):
             if ahead is not None:
                 ahead.fetch(len(rows), unroll)
             if len(rows) == self.target.tile_rows:  # The next tile's rows follow these.
-                for row in rows:
-                    row.offset(first + len(rows) * self.row_size).prefetch()
+                for staged in rows:
+                    staged.offset(first + len(rows) * self.row_size).prefetch()
             for offset in range(unroll):
                 weights = self._load(panel.planes[0].offset(first).at(offset))
                 tile.add([row.offset(first)[offset, 0] for row in rows], weights)
