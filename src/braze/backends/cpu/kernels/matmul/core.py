@@ -153,7 +153,7 @@ def accumulate(
     chunk: Panel,
     first: Int,
     steps: Int,
-    ahead: Prefetcher | None = None,
+    ahead: Prefetcher,
     after_tile: Callable[[Value, Value], None] = lambda _top, _bottom: None,
 ) -> None:
     """For each `n < count`, add staged `row_at(n)` times `chunk` to `sums_at(n)`, by tiles.

@@ -52,12 +52,11 @@ class FloatScheme(Scheme):
         panel: Panel,
         steps: Int,
         sums: Sequence[Array],
-        ahead: Prefetcher | None,
+        ahead: Prefetcher,
     ) -> None:
         tile, unroll = Tile(k, len(rows), len(self.vectors)), min(k.lanes, _MOST_UNROLLED)
         with k.loop(0, steps, unroll) as first:
-            if ahead is not None:
-                ahead.fetch(len(rows), unroll)
+            ahead.fetch(len(rows), unroll)
             if len(rows) == self.target.tile_rows:  # The next tile's rows follow these.
                 for staged in rows:
                     staged.offset(first + len(rows) * self.row_size).prefetch()

@@ -172,12 +172,11 @@ class QuantizedScheme(Scheme):
         panel: Panel,
         steps: Int,
         sums: Sequence[Array],
-        ahead: Prefetcher | None,
+        ahead: Prefetcher,
     ) -> None:
         with k.loop(steps) as step:
             inputs, block = [row.at(step) for row in rows], panel.at(step)
-            if ahead is not None:
-                ahead.fetch(len(rows), 1 / self._fetches)
+            ahead.fetch(len(rows), 1 / self._fetches)
             for first in range(0, BLOCK, self.group):
                 spans = range(first // self._span, (first + self.group) // self._span)
                 products = [self._dot(k, inputs, block, span, ahead) for span in spans]
@@ -192,13 +191,13 @@ class QuantizedScheme(Scheme):
                         total[i] = fma(whole.to(torch.float32), scale, total[i])
 
     def _dot(
-        self, k: Kernel, inputs: Sequence[Array], block: Block, span: int, ahead: Prefetcher | None
+        self, k: Kernel, inputs: Sequence[Array], block: Block, span: int, ahead: Prefetcher
     ) -> list[list[Value]]:
         """The exact int32 products over one span, by row and vector."""
         dot = self.target.dot
         tile = [[row[_STARTS + span].broadcast(k.lanes)] * len(self.vectors) for row in inputs]
         for word in range(span * self._span // 4, (span + 1) * self._span // 4):
-            if ahead is not None and word and word * self._fetches % _WORDS == 0:
+            if word and word * self._fetches % _WORDS == 0:
                 ahead.fetch(len(inputs), 1 / self._fetches)
             weights = self.load_words(block, word)
             for row, sums in zip(inputs, tile, strict=True):

@@ -121,7 +121,7 @@ class Scheme(ABC):
         panel: Panel,
         steps: Int,
         sums: Sequence[Array],
-        ahead: Prefetcher | None,
+        ahead: Prefetcher,
     ) -> None:
         """Add `steps` steps of each row times `panel` to that row's `sums` [width].
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from braze.backends.base import sparse_calls as calls
 from braze.backends.cpu.kernels.matmul import core
 from braze.backends.cpu.kernels.matmul.floats import FloatScheme
-from braze.backends.cpu.kernels.matmul.panels import Columns, MatrixPanels, chunk_steps
+from braze.backends.cpu.kernels.matmul.panels import Columns, MatrixPanels, Place, chunk_steps
 from braze.backends.cpu.language import Array, Kernel, Lanes, Value, Var, minimum, where
 from braze.backends.cpu.language.kernel import CACHE_LINE
 from braze.backends.cpu.launch import kernel
@@ -118,25 +118,22 @@ def _add_tap(
     part = FloatScheme(scheme.target, chunk, torch.float32)
     staged = k.scratch(torch.float32, _BLOCK_SITES, part.row_size)
     weights = MatrixPanels(k, scheme, matrix, columns, transposed=False)
-    line = CACHE_LINE // matrix.dtype.itemsize
     with k.loop(0, scheme.steps, chunk) as first:
         steps = minimum(scheme.steps - first, chunk)
         _gather(k, scheme, x, links, first, staged)
         with k.loop(panels) as panel:
-            packed = weights.chunk(first_panel + panel, first, steps)
+            now = Place(first_panel + panel, first)
+            packed = weights.chunk(*now, steps)
             is_last = panel == panels - 1
-            upcoming = matrix.offset(
-                (first_panel + where(is_last, 0, panel + 1)) * scheme.width,
-                first + where(is_last, steps, 0),
+            later = Place(
+                first_panel + where(is_last, 0, panel + 1), first + where(is_last, steps, 0)
             )
+            ahead = weights.prefetcher(k, now, later, links.total)
 
             def sums_at(n: Value) -> Array:
-                # Each row fetches one line of the weights that are packed next.
-                if chunk > 4 * line:
-                    upcoming.prefetch(n & scheme.width - 1, n // scheme.width * line, level=2)
                 return sums.at(panel, links.sites[n])
 
-            core.accumulate(k, part, links.total, staged.at, sums_at, packed, 0, steps)
+            core.accumulate(k, part, links.total, staged.at, sums_at, packed, 0, steps, ahead)
 
 
 def _gather(
