@@ -73,6 +73,23 @@ def chains(names: list[str], rounds: int) -> str:
     )
 
 
+def break_even(names: list[str], rounds: int) -> str:
+    """Where fusing starts to pay, which is what `BRAZE_FUSION_MIN_ELEMENTS` should be."""
+    sizes, rows = [1 << bits for bits in range(15, 22)], []
+    for name in names:
+        chain, ratios = getattr(fusion_chains, name), []
+        for size in sizes:
+            arguments = chain_arguments(name, rows=size // 1024)
+            versions = {"eager": chain, "fused": braze.fuse(chain)}
+            calls = {label: functools.partial(each, *arguments) for label, each in versions.items()}
+            with braze.settings.override(fusion_min_elements=0):
+                eager, fused = compare(calls, 8 * rounds).values()
+            ratios.append(f"{eager / fused:.2f}")
+        rows.append([name, *ratios])
+    header = ["Chain", *(f"{size:,}" for size in sizes)]
+    return table("Speed over eager, by number of elements", header, rows)
+
+
 def first_call(name: str, fuser: str) -> float:
     """Seconds to wrap a chain and call it, which includes importing all but `torch` and `braze`."""
     chain, arguments = getattr(fusion_chains, name), chain_arguments(name)
@@ -150,7 +167,13 @@ def decoder(_names: list[str], rounds: int) -> str:
     return table("SmolLM2-135M-Instruct, milliseconds a token", header, rows)
 
 
-PARTS = {"chains": chains, "first-calls": first_calls, "encoder": encoder, "decoder": decoder}
+PARTS = {
+    "chains": chains,
+    "break-even": break_even,
+    "first-calls": first_calls,
+    "encoder": encoder,
+    "decoder": decoder,
+}
 
 
 def main() -> None:

@@ -146,7 +146,7 @@ def test_with_no_triton_the_reference_runs_and_says_so_once(monkeypatch):
         results = [ops.rms_norm(torch.ones(2, 4, device=f"musa:{i}")) for i in range(3)]
     assert [result.device.index for result in results] == [0, 1, 2]
     assert len(caught) == 1
-    assert "braze[gpu]" in str(caught[0].message)
+    assert ".[gpu]" in str(caught[0].message)
 
 
 def test_check_runs_on_the_device_and_leaves_out_the_hosts_all_reduce(capsys):

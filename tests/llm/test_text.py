@@ -100,3 +100,14 @@ def test_a_template_that_cannot_render(tmp_path, template, error, message):
     edit_json(write_checkpoint(tmp_path) / "tokenizer_config.json", chat_template=template)
     with pytest.raises(error, match=message):
         ChatTemplate(tmp_path).render(HELLO)
+
+
+def test_a_progress_bar_is_drawn_only_when_asked_for(llm, capsys, monkeypatch):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")  # For rich.
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    params = SamplingParams(max_tokens=3, temperature=0)
+    expected = llm.chat(HELLO, params)[0].outputs
+    assert not capsys.readouterr().err
+    assert llm.chat(HELLO, params, use_tqdm=True)[0].outputs == expected
+    assert "Generating" in capsys.readouterr().err

@@ -142,7 +142,7 @@ def serve(
         from braze.server.app import create_app
     except ImportError as error:
         raise StateError(
-            f"this needs the serve extra: pip install 'braze[serve]' ({error})"
+            f"this needs the serve extra: in a clone, pip install '.[serve]' ({error})"
         ) from None
 
     load = partial(

@@ -14,6 +14,7 @@ from braze.llm.images import shrunk
 from braze.llm.loader import Capacity, load
 from braze.llm.messages import read_messages
 from braze.llm.outputs import RequestOutput
+from braze.llm.progress import progress_bar
 from braze.llm.request import Prompt, Request, Stream, checked_token_ids
 from braze.llm.sampling_params import SamplingParams
 from braze.llm.sequence import Sequence
@@ -94,24 +95,37 @@ class LLM:
             raise
 
     def generate(
-        self, prompts: PromptInput | abc.Iterable[PromptInput], sampling_params: ParamsInput = None
+        self,
+        prompts: PromptInput | abc.Iterable[PromptInput],
+        sampling_params: ParamsInput = None,
+        *,
+        use_tqdm: bool = False,
     ) -> list[RequestOutput]:
-        """Continue each prompt: a string, or `{"prompt_token_ids": [...]}`."""
+        """Continue each prompt: a string, or `{"prompt_token_ids": [...]}`.
+
+        `use_tqdm`, which is vLLM's name for it, shows a progress bar if stderr is a terminal.
+        """
         if isinstance(prompts, str | bytes | abc.Mapping) or not isinstance(prompts, abc.Iterable):
             prompts = [prompts]
-        return self._complete([self._encode(prompt) for prompt in prompts], sampling_params)
+        return self._complete(
+            [self._encode(prompt) for prompt in prompts], sampling_params, use_tqdm
+        )
 
     def chat(
         self,
         messages: Conversation | abc.Sequence[Conversation],
         sampling_params: ParamsInput = None,
+        *,
+        use_tqdm: bool = False,
     ) -> list[RequestOutput]:
         """Answer a conversation (a list of `{"role": ..., "content": ...}`), or a list of them."""
         several = isinstance(messages, list | tuple) and any(
             isinstance(item, list | tuple) for item in messages
         )
         conversations: abc.Sequence[Any] = messages if several else [messages]
-        return self._complete([self._render(each) for each in conversations], sampling_params)
+        return self._complete(
+            [self._render(each) for each in conversations], sampling_params, use_tqdm
+        )
 
     def stream(
         self, prompt: PromptInput | Conversation, sampling_params: SamplingParams | None = None
@@ -217,20 +231,25 @@ class LLM:
         ]
         return Request(prompt, sequences)
 
-    def _complete(self, prompts: list[Prompt], params: ParamsInput) -> list[RequestOutput]:
+    def _complete(
+        self, prompts: list[Prompt], params: ParamsInput, use_tqdm: bool
+    ) -> list[RequestOutput]:
+        _check_flag("use_tqdm", use_tqdm)
         each = params if isinstance(params, list | tuple) else [params] * len(prompts)
         if len(each) != len(prompts):
             raise ArgumentError(f"{len(each)} SamplingParams were given for {len(prompts)} prompts")
         requests = [self._request(*pair) for pair in zip(prompts, each, strict=True)]
-        self._finish([sequence for request in requests for sequence in request.sequences])
+        self._finish([sequence for request in requests for sequence in request.sequences], use_tqdm)
         return [request.output() for request in requests]
 
-    def _finish(self, sequences: list[Sequence]) -> None:
+    def _finish(self, sequences: list[Sequence], shows_progress: bool = False) -> None:
         try:
             self._engine.add(sequences)
-            for sequence in sequences:
-                while not sequence.finish_reason:
-                    self._engine.step()
+            with progress_bar("Generating", len(sequences), shown=shows_progress) as advance:
+                for sequence in sequences:
+                    while not sequence.finish_reason:
+                        self._engine.step()
+                    advance(1)
         finally:
             self._engine.cancel(sequences)
 

@@ -24,7 +24,7 @@ def _load_cpu() -> Backend:
 
 def _load_triton() -> Backend:
     if find_spec("triton") is None:
-        raise DeviceError("the triton backend needs Triton: pip install 'braze[gpu]'")
+        raise DeviceError("the triton backend needs Triton: in a clone, pip install '.[gpu]'")
     try:
         from braze.backends.triton import TritonBackend
     except ImportError as error:

@@ -28,7 +28,7 @@ class Tower:
             )
         except ImportError as error:
             raise ModelError(
-                f"Qwen2-VL needs the vision extra: pip install 'braze[vision]' ({error})"
+                f"Qwen2-VL needs the vision extra: in a clone, pip install '.[vision]' ({error})"
             ) from None
         folder = weights.checkpoint.folder
         newer = read_json(folder / "processor_config.json", optional=True).get("image_processor")
