@@ -20,6 +20,7 @@ _SECRET_BYTES = 32
 _GREETING = struct.Struct(f"!{_SECRET_BYTES}sI")
 _GREETING_SECONDS = 5
 _HEARTBEAT = pickle.dumps(None)
+_THREAD = "braze-link"
 POLL_SECONDS = 0.05
 
 
@@ -72,12 +73,11 @@ class Link:
         connection.settimeout(None)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.ended = threading.Event()
-        self._socket, self._period = connection, min(timeout / 4, 1)
+        self._socket, self._timeout = connection, timeout
         self._outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._heard = time.monotonic()
-        self._writer = threading.Thread(target=self._write, name="braze-link", daemon=True)
-        self._writer.start()
-        threading.Thread(target=self._read, args=[deliver], name="braze-link", daemon=True).start()
+        threading.Thread(target=self._write, name=_THREAD, daemon=True).start()
+        threading.Thread(target=self._read, args=[deliver], name=_THREAD, daemon=True).start()
 
     def send(self, message: object) -> None:
         self._outbox.put(pickle.dumps(message))
@@ -93,27 +93,34 @@ class Link:
         return self._silence() > timeout
 
     def close(self) -> None:
-        """Send what is queued, if the other end takes it soon, and hang up."""
+        """Hang up, and wait until the other end has read all that was sent, or is silent."""
         self._outbox.put(b"")
-        if threading.current_thread() is not self._writer:  # Any thread may collect garbage.
-            self._writer.join(self._period)
+        if threading.current_thread().name == _THREAD:  # Any thread may collect garbage.
+            return
+        while not self.ended.wait(POLL_SECONDS):
+            if self.is_silent(self._timeout):
+                self._disconnect()
+
+    def _disconnect(self) -> None:
+        """Closing alone would not do, if a forked child holds the socket too."""
         with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_WR)
+            self._socket.shutdown(socket.SHUT_RDWR)
 
     def _write(self) -> None:
         with contextlib.suppress(OSError):
             while True:
                 try:
-                    payload = self._outbox.get(timeout=self._period)
+                    payload = self._outbox.get(timeout=min(self._timeout / 4, 1))
                 except queue.Empty:
                     payload = _HEARTBEAT
                 if not payload:
+                    self._socket.shutdown(socket.SHUT_WR)
                     return
                 self._socket.sendall(payload)
 
     def _read(self, deliver: Callable[[object], None]) -> None:
         try:
-            with self._socket, self._socket.makefile("rb") as stream:
+            with self._socket.makefile("rb") as stream:
                 while True:
                     message = pickle.load(stream)
                     self._heard = time.monotonic()
@@ -122,6 +129,8 @@ class Link:
         except (EOFError, OSError, pickle.UnpicklingError):
             pass
         finally:
+            self._disconnect()
+            self._socket.close()
             self.ended.set()
 
 

@@ -1,0 +1,24 @@
+"""The driver's side of its connections to the ranks."""
+
+import time
+from contextlib import closing
+
+from braze.llm.parallel.link import Link, Listener, connect
+
+
+def test_a_slow_rank_gets_all_that_was_sent_before_closing():
+    sizes = []
+
+    def take_slowly(message):
+        time.sleep(0 if sizes else 1.2)
+        sizes.append(len(message))
+
+    with closing(Listener("127.0.0.1")) as listener:
+        rank = Link(connect(listener.address, 0, 10), take_slowly, 10)
+        driver = Link(listener.accept()[1], print, 10)
+    sent = [1, 64 << 20, 2]  # More than the sockets' buffers hold.
+    for size in sent:
+        driver.send(bytes(size))
+    driver.close()
+    assert rank.ended.wait(10)
+    assert sizes == sent
