@@ -2,6 +2,8 @@
 
 import ctypes.util
 import os
+import threading
+import time
 from unittest import mock
 
 import pytest
@@ -237,6 +239,20 @@ def test_ranks_refuse_together(on_ranks, model, tmp_path):
     )
     for error in on_ranks(2, refusal, broken, sizes(1, 2, 1), [{}, {}]):
         assert "on rank 1: config.json calls for model.layers.2" in error
+
+
+def workers_left_by_an_error(folder):
+    with pytest.raises(errors.ArgumentError), LLM(folder, **EXACT | sizes(2, 1, 1)) as llm:  # noqa: PT012
+        time.sleep(0.3 if dist.get_rank() == 0 else 0)  # So the other rank hangs up first.
+        llm.generate("")
+    workers = [each for each in threading.enumerate() if isinstance(each, worker.Worker)]
+    for each in workers:
+        each.join(5)
+    return sum(each.is_alive() for each in workers)
+
+
+def test_an_error_in_the_script_frees_every_rank(on_ranks, model):
+    assert on_ranks(2, workers_left_by_an_error, model) == [0, 0]
 
 
 def load_library(library):

@@ -17,6 +17,9 @@ from braze.llm.parallel.worker import Worker
 from braze.llm.sequence import Sequence
 from braze.llm.tokenizer import Tokenizer
 
+# An idle worker frees its weights in this time. One that waits for a lost rank is left to it.
+_PARTING_SECONDS = 1.0
+
 
 class FollowerEngine(Engine):
     """Computes nothing itself: its rank's worker does. Sequences pair up in the order added."""
@@ -47,6 +50,7 @@ class FollowerEngine(Engine):
         finally:
             self._failure = self._failure or StateError("this LLM has been closed")
             self._worker.link.close()
+            self._worker.join(_PARTING_SECONDS)
 
     def check_open(self) -> None:
         if self._failure is not None:

@@ -15,7 +15,7 @@ from braze.errors import BrazeError, RankError
 from braze.llm.checkpoint import Checkpoint
 from braze.llm.loader import cache_tokens
 from braze.llm.models import Model, read_config
-from braze.llm.parallel.link import Address, Link, connect
+from braze.llm.parallel.link import POLL_SECONDS, Address, Link, connect
 from braze.llm.parallel.mesh import Mesh, choose_device, take_cores
 from braze.llm.parallel.messages import Allocate, Close, Failed, Ready, Result, Setup, Step
 from braze.llm.parallel.stage import Stage, StageRunner
@@ -65,6 +65,16 @@ class Worker(threading.Thread):
         if not isinstance(message, Step):
             self._overhear(message)
 
+    def _receive(self) -> object:
+        """The driver's next message, or None if there will be none."""
+        while True:
+            has_ended = self.link.ended.is_set()
+            try:
+                return self._inbox.get(timeout=POLL_SECONDS)
+            except queue.Empty:
+                if has_ended:
+                    return None
+
     def _work(self) -> None:
         setup, world = self._setup, self._join_world()
         device = choose_device(setup.device_type, world)
@@ -102,11 +112,11 @@ class Worker(threading.Thread):
         return Stage(model, mesh), checkpoint.unread
 
     def _serve(self, stage: Stage) -> None:
-        plan, shard = self._inbox.get(), stage.mesh.shard
+        plan, shard = self._receive(), stage.mesh.shard
         if not isinstance(plan, Allocate):
             return
         runner = StageRunner(stage, plan.pages + 1, plan.context)  # One more for dummy inputs.
-        while isinstance(step := self._inbox.get(), Step):
+        while isinstance(step := self._receive(), Step):
             if stage.replicas is not None:
                 stage.replicas.tokens = step.replica_tokens
             try:
