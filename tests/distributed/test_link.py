@@ -1,9 +1,12 @@
 """The driver's side of its connections to the ranks."""
 
 import time
-from contextlib import closing
+import weakref
+from contextlib import closing, suppress
 
+from braze import errors
 from braze.llm.parallel.link import Link, Listener, connect
+from braze.llm.parallel.ranks import Ranks
 
 
 def test_a_slow_rank_gets_all_that_was_sent_before_closing():
@@ -22,3 +25,16 @@ def test_a_slow_rank_gets_all_that_was_sent_before_closing():
     driver.close()
     assert rank.ended.wait(10)
     assert sizes == sent
+
+
+def test_a_failure_does_not_keep_its_callers_alive():
+    ranks = Ranks(10, None)
+    ranks.close(errors.RankError("rank 1 died"))
+
+    def call():
+        local = {1}
+        with suppress(errors.RankError):
+            ranks.check()
+        return weakref.ref(local)
+
+    assert call()() is None

@@ -1,6 +1,7 @@
 """Under torchrun, every rank runs the script. Rank 0 drives; the others' engines follow it."""
 
 import atexit
+import copy
 import itertools
 import queue
 import sys
@@ -54,7 +55,7 @@ class FollowerEngine(Engine):
 
     def check_open(self) -> None:
         if self._failure is not None:
-            raise self._failure.with_traceback(None)
+            raise copy.copy(self._failure)
 
     def receive(self) -> object:
         """The driver's next message. Raises if there will be none."""

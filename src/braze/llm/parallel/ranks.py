@@ -1,5 +1,6 @@
 """The driver's view of its ranks: sending to them, hearing from them, and telling which failed."""
 
+import copy
 import os
 import queue
 import time
@@ -68,7 +69,7 @@ class Ranks:
         if self._failure is None and (failure := self._diagnose()):
             self.close(failure)
         if self._failure is not None:
-            raise self._failure.with_traceback(None)
+            raise copy.copy(self._failure)  # A kept traceback would keep the caller's frames.
 
     def close(self, failure: BrazeError | None = None) -> None:
         if self._failure is not None or os.getpid() != self._owner:
