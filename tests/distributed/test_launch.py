@@ -50,6 +50,12 @@ def test_local_ranks_answer_survive_ctrl_c_and_name_a_killed_one(model, expected
                 llm.generate("a", ENDLESS)
         assert_same(answers(llm), expected)
 
+        class Options(SamplingParams):
+            """The ranks cannot import this."""
+
+        [result] = llm.generate("a", Options(max_tokens=3, ignore_eos=True))
+        assert len(result.outputs[0].token_ids) == 3
+
         stream = llm.stream("a", ENDLESS)
         next(stream)
         ranks[1].kill()

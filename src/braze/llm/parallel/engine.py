@@ -4,6 +4,7 @@ import itertools
 import random
 import weakref
 from collections.abc import Iterable
+from dataclasses import fields
 from typing import NamedTuple
 
 import torch
@@ -169,4 +170,8 @@ def record_scores(sequence: Sequence, start: int, logits: Logits) -> None:
 
 
 def _detached(chunk: Chunk) -> Chunk:
-    return chunk._replace(sequence=chunk.sequence.for_step(chunk.start, chunk.end))
+    sequence = chunk.sequence.for_step(chunk.start, chunk.end)
+    if type(sequence.params) is not SamplingParams:  # A rank cannot import the script's subclass.
+        values = {each.name: getattr(sequence.params, each.name) for each in fields(SamplingParams)}
+        sequence.params = SamplingParams(**values)
+    return chunk._replace(sequence=sequence)
