@@ -71,6 +71,7 @@ TWO = {"tensor_parallel_size": 2}
         ({"tensor_parallel_size": 4}, {"intermediate_size": 3}, {}, "only 3 columns"),
         ({"pipeline_parallel_size": 3}, {}, {}, "is 3, but the model has only 2 layers"),
         ({"data_parallel_size": 3}, MIXTURE, {}, "is 3, but the model has only 2 experts"),
+        ({"data_parallel_size": 10**6}, {}, {}, "1000000 ranks need .* MB before any weights"),
         ({"enable_expert_parallel": True}, {}, {}, "needs a mixture of experts"),
         ({"enable_expert_parallel": True}, MIXTURE, {}, "needs a data_parallel_size above 1"),
         ({"enable_expert_parallel": 1}, {}, {}, "True or False"),

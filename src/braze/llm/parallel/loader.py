@@ -28,7 +28,7 @@ from braze.llm.parallel.layout import plan_layout
 from braze.llm.parallel.link import Address, Listener
 from braze.llm.parallel.mesh import rank_devices
 from braze.llm.parallel.messages import Allocate, Ready, Setup
-from braze.llm.parallel.processes import LOOPBACK, Processes
+from braze.llm.parallel.processes import LOOPBACK, Processes, check_room
 from braze.llm.parallel.ranks import Ranks
 from braze.llm.parallel.worker import Worker
 from braze.llm.progress import progress_bar
@@ -100,6 +100,7 @@ def _check_launch(setup: Setup, device: torch.device) -> int | None:
         )
     launch = torchrun.launched_as()
     if launch is None:
+        check_room(layout.ranks)
         rank_devices(device.type, layout.ranks)
         return None
     if launch[1] != layout.ranks:

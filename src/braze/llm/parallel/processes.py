@@ -10,10 +10,23 @@ import sys
 
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
+from braze.errors import OutOfMemoryError
 from braze.llm.parallel.link import Address
 from braze.llm.parallel.messages import Setup
+from braze.runtime.processor import free_memory
 
 LOOPBACK = "127.0.0.1"
+_PROCESS_BYTES = 150e6  # Importing PyTorch takes at least this much that is not shared.
+
+
+def check_room(count: int) -> None:
+    """The ranks check that their weights fit, but only once they have all started."""
+    needed, free = count * _PROCESS_BYTES, free_memory()
+    if needed > free:
+        raise OutOfMemoryError(
+            f"{count} ranks need {needed / 1e6:,.1f} MB before any weights, "
+            f"but this host has {free / 1e6:,.1f} MB free"
+        )
 
 
 class Processes:
