@@ -42,6 +42,7 @@ def join(setup: Setup, config: ModelConfig) -> dist.ProcessGroup:
         dist.init_process_group("gloo")
     world = groups.host_group(groups.world(), None)  # Some ranks may take minutes longer to load.
     own = {"the layout": setup.layout, "the model": config.model_dump(), "context": setup.context}
+    own["the kind of device"] = setup.device_type
     own |= {name: getattr(setup.settings, name) for name in _SHARED_SETTINGS}
     first, *others = groups.gather(own, world)
     for rank, other in enumerate(others, 1):
