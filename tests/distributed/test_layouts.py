@@ -2,6 +2,7 @@
 
 import ctypes.util
 import os
+import signal
 import threading
 import time
 from unittest import mock
@@ -253,6 +254,25 @@ def workers_left_by_an_error(folder):
 
 def test_an_error_in_the_script_frees_every_rank(on_ranks, model):
     assert on_ranks(2, workers_left_by_an_error, model) == [0, 0]
+
+
+def answer_after_a_fork(folder):
+    """The child's exit code, and the parent's tokens."""
+    with LLM(folder, **EXACT | sizes(2, 1, 1)) as llm:
+        if not (child := os.fork()):
+            signal.alarm(10)
+            try:
+                with pytest.raises(errors.StateError, match="after a fork"), llm:
+                    llm.generate("a")
+                llm.close()
+                os._exit(0)
+            finally:
+                os._exit(1)
+        return os.waitpid(child, 0)[1], len(llm.generate("a", GREEDY)[0].outputs[0].token_ids)
+
+
+def test_a_forked_child_is_refused_and_leaves_the_ranks_alone(on_ranks, model):
+    assert on_ranks(2, answer_after_a_fork, model) == [(0, 6)] * 2
 
 
 def load_library(library):

@@ -3,6 +3,7 @@
 import atexit
 import copy
 import itertools
+import os
 import queue
 import sys
 import weakref
@@ -13,7 +14,7 @@ from braze.llm.engine import Engine
 from braze.llm.parallel.engine import prompt_hash, record_scores
 from braze.llm.parallel.link import POLL_SECONDS
 from braze.llm.parallel.messages import Close, Failed, Progress
-from braze.llm.parallel.ranks import STARTUP_SECONDS, silence_error
+from braze.llm.parallel.ranks import FORKED, STARTUP_SECONDS, silence_error
 from braze.llm.parallel.worker import Worker
 from braze.llm.sequence import Sequence
 from braze.llm.tokenizer import Tokenizer
@@ -34,6 +35,7 @@ class FollowerEngine(Engine):
         self._sequences: weakref.WeakValueDictionary[int, Sequence] = weakref.WeakValueDictionary()
         self._serials = itertools.count()
         self._failure: BrazeError | None = None
+        self._owner = os.getpid()
         atexit.register(self.close)
 
     def add(self, sequences: Iterable[Sequence]) -> None:
@@ -44,6 +46,8 @@ class FollowerEngine(Engine):
     def close(self) -> None:
         """Go on working until rank 0 closes too, unless this script is ending in an error."""
         atexit.unregister(self.close)
+        if os.getpid() != self._owner:
+            return
         try:
             while self._failure is None and not (sys.exception() or hasattr(sys, "last_value")):
                 if isinstance(self.receive(), Close):
@@ -54,6 +58,8 @@ class FollowerEngine(Engine):
             self._worker.join(_PARTING_SECONDS)
 
     def check_open(self) -> None:
+        if os.getpid() != self._owner:
+            raise StateError(FORKED)
         if self._failure is not None:
             raise copy.copy(self._failure)
 

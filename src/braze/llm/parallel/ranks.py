@@ -17,6 +17,8 @@ STARTUP_SECONDS = 120
 # One rank's death shows in the others as errors, which may arrive before the news of it does.
 _ECHO_SECONDS = 1.0
 
+FORKED = "an LLM with several ranks cannot be used after a fork"
+
 
 def silence_error(rank: int, timeout: float) -> RankError:
     return RankError(f"rank {rank} was silent for {timeout:g} s (BRAZE_COMM_TIMEOUT)")
@@ -65,7 +67,7 @@ class Ranks:
 
     def check(self) -> None:
         if os.getpid() != self._owner:
-            raise StateError("an LLM with several ranks cannot be used after a fork")
+            raise StateError(FORKED)
         if self._failure is None and (failure := self._diagnose()):
             self.close(failure)
         if self._failure is not None:
