@@ -4,8 +4,11 @@ import time
 import weakref
 from contextlib import closing, suppress
 
+import pytest
+
 from braze import errors
 from braze.llm.parallel.link import Link, Listener, connect
+from braze.llm.parallel.messages import Failed
 from braze.llm.parallel.ranks import Ranks
 
 
@@ -38,3 +41,13 @@ def test_a_failure_does_not_keep_its_callers_alive():
         return weakref.ref(local)
 
     assert call()() is None
+
+
+def test_a_rank_that_stops_while_starting_is_blamed_and_not_its_witness():
+    ranks = Ranks(0.8, None)
+    with closing(Listener("127.0.0.1")) as listener, connect(listener.address, 1, 10):
+        witness = Link(connect(listener.address, 0, 10), lambda _: None, 0.1)
+        ranks.gather(listener, 2)
+        witness.send(Failed(errors.RankError("Wait timeout")))
+        with pytest.raises(errors.RankError, match="rank 1 was silent"):
+            ranks.receive()

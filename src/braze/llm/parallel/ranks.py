@@ -103,7 +103,13 @@ class Ranks:
             if link.is_silent(self._patience):
                 return silence_error(rank, self._patience)
         for rank, error, arrival in self._reports:
-            if not isinstance(error, RankError) or time.monotonic() > arrival + _ECHO_SECONDS:
-                error.args = (f"on rank {rank}: {error}",)
-                return error
+            if isinstance(error, RankError):
+                if time.monotonic() <= arrival + _ECHO_SECONDS:
+                    continue
+                # While starting, a group runs out of patience with a stopped rank before we do.
+                for other, link in self.links.items():
+                    if link.is_silent(self._timeout):
+                        return silence_error(other, self._timeout)
+            error.args = (f"on rank {rank}: {error}",)
+            return error
         return None
