@@ -225,6 +225,7 @@ def refusal(folder, options, values):
     with settings.override(**values[dist.get_rank()]), pytest.raises(errors.BrazeError) as caught:
         LLM(folder, **options)
     assert groups.gather(dist.get_rank()) == [0, 1]  # The script's own group is still in step.
+    assert not any(isinstance(each, worker.Worker) for each in threading.enumerate())
     return str(caught.value)
 
 

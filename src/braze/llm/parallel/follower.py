@@ -19,9 +19,6 @@ from braze.llm.parallel.worker import Worker
 from braze.llm.sequence import Sequence
 from braze.llm.tokenizer import Tokenizer
 
-# An idle worker frees its weights in this time. One that waits for a lost rank is left to it.
-_PARTING_SECONDS = 1.0
-
 
 class FollowerEngine(Engine):
     """Computes nothing itself: its rank's worker does. Sequences pair up in the order added."""
@@ -48,14 +45,13 @@ class FollowerEngine(Engine):
         atexit.unregister(self.close)
         if os.getpid() != self._owner:
             return
+        is_orderly = False
         try:
             while self._failure is None and not (sys.exception() or hasattr(sys, "last_value")):
-                if isinstance(self.receive(), Close):
-                    self._worker.finish()
+                is_orderly = isinstance(self.receive(), Close)
         finally:
             self._failure = self._failure or StateError("this LLM has been closed")
-            self._worker.link.close()
-            self._worker.join(_PARTING_SECONDS)
+            self._worker.finish(has_failed=not is_orderly)
 
     def check_open(self) -> None:
         if os.getpid() != self._owner:

@@ -140,6 +140,10 @@ def _follow(
     worker = Worker(setup, rank, address, lambda: world, news.put)
     worker.start()
     engine = FollowerEngine(worker, news, tokenizer)
-    while not isinstance(plan := engine.receive(), Allocate):
-        pass
+    try:
+        while not isinstance(plan := engine.receive(), Allocate):
+            pass
+    except BaseException:
+        engine.close()
+        raise
     return engine, plan

@@ -30,7 +30,7 @@ class Ranks:
     def __init__(self, timeout: float, processes: Processes | None) -> None:
         self.links: dict[int, Link] = {}
         self.is_starting = True
-        self.on_close: Callable[[], object] = lambda: None
+        self.on_close: Callable[[bool], object] = lambda _has_failed: None
         self._timeout, self._processes = timeout, processes
         self._inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._reports: list[tuple[int, BrazeError, float]] = []
@@ -82,8 +82,7 @@ class Ranks:
         self.broadcast(Close() if failure is None else Failed(failure))
         for link in self.links.values():
             link.close()
-        if failure is None:
-            self.on_close()
+        self.on_close(failure is not None)
 
     @property
     def _patience(self) -> float:

@@ -23,6 +23,9 @@ from braze.llm.parallel.weights import ShardLoader
 from braze.llm.weights import check_fits
 from braze.ops import checks
 
+# After a failure, a worker notices in this time, unless it waits for a rank that has stopped.
+_PARTING_SECONDS = 2.0
+
 
 class Worker(threading.Thread):
     """`join_world` gives a gloo group of all ranks. `overhear` gets every message but steps."""
@@ -53,11 +56,15 @@ class Worker(threading.Thread):
             wrapped.add_note(traceback.format_exc())
             self.link.send(Failed(wrapped))
 
-    def finish(self) -> None:
-        """After the driver's last message: wait for the steps before it, and hang up."""
-        if threading.current_thread() is not self:  # Any thread may collect garbage.
-            self.join(min(self._setup.settings.comm_timeout, threading.TIMEOUT_MAX))
+    def finish(self, has_failed: bool) -> None:
+        """Hang up, and wait for the steps that have come.
+
+        A thread that returns from PyTorch while the interpreter exits would abort the process.
+        """
         self.link.close()
+        patience = _PARTING_SECONDS if has_failed else self._setup.settings.comm_timeout
+        if threading.current_thread() is not self:  # Any thread may collect garbage.
+            self.join(min(patience, threading.TIMEOUT_MAX))
 
     def _deliver(self, message: object) -> None:
         if isinstance(message, Step | Allocate | Close | Failed):
