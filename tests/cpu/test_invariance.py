@@ -31,12 +31,19 @@ def launches(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize("format", ["none", "int8", "int4"])
+@pytest.mark.parametrize("format", ["none", "bfloat16", "int8", "int4"])
 def test_a_row_does_not_depend_on_its_batch(format):
-    x, weight = torch.randn(530, 131), ops.pack_weight(torch.randn(75, 131), format)
-    together = ops.linear(x, weight)
-    for rows in (slice(7, 8), slice(3, 5), slice(500, 529)):
-        assert torch.equal(ops.linear(x[rows], weight), together[rows])
+    """The counts lie on both sides of the limits of few rows, of a pass and of a block."""
+    x, matrix = torch.randn(2200, 531), torch.randn(75, 531)
+    weight = (
+        ops.pack_weight(matrix.bfloat16(), "none")
+        if format == "bfloat16"
+        else ops.pack_weight(matrix, format)
+    )
+    alone = torch.cat([ops.linear(rows, weight) for rows in x.split(23)])
+    assert (alone - x @ weight.unpack().float().T).abs().max() < 1.5
+    for count in (1, 2, 7, 24, 25, 264, 265, 528, 529, 1056, 1057, 2200):
+        assert torch.equal(ops.linear(x[-count:], weight), alone[-count:])
 
 
 def test_a_query_does_not_depend_on_how_the_prompt_is_cut():
