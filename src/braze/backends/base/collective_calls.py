@@ -17,6 +17,9 @@ from braze.backends.base.calls import Call
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
+# A piece this small is still in cache when its sum is written over it.
+_CACHED_BYTES = 256 << 10
+
 Phase = Literal["both", "post", "collect"]
 """A message of one piece can be posted first, and collected after other work."""
 
@@ -69,6 +72,8 @@ class AllReduce(Call):
     def piece(self) -> tuple[int, int]:
         """The most rows and columns that go in a round."""
         capacity = self.slots.shape[2]
+        if self.phase == "both":
+            capacity = min(capacity, _CACHED_BYTES // self.x.dtype.itemsize)
         columns = max(min(self.x.shape[1], capacity), 1)
         return capacity // columns, columns
 
