@@ -72,8 +72,11 @@ def _split_exp(x: Value) -> tuple[Value, Value]:
 
 def exp(x: Value) -> Value:
     n, q = _split_exp(minimum(maximum(x, -104.0), 89.0))
+    # A product that underflows takes Intel's cores a hundred times as long, so masked scores get
+    # their zero as a factor.
+    fraction = where(x < -104.0, 0.0, q + 1.0)
     # Two factors reach overflow and the subnormals, which one exponent field cannot.
-    return (q + 1.0) * _power_of_two(n >> 1) * _power_of_two(n - (n >> 1))
+    return fraction * _power_of_two(n >> 1) * _power_of_two(n - (n >> 1))
 
 
 def exp2_nonpositive(x: Value) -> Value:
