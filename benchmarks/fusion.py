@@ -142,6 +142,26 @@ def encoder(_names: list[str], rounds: int) -> str:
     return table("all-MiniLM-L6-v2, 8 sequences of 128 tokens", header, rows)
 
 
+def small_batches(_names: list[str], rounds: int) -> str:
+    from transformers import AutoModel
+
+    picture, rows = torch.randn(1, 3, 224, 224), []
+    inputs = {
+        ENCODER: torch.randint(1000, (2, 128)),
+        "google/vit-base-patch16-224": picture,
+        "microsoft/resnet-50": picture,
+    }
+    for name, x in inputs.items():
+        model = AutoModel.from_pretrained(name, dtype=torch.float32)
+        versions = {"eager": model, "fused": braze.fuse(model)}
+        calls = {label: functools.partial(each, x) for label, each in versions.items()}
+        eager, fused = compare(calls, rounds).values()
+        shape = "x".join(map(str, x.shape))
+        rows.append([name, shape, f"{eager:.0f}", f"{fused:.0f}", f"{eager / fused:.2f}"])
+    header = ["Model", "Input", "Eager", "Fused", "Over eager"]
+    return table("Small batches in fp32, milliseconds", header, rows)
+
+
 def decoder(_names: list[str], rounds: int) -> str:
     from transformers import AutoModelForCausalLM
 
@@ -172,6 +192,7 @@ PARTS = {
     "break-even": break_even,
     "first-calls": first_calls,
     "encoder": encoder,
+    "small-batches": small_batches,
     "decoder": decoder,
 }
 

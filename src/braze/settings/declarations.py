@@ -148,7 +148,7 @@ class Settings(Schema):
     fusion_min_elements: Annotated[
         int | None,
         Field(ge=0),
-        About("Smaller tensors run eagerly under fusion. 0 fuses everything.", default="measured"),
+        About("Smaller tensors run eagerly under fusion. 0 fuses everything.", default="262144"),
     ] = None
 
     sparse_conv: Annotated[
