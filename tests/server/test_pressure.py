@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -17,6 +18,7 @@ from uvicorn.protocols.http.flow_control import FlowControl
 from braze import SamplingParams
 from braze.llm.runner import Runner
 from braze.llm.sequence import Sequence
+from braze.server.completions import Service
 from braze.server.job import Job
 from tests.llm.checkpoints import random_tokens
 from tests.server.serving import NAME, Server, serving, wait_for
@@ -44,6 +46,26 @@ def test_64_clients_on_a_short_cache_get_the_answers_that_they_get_alone(folder,
         params = SamplingParams(max_tokens=70, seed=seed, ignore_eos=True, logprobs=0)
         alone = offline.generate({"prompt_token_ids": prompts[seed]}, params)[0].outputs[0]
         assert answer == (alone.text, alone.cumulative_logprob)
+
+
+def test_a_burst_starts_in_one_step(server, monkeypatch):
+    together, batches = threading.Barrier(2), []
+    prepare, sample = Service._prepare, Runner.sample
+
+    def prepare_one_late(service, body):
+        time.sleep(0.1 * together.wait())
+        return prepare(service, body)
+
+    def counted(runner, chunks):
+        batches.append(len(chunks))
+        return sample(runner, chunks)
+
+    monkeypatch.setattr("braze.server.driver._GATHER_SECONDS", 30)
+    monkeypatch.setattr(Service, "_prepare", prepare_one_late)
+    monkeypatch.setattr(Runner, "sample", counted)
+    with ThreadPoolExecutor(2) as clients:
+        list(clients.map(lambda prompt: server.complete(prompt, max_tokens=1), "ab"))
+    assert batches == [2]
 
 
 @pytest.mark.parametrize("stream", [True, False])

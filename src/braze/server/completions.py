@@ -47,9 +47,12 @@ class Service:
             raise ApiError(429, message, code="queue_full")
         self._admitted += 1
         try:
-            body = await asyncio.to_thread(kind.parse, await _read_body(request))
-            pool = self._image_thread if body.has_images() else None
-            job = await asyncio.get_running_loop().run_in_executor(pool, self._prepare, body)
+            data = await _read_body(request)
+            with self.driver.expecting():
+                body = await asyncio.to_thread(kind.parse, data)
+                pool = self._image_thread if body.has_images() else None
+                job = await asyncio.get_running_loop().run_in_executor(pool, self._prepare, body)
+                self.driver.submit(job)
             await self._answer(body, job, request, send)
         finally:
             self._admitted -= 1
@@ -80,7 +83,6 @@ class Service:
 
     async def _answer(self, body: Body, job: Job, request: Request, send: Send) -> None:
         reply = Reply(body, self.name, self.llm._tokenizer)
-        self.driver.submit(job)
         watcher = asyncio.create_task(_cancel_on_disconnect(request.receive, job))
         try:
             if body.stream:

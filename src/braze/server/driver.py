@@ -5,6 +5,8 @@ import logging
 import queue
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from braze.errors import BrazeError
 from braze.llm.engine import Engine
@@ -16,6 +18,8 @@ from braze.server.metrics import Metrics
 # together, after this long for each further sequence. One alone reports every token.
 _SECONDS_PER_SEQUENCE = 0.004
 _LONGEST_SILENCE = 0.1
+# An idle engine waits this long at most for the rest of a burst, to prefill it in one step.
+_GATHER_SECONDS = 0.03
 
 
 class Driver:
@@ -27,6 +31,7 @@ class Driver:
         self._arrivals: queue.SimpleQueue[Job | None] = queue.SimpleQueue()  # None stops it.
         self._awaited: set[Job] = set()  # by handlers
         self._next_report = 0.0
+        self._expected = 0
         self._thread = threading.Thread(target=self._run, name="braze-engine", daemon=True)
 
     def start(self) -> None:
@@ -45,6 +50,15 @@ class Driver:
                 self._fail(f"the engine failed: {error!r}")
         if self.failure is not None:
             raise ApiError(503, self.failure, code="engine_failed")
+
+    @contextmanager
+    def expecting(self) -> Iterator[None]:
+        """A request is being checked, and will probably be submitted."""
+        self._expected += 1
+        try:
+            yield
+        finally:
+            self._expected -= 1
 
     def submit(self, job: Job) -> None:
         self.check()
@@ -68,12 +82,17 @@ class Driver:
 
     def _admit(self, jobs: list[Job]) -> bool:
         """Take in new jobs, waiting for one if there is no work. False means stop."""
+        was_idle = not (jobs or self._engine.queued)
         while not (jobs or self._engine.queued) or not self._arrivals.empty():
             job = self._arrivals.get()
             if job is None:
                 return False
             self._engine.add(job.sequences)
             jobs.append(job)
+            while (
+                was_idle and self._expected and time.monotonic() < jobs[0].arrival + _GATHER_SECONDS
+            ):
+                time.sleep(0.001)
         return True
 
     def _report(self, jobs: list[Job]) -> None:
