@@ -124,5 +124,5 @@ def test_a_bad_image(llm, parts, message):
 @pytest.mark.usefixtures("oracle")
 def test_the_missing_extra_is_named(folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "PIL", None)
-    with pytest.raises(BrazeError, match=r"braze\[vision\]"):
+    with pytest.raises(BrazeError, match=r"install .*\[vision\]"):
         LLM(folder)
