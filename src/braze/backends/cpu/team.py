@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 import torch
 
 from braze.backends.cpu import compiler, openmp
-from braze.backends.cpu.language import Array, Kernel, Value, Var, constant
+from braze.backends.cpu.language import Array, Kernel, Value, Var
 from braze.backends.cpu.language.job import CLAIM_STRIDE, Job
 from braze.backends.cpu.target import probed_target
 from braze.errors import ArgumentError, StateError
@@ -191,13 +191,8 @@ def _run_launches(k: Kernel) -> None:
     launches = Array.dense(job[Job.LAUNCHES], torch.int64, job[Job.END], 2)
     times = Array.dense(job[Job.TIMES], torch.int64, job[Job.END])
     status = Array.dense(job[Job.STATUS], torch.int32, 1)
-    timespec = k.scratch(torch.int64, 2)
 
-    def now() -> Value:
-        k.call(job[Job.CLOCK], timespec.address, constant(1, torch.int32))
-        return timespec[0] * 1_000_000_000 + timespec[1].to(torch.int32)
-
-    began = now()
+    began = k.clock()
     index, clock = Var(job[Job.FIRST]), Var(began)
     with k.repeat(lambda: index.value < job.acquire(Job.END)):
         k.call(launches[index.value, 0], launches[index.value, 1], job.address, k.thread, k.threads)
@@ -206,7 +201,7 @@ def _run_launches(k: Kernel) -> None:
             job.release(Job.END, value=index.value + 1)
         k.barrier()
         with k.when(leads):
-            previous, clock.value = clock.value, now()
+            previous, clock.value = clock.value, k.clock()
             with k.when(times.address != 0):
                 times[index.value] += clock.value - previous
         index.value += 1

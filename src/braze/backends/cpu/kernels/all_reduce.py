@@ -9,17 +9,8 @@ from torch import Tensor
 
 from braze.backends.base.collective_calls import BLAME, AllReduce, Failure, Phase, Word
 from braze.backends.cpu.arguments import Workspace
-from braze.backends.cpu.language import (
-    Array,
-    Kernel,
-    Lanes,
-    Value,
-    Var,
-    constant,
-    maximum,
-    minimum,
-    where,
-)
+from braze.backends.cpu.kernels.norm import inverse_rms
+from braze.backends.cpu.language import Array, Kernel, Lanes, Value, Var, maximum, minimum, where
 from braze.backends.cpu.language.job import Job
 from braze.backends.cpu.language.storage import rounded
 from braze.backends.cpu.launch import kernel
@@ -97,8 +88,7 @@ def all_reduce(
         sums, gain, eps = norm
         k.barrier()
         with k.parallel(x.size(0)) as row:
-            squares = k.sum(x.size(1), lambda i: sums[row, i] * sums[row, i])
-            factor = 1.0 / (squares / x.size(1).to(torch.float32) + eps).sqrt()
+            factor = inverse_rms(k, x.size(1), sums.at(row).__getitem__, eps)
             for i in k.vectors(x.size(1)):
                 finish(row, i, sums[row, i] * factor * gain[i])
 
@@ -131,7 +121,7 @@ def _post(
 
 def _await(k: Kernel, peers: Peers, peer: Value, number: Value) -> None:
     """Wait until `peer` has posted round `number`, or until this rank has failed."""
-    control, timespec = peers.control, k.scratch(torch.int64, 2)
+    control = peers.control
     status = Array.dense(k.job[Job.STATUS], torch.int32, 1)
 
     def is_behind() -> Value:
@@ -147,8 +137,7 @@ def _await(k: Kernel, peers: Peers, peer: Value, number: Value) -> None:
         looks.value += 1
         with k.when(looks.value > peers.spins):
             k.call(k.job[Job.YIELD])
-            k.call(k.job[Job.CLOCK], timespec.address, constant(1, torch.int32))
-            now = timespec[0] * 1_000_000_000 + timespec[1].to(torch.int32)
+            now = k.clock()
             gap = minimum(maximum(now - previous.value, 0), _LONGEST_GAP)
             waited.value += where(previous.value == 0, 0, gap)
             previous.value = now

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from braze.backends.base import calls
-from braze.backends.cpu.language import Array, Kernel, Lanes, Value
+from braze.backends.cpu.language import Array, Int, Kernel, Lanes, Value
 from braze.backends.cpu.language.storage import rounded
 from braze.backends.cpu.launch import kernel
 
@@ -17,9 +17,9 @@ def launch(call: calls.Norm, outs: Sequence[Tensor]) -> None:
     norm(*arguments, width=call.x.shape[1], centred=call.centred)
 
 
-def inverse_rms(k: Kernel, width: int, read: Callable[[Lanes], Value], eps: Value) -> Value:
+def inverse_rms(k: Kernel, width: Int, read: Callable[[Lanes], Value], eps: Value) -> Value:
     """What to multiply a row by to bring its root mean square to 1."""
-    mean_square = k.sum(width, lambda i: read(i) * read(i)) / float(width)
+    mean_square = k.sum(width, lambda i: read(i) * read(i)) / width
     return 1.0 / (mean_square + eps).sqrt()
 
 

@@ -10,7 +10,15 @@ import torch
 from braze.backends.cpu.language.arrays import Array, Var
 from braze.backends.cpu.language.control import Control
 from braze.backends.cpu.language.job import CLAIM_STRIDE, Job
-from braze.backends.cpu.language.values import Int, Value, as_value, maximum, minimum, where
+from braze.backends.cpu.language.values import (
+    Int,
+    Value,
+    as_value,
+    constant,
+    maximum,
+    minimum,
+    where,
+)
 
 if TYPE_CHECKING:
     from braze.backends.cpu.target import Target
@@ -109,6 +117,12 @@ class Kernel(Control):
             with self.when(spins.value > _SPINS_BEFORE_YIELD):
                 self.call(job[Job.YIELD])
         job[self._claims(self.thread, generation)] = 0
+
+    def clock(self) -> Value:
+        """The time in nanoseconds. The system may set it forward or back."""
+        timespec = self.scratch(torch.int64, 2)
+        self.call(self.job[Job.CLOCK], timespec.address, constant(1, torch.int32))
+        return timespec[0] * 1_000_000_000 + timespec[1].to(torch.int32)
 
     def checked(self, index: Value, low: Int, high: Int) -> Value:
         """An index read from memory, forced between `low` and `high`, both included.
