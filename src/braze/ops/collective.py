@@ -9,7 +9,7 @@ from torch import Tensor
 from braze.backends.base.collective_calls import BLAME, DTYPES, AllReduce, Failure, Phase, Word
 from braze.errors import ArgumentError
 from braze.ops import checks, dispatch, layout
-from braze.ops.matmul import RmsNorm
+from braze.ops.matmul import RmsNorm, check_norm
 
 __all__ = ["BLAME", "DTYPES", "Exchange", "Failure", "Phase", "Word", "all_reduce"]
 
@@ -50,9 +50,7 @@ def all_reduce(
     checks.choice("phase", phase, get_args(Phase))
     if phase != "both" and not exchange.holds(x):
         raise ArgumentError(f"x has {x.nbytes:,} bytes, too many to {phase} in one piece")
-    if norm is not None:
-        checks.floats("norm.weight", norm.weight, x.shape[1:])
-        checks.number("norm.eps", norm.eps, low=0)
+    check_norm(norm, x.shape[1])
     if residual is not None:
         checks.floats("residual", residual, x.shape)
 

@@ -12,7 +12,7 @@ from braze.backends.base import PackedWeight, WeightFormat, expert_calls
 from braze.backends.base.expert_calls import EXPERT_ALIGNMENT
 from braze.errors import ArgumentError, ArgumentTypeError
 from braze.ops import checks, dispatch, layout
-from braze.ops.matmul import RmsNorm, pack_weight
+from braze.ops.matmul import RmsNorm, check_norm, pack_weight
 
 
 @dataclass(frozen=True)
@@ -143,11 +143,7 @@ def moe(
     checks.floats("weights", weights, ids.shape)
     checks.within("ids", ids, 0, experts.routed - 1)
     checks.choice("activation", activation, expr.ACTIVATIONS)
-    if norm is not None:
-        if not isinstance(norm, RmsNorm):
-            raise ArgumentTypeError(f"norm must be an RmsNorm, not {type(norm).__name__}")
-        checks.floats("norm.weight", norm.weight, (hidden,))
-        checks.number("norm.eps", norm.eps, low=0)
+    check_norm(norm, hidden)
     if residual is not None:
         checks.floats("residual", residual, x.shape)
 

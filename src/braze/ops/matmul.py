@@ -19,6 +19,16 @@ class RmsNorm(NamedTuple):
     eps: float
 
 
+def check_norm(norm: RmsNorm | None, width: int) -> None:
+    """`norm` is absent, or fits rows of `width` values."""
+    if norm is None:
+        return
+    if not isinstance(norm, RmsNorm):
+        raise ArgumentTypeError(f"norm must be an RmsNorm, not {type(norm).__name__}")
+    checks.floats("norm.weight", norm.weight, (width,))
+    checks.number("norm.eps", norm.eps, low=0)
+
+
 def pack_weight(weight: Tensor, format: WeightFormat, *, gated: bool = False) -> PackedWeight:
     """Quantise an [out, in] matrix to "int8" or "int4", or just lay it out for speed ("none").
 
@@ -56,11 +66,7 @@ def linear(
     if depth != in_features:
         checks.floats("x", x, (*leading, in_features))
     _check_halves(weight, gated)
-    if norm is not None:
-        if not isinstance(norm, RmsNorm):
-            raise ArgumentTypeError(f"norm must be an RmsNorm, not {type(norm).__name__}")
-        checks.floats("norm.weight", norm.weight, (in_features,))
-        checks.number("norm.eps", norm.eps, low=0)
+    check_norm(norm, in_features)
 
     halves = 2 if gated else 1
     shape = (*leading, out_features // halves)
