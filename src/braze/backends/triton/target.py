@@ -53,6 +53,10 @@ class RowTile:
     columns: int
     warps: int
 
+    @property
+    def constants(self) -> dict[str, int]:
+        return {"ROWS": self.rows, "COLUMNS": self.columns, "num_warps": self.warps}
+
 
 def target_for(device: torch.device) -> Target:
     """A figure that the device does not report is taken to be that of a small GPU."""

@@ -167,9 +167,7 @@ def launch(call: expert_calls.Moe, outs: Sequence[Tensor], target: Target) -> No
         (tiles(tokens, tile.rows), tiles(hidden, tile.columns)),
         *(matrix(results), matrix(call.weights), optional_matrix(call.residual), matrix(outs[0])),
         *(tokens, hidden),
-        ROWS=tile.rows,
-        COLUMNS=tile.columns,
-        num_warps=tile.warps,
+        **tile.constants,
         **counts,
     )
 

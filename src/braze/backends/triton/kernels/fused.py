@@ -75,9 +75,7 @@ def _run(piece: Piece, outs: Sequence[Tensor], target: Target) -> None:
         width,
         *(leading[dim] for dim in dims[1:]),
         *(each if isinstance(each, float) else int(each) for each in piece.scalars),
-        ROWS=tile.rows,
-        COLUMNS=tile.columns,
-        num_warps=tile.warps,
+        **tile.constants,
         enable_fp_fusion=False,  # Eager PyTorch rounds each product.
     )
 

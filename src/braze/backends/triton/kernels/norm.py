@@ -78,9 +78,7 @@ def launch(call: calls.Norm, outs: Sequence[Tensor], target: Target) -> None:
         *(matrix(outs[0]), None if call.residual is None else matrix(outs[1]), rows, call.eps),
         CENTRED=call.centred,
         WIDTH=width,
-        ROWS=tile.rows,
-        COLUMNS=tile.columns,
-        num_warps=tile.warps,
+        **tile.constants,
     )
 
 
@@ -92,7 +90,5 @@ def launch_head_norm(call: sparse_calls.HeadNorm, outs: Sequence[Tensor], target
         *(heads(call.x), matrix(call.gain), heads(outs[0]), rows * count),
         HEADS=count,
         SIZE=size,
-        ROWS=tile.rows,
-        COLUMNS=tile.columns,
-        num_warps=tile.warps,
+        **tile.constants,
     )

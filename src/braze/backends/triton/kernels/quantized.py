@@ -126,8 +126,6 @@ def staged(
         DEPTH=depth,
         PADDED=out.shape[1],
         IS_INT4=weight.format == "int4",
-        ROWS=tile.rows,
-        COLUMNS=tile.columns,
-        num_warps=tile.warps,
+        **tile.constants,
     )
     return out

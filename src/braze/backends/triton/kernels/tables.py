@@ -125,9 +125,7 @@ def launch_embedding(call: calls.Embedding, outs: Sequence[Tensor], target: Targ
         *(call.ids, matrix(table), scales, balance, matrix(outs[0]), len(call.ids), rows),
         WIDTH=width,
         PADDED=quantized.padded(width),
-        ROWS=tile.rows,
-        COLUMNS=tile.columns,
-        num_warps=tile.warps,
+        **tile.constants,
     )
 
 
@@ -142,9 +140,7 @@ def launch_rotary(call: calls.Rotary, outs: Sequence[Tensor], target: Target) ->
         HEADS=count,
         SIZE=size,
         PAIRS=call.cos.shape[1],
-        ROWS=tile.rows,
-        COLUMNS=tile.columns,
-        num_warps=tile.warps,
+        **tile.constants,
     )
 
 
@@ -159,7 +155,5 @@ def launch_write_kv(call: calls.WriteKv, outs: Sequence[Tensor], target: Target)
         SIZE=size,
         VALUE_SIZE=value_size,
         PAGE=page_size,
-        ROWS=tile.rows,
-        COLUMNS=tile.columns,
-        num_warps=tile.warps,
+        **tile.constants,
     )
