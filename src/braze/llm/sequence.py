@@ -1,7 +1,7 @@
 """One completion in progress."""
 
 import random
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Self
 
 import torch
@@ -53,6 +53,9 @@ class Sequence:
         copy = object.__new__(type(self))
         for name in ("params", "index", "seed", "prompt_length", "token_ids", "pages"):
             setattr(copy, name, getattr(self, name))
+        if type(self.params) is not SamplingParams:  # A rank cannot import the script's subclass.
+            values = {each.name: getattr(self.params, each.name) for each in fields(SamplingParams)}
+            copy.params = SamplingParams(**values)
         copy.images = tuple(
             replace(image, embeddings=image.embeddings.cpu())
             if start < image.end and image.start < end

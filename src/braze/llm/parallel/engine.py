@@ -4,7 +4,6 @@ import itertools
 import random
 import weakref
 from collections.abc import Iterable
-from dataclasses import fields
 from typing import NamedTuple
 
 import torch
@@ -170,8 +169,4 @@ def record_scores(sequence: Sequence, start: int, logits: Logits) -> None:
 
 
 def _detached(chunk: Chunk) -> Chunk:
-    sequence = chunk.sequence.for_step(chunk.start, chunk.end)
-    if type(sequence.params) is not SamplingParams:  # A rank cannot import the script's subclass.
-        values = {each.name: getattr(sequence.params, each.name) for each in fields(SamplingParams)}
-        sequence.params = SamplingParams(**values)
-    return chunk._replace(sequence=sequence)
+    return chunk._replace(sequence=chunk.sequence.for_step(chunk.start, chunk.end))
