@@ -11,6 +11,10 @@ class ArgumentError(BrazeError, ValueError):
     """An argument has the wrong shape, dtype, layout or value."""
 
 
+class ContextLengthError(ArgumentError):
+    """A prompt, or a prompt with its answer, is longer than the model's context."""
+
+
 class ArgumentTypeError(BrazeError, TypeError):
     """An argument is the wrong kind of object."""
 
@@ -33,6 +37,10 @@ class MissingFileError(BrazeError, FileNotFoundError):
 
 class OutOfMemoryError(BrazeError, MemoryError):
     """Something needs more memory than is free."""
+
+
+class NumericalError(BrazeError, FloatingPointError):
+    """A model's numbers stopped being finite, so the request has no right answer."""
 
 
 class StateError(BrazeError, RuntimeError):

@@ -12,8 +12,8 @@ import pytest
 
 from braze import LLM, SamplingParams
 from braze.cli import main
-from braze.llm.hub import locate
 from braze.llm.request import Stream
+from braze.llm.sources.hub import locate
 from tests.llm.checkpoints import REAL_MODEL, write_checkpoint
 
 GREEDY = SamplingParams(max_tokens=8, temperature=0)

@@ -176,7 +176,7 @@ def steps_taken(folder, layout, prompts, values):
     steps = []
 
     def note(*fields):
-        steps.append((Step(*fields), len(llm._engine._flights)))
+        steps.append((Step(*fields), len(llm.engine._flights)))
         return steps[-1][0]
 
     with settings.override(**values), LLM(folder, **EXACT | sizes(*layout)) as llm:
@@ -299,14 +299,14 @@ def test_the_vendors_library_is_loaded():
 def real_logits(tokens, quantization):
     with LLM(REAL_MODEL, quantization=quantization, tensor_parallel_size=2) as llm:
         logits = llm.logits(tokens).numpy()
-        members = getattr(llm._engine, "members", None)
+        members = getattr(llm.engine, "members", None)
     return members and (logits, [each.weight_bytes for each in members])
 
 
 @pytest.mark.model
 def test_nine_heads_on_two_ranks(on_ranks):
     with LLM(REAL_MODEL, **EXACT) as llm:
-        tokens = llm._encode(TEXT).token_ids
+        tokens = llm.prepare_prompt(TEXT).token_ids
         expected, whole = llm.logits(tokens), llm.weight_bytes
     exact, held = on_ranks(2, real_logits, tokens, "none")[0]
     assert (torch.from_numpy(exact) - expected).abs().max() < 0.15

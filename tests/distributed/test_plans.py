@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 
 from braze import LLM, errors, settings
 from braze.distributed.topology import Place
-from braze.llm.config import ModelConfig
 from braze.llm.parallel import mesh
 from braze.llm.parallel.layers import overlap_chunks
 from braze.llm.parallel.layout import split, split_heads
 from braze.llm.parallel.processes import Processes
+from braze.llm.sources.config import ModelConfig
 from tests.llm.checkpoints import CONFIG, edit_json, write_checkpoint
 
 

@@ -114,7 +114,7 @@ def test_a_bad_argument(folder, options, message):
 
 def test_a_model_larger_than_free_memory_is_refused_unread(folder, monkeypatch):
     monkeypatch.setattr("braze.llm.weights.free_bytes", lambda _: 500_000)
-    monkeypatch.delattr("braze.llm.checkpoint.Checkpoint.read")
+    monkeypatch.delattr("braze.llm.sources.checkpoint.Checkpoint.read")
     with pytest.raises(OutOfMemoryError, match=r"needs 0\.9 MB.*0\.5 MB free"):
         LLM(folder, quantization="none")
 
@@ -141,12 +141,12 @@ def test_little_memory_shortens_the_context_with_a_warning(folder, monkeypatch):
     ids=range(9),
 )
 def test_a_bad_prompt_starts_nothing(llm, prompt, message):
-    queued = list(llm._engine.scheduler.queue)
+    queued = list(llm.engine.scheduler.queue)
     with pytest.raises(BrazeError, match=message):
         llm.generate(["fine", prompt])
     with pytest.raises(BrazeError, match=message):
         llm.stream(prompt)
-    assert llm._engine.scheduler.queue == queued
+    assert llm.engine.scheduler.queue == queued
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ LONG = SamplingParams(max_tokens=None, n=500, ignore_eos=True)
 
 def assert_idle(llm):
     llm.generate("a", SamplingParams(max_tokens=1))
-    scheduler = llm._engine.scheduler
+    scheduler = llm.engine.scheduler
     assert not scheduler.queue
     assert scheduler.pool.free == len(scheduler.pool._states)
 
@@ -120,7 +120,7 @@ def test_threads_share_one_llm(folder, llm):
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_child_forked_in_the_middle_of_a_step_works(llm, monkeypatch):
     expected = llm.generate("Hi", PARAMS)
-    inside, forked, scheduler = threading.Event(), threading.Event(), llm._engine.scheduler
+    inside, forked, scheduler = threading.Event(), threading.Event(), llm.engine.scheduler
     schedule = scheduler.schedule
 
     def stall_once():

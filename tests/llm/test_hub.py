@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from braze.errors import MissingFileError, ModelError
-from braze.llm.hub import locate
+from braze.llm.sources.hub import locate
 from tests.llm.checkpoints import edit_json, write_checkpoint
 
 

@@ -10,7 +10,7 @@ from braze.llm.page_pool import PagePool
 from braze.llm.runner import Runner
 from braze.llm.scheduler import Scheduler
 from braze.llm.sequence import Sequence
-from braze.llm.tokenizer import Tokenizer
+from braze.llm.text.tokenizer import Tokenizer
 from tests.llm.checkpoints import random_tokens
 
 PARAMS = SamplingParams(max_tokens=40, seed=0, ignore_eos=True, logprobs=1)

@@ -4,7 +4,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from braze import LLM, SamplingParams
-from braze.llm.hub import locate
+from braze.llm.sources.hub import locate
 from tests.llm.checkpoints import REAL_MODEL, load_oracle, mean_kl, oracle_logits
 
 pytestmark = pytest.mark.model

@@ -112,7 +112,7 @@ def test_extreme_values_still_sample(llm):
         ("temperature", -1),
         ("temperature", float("nan")),
         ("temperature", "1"),
-        ("temperature", None),
+        ("presence_penalty", None),
         ("top_p", 0),
         ("top_p", 1.1),
         ("top_k", -2),

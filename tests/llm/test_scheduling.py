@@ -11,7 +11,7 @@ from braze.llm.kv_cache import PAGE_SIZE
 from braze.llm.page_pool import PagePool
 from braze.llm.scheduler import MAX_STEP_SEQUENCES, MAX_STEP_TOKENS, Scheduler
 from braze.llm.sequence import Sequence
-from braze.llm.tokenizer import Tokenizer
+from braze.llm.text.tokenizer import Tokenizer
 from tests.llm.checkpoints import prompt_of
 
 GREEDY = SamplingParams(max_tokens=12, temperature=0, ignore_eos=True)

@@ -7,8 +7,8 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 
 from braze import SamplingParams
 from braze.errors import ArgumentError, ModelError
-from braze.llm.chat_template import ChatTemplate
-from braze.llm.detokenizer import Detokenizer
+from braze.llm.text.chat_template import ChatTemplate
+from braze.llm.text.detokenizer import Detokenizer
 from tests.llm.checkpoints import BOS, byte_tokenizer, edit_json, write_checkpoint
 
 HELLO = [{"role": "user", "content": "Héllo <b>"}]

@@ -10,11 +10,11 @@ import torch
 from PIL import Image as Pillow
 
 from braze import LLM, BrazeError, SamplingParams
-from braze.llm.config import RopeConfig
 from braze.llm.images import Image, open_picture
 from braze.llm.mrope import MRope, positions
 from braze.llm.runner import Runner
 from braze.llm.scheduler import Chunk
+from braze.llm.sources.config import RopeConfig
 from tests.llm.families import IMAGE_TOKEN, asking, image_part, picture, write_family
 
 GREEDY = SamplingParams(max_tokens=14, temperature=0, ignore_eos=True, logprobs=0)

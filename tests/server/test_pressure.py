@@ -157,6 +157,6 @@ def test_a_client_that_stops_reading_loses_its_place(server, monkeypatch):
         # What uvicorn does once the socket's buffers are full.
         stalled.setattr(FlowControl, "drain", never)
         stalled.setattr(FlowControl, "write_paused", property(lambda _: True), raising=False)
-        wait_for(lambda: not server.llm._engine.scheduler.queue)
+        wait_for(lambda: not server.llm.engine.scheduler.queue)
         response.close()
     assert server.metric("completions_total", finish_reason="abort") == aborted + 1

@@ -37,12 +37,12 @@ class Engine:
 
         sequences = [self.submit(prompt, params) for prompt in prompts]
         while not all(sequence.generated for sequence in sequences):
-            self.llm._engine.step()
+            self.llm.engine.step()
         before = sum(sequence.generated for sequence in sequences)
         began = time.perf_counter()
         for sequence in sequences:
             while not sequence.finish_reason:
-                self.llm._engine.step()
+                self.llm.engine.step()
         elapsed = time.perf_counter() - began
         # If the prefill took several steps, early sequences had some tokens before the clock began.
         timed = sum(sequence.generated for sequence in sequences) - before
@@ -56,13 +56,15 @@ class Engine:
         rows = []
         for token in tokens:
             sequence.token_ids[-1] = token
-            self.llm._engine.step()
-            rows.append(self.llm._engine._runner.logits[0].numpy().copy())
+            self.llm.engine.step()
+            rows.append(self.llm.engine._runner.logits[0].numpy().copy())
         return np.stack(rows)
 
     def submit(self, prompt: list[int], params: braze.SamplingParams) -> object:
-        request = self.llm._request(self.llm._encode({"prompt_token_ids": prompt}), params)
-        self.llm._engine.add(request.sequences)
+        request = self.llm.new_request(
+            self.llm.prepare_prompt({"prompt_token_ids": prompt}), params
+        )
+        self.llm.engine.add(request.sequences)
         return request.sequences[0]
 
     def weight_bytes(self) -> int:
@@ -70,7 +72,7 @@ class Engine:
 
     def largest_share_bytes(self) -> int:
         """The packed weights of the rank that holds most."""
-        holders = getattr(self.llm._engine, "members", [self.llm])
+        holders = getattr(self.llm.engine, "members", [self.llm])
         return max(each.weight_bytes for each in holders)
 
     def memory_bandwidth(self) -> float:

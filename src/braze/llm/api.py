@@ -8,20 +8,20 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 
 from braze import settings
-from braze.errors import ArgumentError, ArgumentTypeError
-from braze.llm.hub import locate
+from braze.errors import ArgumentError, ArgumentTypeError, ContextLengthError
 from braze.llm.images import shrunk
 from braze.llm.loader import Capacity, load
-from braze.llm.messages import read_messages
 from braze.llm.outputs import RequestOutput
 from braze.llm.progress import progress_bar
 from braze.llm.request import Prompt, Request, Stream, checked_token_ids
-from braze.llm.sampling_params import SamplingParams
+from braze.llm.sampling.params import SamplingParams
 from braze.llm.sequence import Sequence
+from braze.llm.sources.hub import locate
+from braze.llm.text.messages import read_messages
 from braze.runtime.devices import resolve_device
 
 if TYPE_CHECKING:
-    from braze.llm.chat_template import ChatTemplate
+    from braze.llm.text.chat_template import ChatTemplate
 
 PromptInput = str | abc.Mapping[str, Any]
 Conversation = abc.Sequence[abc.Mapping[str, Any]]
@@ -85,7 +85,7 @@ class LLM:
                     self._folder, self.device, capacity, sizes, enable_expert_parallel
                 )
         self._vision = loaded.vision
-        self._engine, self._tokenizer, self.config = loaded.engine, loaded.tokenizer, loaded.config
+        self.engine, self.tokenizer, self.config = loaded.engine, loaded.tokenizer, loaded.config
         self.max_model_len = loaded.max_model_len
         self.weight_bytes = loaded.weight_bytes
         try:
@@ -108,7 +108,7 @@ class LLM:
         if isinstance(prompts, str | bytes | abc.Mapping) or not isinstance(prompts, abc.Iterable):
             prompts = [prompts]
         return self._complete(
-            [self._encode(prompt) for prompt in prompts], sampling_params, use_tqdm
+            [self.prepare_prompt(prompt) for prompt in prompts], sampling_params, use_tqdm
         )
 
     def chat(
@@ -124,7 +124,7 @@ class LLM:
         )
         conversations: abc.Sequence[Any] = messages if several else [messages]
         return self._complete(
-            [self._render(each) for each in conversations], sampling_params, use_tqdm
+            [self.prepare_chat(each) for each in conversations], sampling_params, use_tqdm
         )
 
     def stream(
@@ -132,18 +132,18 @@ class LLM:
     ) -> Stream:
         """Iterate over pieces of the text that `generate` gives, or `chat` for a conversation."""
         chat = isinstance(prompt, list | tuple)
-        request = self._request(
-            self._render(prompt) if chat else self._encode(prompt), sampling_params
+        request = self.new_request(
+            self.prepare_chat(prompt) if chat else self.prepare_prompt(prompt), sampling_params
         )
         if len(request.sequences) > 1:
             raise ArgumentError(f"stream gives one completion, but n is {len(request.sequences)}")
-        return Stream(self._engine, request)
+        return Stream(self.engine, request)
 
     def logits(self, token_ids: abc.Iterable[int]) -> torch.Tensor:
         """The float32 logits that follow each token, as [tokens, vocabulary]."""
         prompt = self._checked_prompt(token_ids, room=0)
         sequence = Sequence(
-            prompt, SamplingParams(max_tokens=1), self._tokenizer, self.max_model_len
+            prompt, SamplingParams(max_tokens=1), self.tokenizer, self.max_model_len
         )
         shape = len(prompt), self.config.vocab_size
         sequence.prompt_logits = torch.empty(shape, dtype=torch.float32, device=self.device)
@@ -152,7 +152,7 @@ class LLM:
 
     def close(self) -> None:
         """Free the model, and end any ranks. Requests still running raise `StateError`."""
-        self._engine.close()
+        self.engine.close()
         self._vision = None
 
     def __enter__(self) -> Self:
@@ -165,10 +165,10 @@ class LLM:
         """Launch every kernel once, so that no request waits for the compiler."""
         params = SamplingParams(max_tokens=2, ignore_eos=True)
         prompt = [0, 0][: self.max_model_len]
-        arguments = prompt, params, self._tokenizer, self.max_model_len
+        arguments = prompt, params, self.tokenizer, self.max_model_len
         self._finish([Sequence(*arguments) for _ in range(replicas)])
 
-    def _encode(self, prompt: object) -> Prompt:
+    def prepare_prompt(self, prompt: object) -> Prompt:
         if isinstance(prompt, abc.Mapping) and prompt.keys() == {"prompt_token_ids"}:
             return Prompt(None, self._checked_prompt(prompt["prompt_token_ids"]))
         if isinstance(prompt, abc.Mapping) and prompt.keys() == {"prompt"}:
@@ -182,13 +182,13 @@ class LLM:
 
     @cached_property
     def _chat_template(self) -> "ChatTemplate":
-        from braze.llm.chat_template import ChatTemplate  # Plain prompts need no Jinja.
+        from braze.llm.text.chat_template import ChatTemplate  # Plain prompts need no Jinja.
 
         return ChatTemplate(self._folder)
 
-    def _render(self, messages: Any, most_pixels: int | None = None) -> Prompt:
+    def prepare_chat(self, messages: Any, most_pixels: int | None = None) -> Prompt:
         """Images are scaled down, if need be, to share `most_pixels`."""
-        self._engine.check_open()
+        self.engine.check_open()
         conversation, pictures = read_messages(messages, sees=self._vision is not None)
         text = self._chat_template.render(conversation)
         # The template writes the special tokens itself.
@@ -200,35 +200,38 @@ class LLM:
         return Prompt(text, *self._vision.insert(token_ids, pictures, self.max_model_len))
 
     def _tokenize(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        if self._tokenizer.far_exceeds(text, self.max_model_len):
-            raise ArgumentError(
+        if self.tokenizer.far_exceeds(text, self.max_model_len):
+            raise ContextLengthError(
                 f"the prompt has {len(text):,} characters, which is far more than the context's "
                 f"{self.max_model_len} tokens (max_model_len)"
             )
-        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
     def _checked_prompt(self, values: object, room: int = 1) -> list[int]:
         token_ids = checked_token_ids(values, self.config.vocab_size, "the prompt")
         if not token_ids:
             raise ArgumentError("the prompt is empty")
         if len(token_ids) + room > self.max_model_len:
-            raise ArgumentError(
+            raise ContextLengthError(
                 f"the prompt has {len(token_ids)} tokens, but the context holds "
                 f"{self.max_model_len} (max_model_len){', the output included' if room else ''}"
             )
         return token_ids
 
-    def _request(self, prompt: Prompt, params: object) -> Request:
+    def new_request(self, prompt: Prompt, params: object, cache_salt: bytes = b"") -> Request:
+        """Only requests with the same `cache_salt` share entries of the prefix cache."""
         params = SamplingParams() if params is None else params
         if not isinstance(params, SamplingParams):
             raise ArgumentTypeError(f"expected SamplingParams, not {params!r:.80}")
         checked_token_ids(params.stop_token_ids, self.config.vocab_size, "stop_token_ids")
         sequences = [
             Sequence(
-                prompt.token_ids, params, self._tokenizer, self.max_model_len, index, prompt.images
+                prompt.token_ids, params, self.tokenizer, self.max_model_len, index, prompt.images
             )
             for index in range(params.n)
         ]
+        for sequence in sequences:
+            sequence.cache_salt = cache_salt
         return Request(prompt, sequences)
 
     def _complete(
@@ -238,20 +241,20 @@ class LLM:
         each = params if isinstance(params, list | tuple) else [params] * len(prompts)
         if len(each) != len(prompts):
             raise ArgumentError(f"{len(each)} SamplingParams were given for {len(prompts)} prompts")
-        requests = [self._request(*pair) for pair in zip(prompts, each, strict=True)]
+        requests = [self.new_request(*pair) for pair in zip(prompts, each, strict=True)]
         self._finish([sequence for request in requests for sequence in request.sequences], use_tqdm)
         return [request.output() for request in requests]
 
     def _finish(self, sequences: list[Sequence], shows_progress: bool = False) -> None:
         try:
-            self._engine.add(sequences)
+            self.engine.add(sequences)
             with progress_bar("Generating", len(sequences), shown=shows_progress) as advance:
                 for sequence in sequences:
                     while not sequence.finish_reason:
-                        self._engine.step()
+                        self.engine.step()
                     advance(1)
         finally:
-            self._engine.cancel(sequences)
+            self.engine.cancel(sequences)
 
 
 def _check_flag(name: str, value: object) -> None:

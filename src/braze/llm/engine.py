@@ -5,19 +5,29 @@ import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 
 from braze import settings
 from braze.errors import StateError
+from braze.llm.kv_cache import PAGE_SIZE
 from braze.llm.runner import Runner
 from braze.llm.sampler import top_logprobs
 from braze.llm.scheduler import Chunk, Scheduler
 from braze.llm.sequence import Sequence
-from braze.llm.tokenizer import Tokenizer
+from braze.llm.text.tokenizer import Tokenizer
 from braze.ops import checks
 
 _RECHECK_SECONDS = 0.05
+
+
+class EngineStats(NamedTuple):
+    running: int  # sequences that hold pages
+    waiting: int
+    cache_tokens: int
+    cache_usage: float  # the share that sequences hold
+    preemptions: int
 
 
 class Engine(ABC):
@@ -41,6 +51,16 @@ class Engine(ABC):
     def queued(self) -> int:
         """How many sequences are running or waiting."""
         return sum(len(scheduler.queue) for scheduler in self.schedulers)
+
+    def stats(self) -> EngineStats:
+        schedulers = self.schedulers
+        sequences = [sequence for each in schedulers for sequence in list(each.queue)]
+        size = sum(each.pool.size for each in schedulers)
+        free = sum(each.pool.free for each in schedulers)
+        running = sum(bool(sequence.pages) for sequence in sequences)
+        preemptions = sum(each.preemptions for each in schedulers)
+        waiting = len(sequences) - running
+        return EngineStats(running, waiting, size * PAGE_SIZE, 1 - free / size, preemptions)
 
     @abstractmethod
     def add(self, sequences: Iterable[Sequence]) -> None: ...

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from braze.llm.config import ModelConfig
+from braze.llm.sources.config import ModelConfig
 from braze.runtime.memory import allocate
 
 PAGE_SIZE = 32  # tokens

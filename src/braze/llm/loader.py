@@ -7,8 +7,6 @@ import torch
 
 from braze import settings
 from braze.errors import ArgumentError, OutOfMemoryError, warn_once
-from braze.llm.checkpoint import Checkpoint
-from braze.llm.config import ModelConfig
 from braze.llm.engine import Engine, LocalEngine
 from braze.llm.images import Vision
 from braze.llm.kv_cache import PAGE_SIZE, bytes_per_token, pages_for
@@ -17,7 +15,9 @@ from braze.llm.page_pool import PagePool
 from braze.llm.progress import progress_bar
 from braze.llm.runner import Runner
 from braze.llm.scheduler import MAX_STEP_SEQUENCES, Scheduler
-from braze.llm.tokenizer import Tokenizer
+from braze.llm.sources.checkpoint import Checkpoint
+from braze.llm.sources.config import ModelConfig
+from braze.llm.text.tokenizer import Tokenizer
 from braze.llm.weights import WeightLoader, check_fits
 from braze.runtime.devices import free_bytes
 

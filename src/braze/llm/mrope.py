@@ -6,9 +6,9 @@ import torch
 
 from braze import ops
 from braze.llm.batch import Batch
-from braze.llm.config import RopeConfig
 from braze.llm.rope import amplitude, frequencies
 from braze.llm.scheduler import MAX_STEP_TOKENS, Chunk
+from braze.llm.sources.config import RopeConfig
 
 
 def pair_axes(rope: RopeConfig) -> list[int]:

@@ -127,7 +127,8 @@ def _page_key(sequence: Sequence, index: int) -> bytes:
     keys = sequence.page_keys
     while len(keys) <= index:
         start, end = len(keys) * PAGE_SIZE, (len(keys) + 1) * PAGE_SIZE
-        key = blake2b(array("q", sequence.token_ids[start:end]), key=keys[-1] if keys else b"")
+        parent = keys[-1] if keys else blake2b(sequence.cache_salt).digest()
+        key = blake2b(array("q", sequence.token_ids[start:end]), key=parent)
         for image in sequence.images:
             if start <= image.start < end:
                 key.update(b"%d:%b" % (image.start, image.digest))

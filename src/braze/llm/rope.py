@@ -7,8 +7,8 @@ import torch
 
 from braze import ops
 from braze.llm.batch import Batch
-from braze.llm.config import RopeConfig
 from braze.llm.scheduler import Chunk
+from braze.llm.sources.config import RopeConfig
 from braze.runtime.memory import allocate
 
 _BLOCK = 1024  # positions filled at a time

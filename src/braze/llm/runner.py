@@ -7,10 +7,10 @@ import torch
 from braze import ops, runtime
 from braze.errors import warn_once
 from braze.llm.batch import Batch, BatchBuffers
-from braze.llm.config import ModelConfig
 from braze.llm.kv_cache import LayerCache, allocate_cache, pages_for
 from braze.llm.sampler import has_penalties, penalized
 from braze.llm.scheduler import MAX_STEP_SEQUENCES, MAX_STEP_TOKENS, Chunk
+from braze.llm.sources.config import ModelConfig
 from braze.runtime.memory import allocate
 
 # A graph takes about a megabyte. This many cover every batch size, and the prompts' usual chunks.

@@ -5,9 +5,9 @@ from hashlib import blake2b
 import torch
 
 from braze.llm.outputs import Logprob
-from braze.llm.sampling_params import SamplingParams
+from braze.llm.sampling.params import SamplingParams
 from braze.llm.sequence import Sequence
-from braze.llm.tokenizer import Tokenizer
+from braze.llm.text.tokenizer import Tokenizer
 
 
 def next_uniform(sequence: Sequence) -> float:

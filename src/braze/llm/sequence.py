@@ -6,11 +6,12 @@ from typing import Self
 
 import torch
 
-from braze.llm.detokenizer import Detokenizer
+from braze.errors import BrazeError
 from braze.llm.images import Image
 from braze.llm.outputs import CompletionOutput, FinishReason, Logprob
-from braze.llm.sampling_params import SamplingParams
-from braze.llm.tokenizer import Tokenizer
+from braze.llm.sampling.params import SamplingParams
+from braze.llm.text.detokenizer import Detokenizer
+from braze.llm.text.tokenizer import Tokenizer
 
 
 class Sequence:
@@ -23,7 +24,7 @@ class Sequence:
         index: int = 0,
         images: tuple[Image, ...] = (),
     ) -> None:
-        self.params = params
+        self.params = params.with_defaults({})
         self.index = index  # among its request's `n`
         self.seed = random.getrandbits(64) if params.seed is None else params.seed
         self.prompt_length = len(prompt)
@@ -33,6 +34,8 @@ class Sequence:
         self.logprobs: list[dict[int, Logprob]] = []
         self.finish_reason: FinishReason | None = None
 
+        self.error: BrazeError | None = None  # why `finish_reason` is "error"
+        self.cache_salt = b""
         self.pages: list[int] = []
         self.computed = 0  # how many tokens have their keys and values in `pages`
         self.page_keys: list[bytes] = []  # of its full pages, in the prefix cache

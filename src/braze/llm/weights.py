@@ -8,7 +8,7 @@ import torch
 
 from braze import ops
 from braze.errors import ModelError, OutOfMemoryError, warn_once
-from braze.llm.checkpoint import Checkpoint
+from braze.llm.sources.checkpoint import Checkpoint
 from braze.runtime.devices import free_bytes
 
 Quantization = Literal["int8", "int4", "none"]

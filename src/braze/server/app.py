@@ -25,8 +25,8 @@ _OPEN_PATHS = ("/health", "/metrics")
 
 def create_app(llm: LLM, name: str, *, api_key: str | None, max_requests: int) -> FastAPI:
     """The app has `llm` to itself for as long as it runs."""
-    metrics = Metrics(llm._engine.schedulers)
-    driver = Driver(llm._engine, metrics)
+    metrics = Metrics(llm.engine.schedulers)
+    driver = Driver(llm.engine, metrics)
     service = Service(llm, name, driver, max_requests)
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "braze"}
     card["max_model_len"] = llm.max_model_len

@@ -64,11 +64,11 @@ class Service:
         try:
             params = body.sampling_params()
             if isinstance(body, ChatBody):
-                prompts = [llm._render(body.conversation(), limits.MAX_IMAGE_PIXELS)]
+                prompts = [llm.prepare_chat(body.conversation(), limits.MAX_IMAGE_PIXELS)]
             else:
                 assert isinstance(body, CompletionBody)
-                prompts = [llm._encode(prompt) for prompt in body.prompts()]
-            requests = [llm._request(prompt, params) for prompt in prompts]
+                prompts = [llm.prepare_prompt(prompt) for prompt in body.prompts()]
+            requests = [llm.new_request(prompt, params) for prompt in prompts]
         except BrazeError as error:
             code = "context_length_exceeded" if "max_model_len" in str(error) else None
             raise ApiError(400, str(error), code=code) from None
@@ -82,7 +82,7 @@ class Service:
         return Job(requests, streams=body.stream)
 
     async def _answer(self, body: Body, job: Job, request: Request, send: Send) -> None:
-        reply = Reply(body, self.name, self.llm._tokenizer)
+        reply = Reply(body, self.name, self.llm.tokenizer)
         watcher = asyncio.create_task(_cancel_on_disconnect(request.receive, job))
         try:
             if body.stream:

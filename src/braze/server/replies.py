@@ -6,7 +6,7 @@ from collections import Counter
 from typing import Any
 
 from braze.llm.outputs import Logprob
-from braze.llm.tokenizer import Tokenizer
+from braze.llm.text.tokenizer import Tokenizer
 from braze.server.bodies import Body
 from braze.server.job import Delta, Job, Scored
 

@@ -7,9 +7,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from braze.errors import ModelError
-from braze.llm.config import ModelConfig
-from braze.llm.files import read_json
 from braze.llm.models.decoder import Decoder
+from braze.llm.sources.config import ModelConfig
+from braze.llm.sources.files import read_json
 
 Model = Decoder[Any]
 

@@ -7,12 +7,12 @@ import torch
 
 from braze import ops
 from braze.llm.batch import Batch
-from braze.llm.config import ModelConfig
 from braze.llm.images import Vision
 from braze.llm.kv_cache import LayerCache
 from braze.llm.models.layers import Activations, Attention, Block, GatedMlp, Output
 from braze.llm.rope import Rope, RopeTables
 from braze.llm.scheduler import Chunk
+from braze.llm.sources.config import ModelConfig
 from braze.llm.weights import Linear, WeightLoader
 from braze.ops.scaling import scaled_sum
 

@@ -7,10 +7,10 @@ import torch
 from pydantic import Field, PositiveInt
 
 from braze import ops
-from braze.llm.config import Activation, Positive, RopeConfig, WindowedConfig, gather_rope
 from braze.llm.models.decoder import Decoder
 from braze.llm.models.layers import Attention, Block, GatedMlp, Output
 from braze.llm.rope import Rope, RopeTables
+from braze.llm.sources.config import Activation, Positive, RopeConfig, WindowedConfig, gather_rope
 from braze.llm.weights import WeightLoader
 
 

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from braze import ops
-from braze.llm.config import Positive
 from braze.llm.models.layers import Attention, Block
 from braze.llm.models.mixture import MixtureConfig, MixtureDecoder
+from braze.llm.sources.config import Positive
 from braze.llm.weights import WeightLoader
 
 _EXPERTS = "block_sparse_moe.input_linear.weight", "block_sparse_moe.output_linear.weight"

@@ -7,10 +7,10 @@ import torch
 
 from braze import ops
 from braze.llm.batch import Batch
-from braze.llm.config import Activation, ModelConfig
 from braze.llm.kv_cache import LayerCache
 from braze.llm.rope import Rope
 from braze.llm.scheduler import MAX_STEP_TOKENS
+from braze.llm.sources.config import Activation, ModelConfig
 from braze.llm.weights import Linear
 from braze.ops.scaling import scaled_sum
 from braze.runtime.memory import Arena

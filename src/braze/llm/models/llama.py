@@ -1,7 +1,7 @@
 """Llama, and the models that share its architecture."""
 
-from braze.llm.config import ModelConfig
 from braze.llm.models.decoder import Decoder
+from braze.llm.sources.config import ModelConfig
 
 
 class Llama(Decoder[ModelConfig]):

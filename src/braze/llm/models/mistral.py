@@ -2,8 +2,8 @@
 
 from pydantic import PositiveInt
 
-from braze.llm.config import WindowedConfig
 from braze.llm.models.decoder import Decoder
+from braze.llm.sources.config import WindowedConfig
 
 
 class MistralConfig(WindowedConfig):

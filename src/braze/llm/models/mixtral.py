@@ -1,8 +1,8 @@
 """Mixtral: Mistral with a mixture of experts in each layer."""
 
-from braze.llm.config import Positive, WindowedConfig
 from braze.llm.models.layers import Block
 from braze.llm.models.mixture import MixtureConfig, MixtureDecoder
+from braze.llm.sources.config import Positive, WindowedConfig
 from braze.llm.weights import WeightLoader
 
 _EXPERTS = tuple(f"block_sparse_moe.experts.{{}}.{name}.weight" for name in ("w1", "w3", "w2"))

@@ -7,10 +7,10 @@ import torch
 from pydantic import AliasChoices, Field, PositiveInt, model_validator
 
 from braze import ops
-from braze.llm.config import Activation, ModelConfig
 from braze.llm.models.decoder import Decoder
 from braze.llm.models.layers import Activations
 from braze.llm.scheduler import MAX_STEP_TOKENS
+from braze.llm.sources.config import Activation, ModelConfig
 from braze.llm.weights import WeightLoader
 
 

@@ -2,8 +2,8 @@
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from braze.llm.config import WindowedConfig
 from braze.llm.models.decoder import Decoder
+from braze.llm.sources.config import WindowedConfig
 
 
 class QwenConfig(WindowedConfig):

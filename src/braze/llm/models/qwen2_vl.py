@@ -7,13 +7,13 @@ from pydantic import NonNegativeInt, model_validator
 
 from braze import ops
 from braze.llm.batch import Batch
-from braze.llm.config import Positive
 from braze.llm.images import Vision
 from braze.llm.models.decoder import Decoder
 from braze.llm.models.qwen2 import Qwen2Config
 from braze.llm.mrope import MRope
 from braze.llm.rope import Rope
 from braze.llm.scheduler import MAX_STEP_TOKENS, Chunk
+from braze.llm.sources.config import Positive
 from braze.llm.weights import WeightLoader
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from braze.errors import ArgumentError, ModelError
-from braze.llm.files import read_json
 from braze.llm.images import Image, open_picture
+from braze.llm.sources.files import read_json
 from braze.llm.weights import WeightLoader
 
 

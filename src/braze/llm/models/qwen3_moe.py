@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from pydantic import PositiveInt
 
-from braze.llm.config import ModelConfig
 from braze.llm.models.layers import Block
 from braze.llm.models.mixture import MixtureConfig, MixtureDecoder
 from braze.llm.models.qwen2 import QwenConfig
+from braze.llm.sources.config import ModelConfig
 from braze.llm.weights import WeightLoader
 
 _EXPERTS = tuple(f"mlp.experts.{{}}.{name}_proj.weight" for name in ("gate", "up", "down"))

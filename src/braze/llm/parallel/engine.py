@@ -13,10 +13,10 @@ from braze.llm.parallel.layout import Layout
 from braze.llm.parallel.link import send_all
 from braze.llm.parallel.messages import Logits, Progress, Ready, Result, Step
 from braze.llm.parallel.ranks import Ranks
-from braze.llm.sampling_params import SamplingParams
+from braze.llm.sampling.params import SamplingParams
 from braze.llm.scheduler import MAX_STEP_SEQUENCES, Chunk, Scheduler
 from braze.llm.sequence import Sequence
-from braze.llm.tokenizer import Tokenizer
+from braze.llm.text.tokenizer import Tokenizer
 
 _random = random.Random()  # Unseeded requests draw from the global one.
 

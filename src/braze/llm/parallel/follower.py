@@ -17,7 +17,7 @@ from braze.llm.parallel.messages import Close, Failed, Progress
 from braze.llm.parallel.ranks import FORKED, STARTUP_SECONDS, silence_error
 from braze.llm.parallel.worker import Worker
 from braze.llm.sequence import Sequence
-from braze.llm.tokenizer import Tokenizer
+from braze.llm.text.tokenizer import Tokenizer
 
 
 class FollowerEngine(Engine):

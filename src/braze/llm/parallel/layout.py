@@ -7,8 +7,8 @@ from itertools import pairwise
 from braze import settings
 from braze.backends.base.weights import BLOCK
 from braze.errors import ArgumentError
-from braze.llm.config import ModelConfig
 from braze.llm.models.mixture import MixtureConfig
+from braze.llm.sources.config import ModelConfig
 
 
 def split(size: int, parts: int, unit: int = 1) -> list[range]:

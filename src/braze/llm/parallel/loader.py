@@ -10,7 +10,6 @@ import torch.distributed as dist
 from braze import settings
 from braze.distributed import groups
 from braze.errors import ArgumentError, BrazeError, DeviceError, StateError
-from braze.llm.checkpoint import Checkpoint
 from braze.llm.engine import Engine
 from braze.llm.loader import (
     Capacity,
@@ -32,7 +31,8 @@ from braze.llm.parallel.processes import LOOPBACK, Processes, check_room
 from braze.llm.parallel.ranks import Ranks
 from braze.llm.parallel.worker import Worker
 from braze.llm.progress import progress_bar
-from braze.llm.tokenizer import Tokenizer
+from braze.llm.sources.checkpoint import Checkpoint
+from braze.llm.text.tokenizer import Tokenizer
 from braze.llm.weights import WeightLoader
 
 

@@ -12,8 +12,8 @@ from braze.distributed import groups, topology
 from braze.distributed.pipe import Pipe
 from braze.distributed.reducers import Reducer, reducer_for
 from braze.errors import DeviceError
-from braze.llm.config import ModelConfig
 from braze.llm.parallel.layout import Layout, Shard, split
+from braze.llm.sources.config import ModelConfig
 from braze.runtime.devices import list_devices
 from braze.runtime.processor import compute_units
 

@@ -8,9 +8,9 @@ import torch.distributed as dist
 
 from braze.distributed import groups, topology
 from braze.errors import ArgumentError
-from braze.llm.config import ModelConfig
 from braze.llm.parallel.messages import Setup
 from braze.llm.parallel.processes import LOOPBACK
+from braze.llm.sources.config import ModelConfig
 
 _SHARED_SETTINGS = (
     "quantization",

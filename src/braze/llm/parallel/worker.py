@@ -12,7 +12,6 @@ import torch.distributed as dist
 from braze import settings
 from braze.distributed import groups, topology
 from braze.errors import BrazeError, RankError
-from braze.llm.checkpoint import Checkpoint
 from braze.llm.loader import cache_tokens
 from braze.llm.models import Model, read_config
 from braze.llm.parallel.link import POLL_SECONDS, Address, Link, connect
@@ -20,6 +19,7 @@ from braze.llm.parallel.mesh import Mesh, choose_device, take_cores
 from braze.llm.parallel.messages import Allocate, Close, Failed, Ready, Result, Setup, Step
 from braze.llm.parallel.stage import Stage, StageRunner
 from braze.llm.parallel.weights import ShardLoader
+from braze.llm.sources.checkpoint import Checkpoint
 from braze.llm.weights import check_fits
 from braze.ops import checks
 

@@ -11,8 +11,8 @@ import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from braze.errors import ArgumentError, ModelError
-from braze.llm.files import read_json, read_text
-from braze.llm.tokenizer import special_tokens
+from braze.llm.sources.files import read_json, read_text
+from braze.llm.text.tokenizer import special_tokens
 
 # transformers' own tag, which marks the assistant's words for training and renders nothing.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")

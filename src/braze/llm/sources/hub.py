@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 
 from braze.errors import MissingFileError
-from braze.llm.checkpoint import INDEX_FILE, weight_files
 from braze.llm.models import read_config
+from braze.llm.sources.checkpoint import INDEX_FILE, weight_files
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 # Only data is ever fetched: no pickle and no code.

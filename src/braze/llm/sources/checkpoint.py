@@ -9,7 +9,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from braze.errors import MissingFileError, ModelError
-from braze.llm.files import read_json
+from braze.llm.sources.files import read_json
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"

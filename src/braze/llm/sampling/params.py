@@ -1,10 +1,10 @@
 """How a request picks its tokens, and when it stops."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Self
 
 from braze.errors import ArgumentError, ArgumentTypeError
 
@@ -22,7 +22,10 @@ _RULES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
     "seed": (int, lambda x: -(2**63) <= x < 2**64, "within 64 bits"),
     "logprobs": (int, lambda x: x >= 0, "at least 0"),
 }
-_OPTIONAL = {"max_tokens", "seed", "logprobs"}
+# Where neither the caller nor the model's generation_config.json sets one of these.
+_NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+MODEL_DEFAULTED = tuple(_NEUTRAL)
+_OPTIONAL = {"max_tokens", "seed", "logprobs", *MODEL_DEFAULTED}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,11 +34,11 @@ class SamplingParams:
 
     n: int = 1
     max_tokens: int | None = 16
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = 0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     seed: int | None = None
@@ -61,6 +64,11 @@ class SamplingParams:
         object.__setattr__(self, "stop_token_ids", stop_token_ids)
         if not isinstance(self.ignore_eos, bool):
             raise ArgumentTypeError(f"ignore_eos must be True or False, not {self.ignore_eos!r}")
+
+    def with_defaults(self, defaults: Mapping[str, float]) -> Self:
+        """With the model's value, or else a neutral one, wherever the caller set none."""
+        values: dict[str, Any] = {**_NEUTRAL, **defaults}
+        return replace(self, **{k: v for k, v in values.items() if getattr(self, k) is None})
 
 
 def _check_type(name: str, value: object, kind: type) -> None:

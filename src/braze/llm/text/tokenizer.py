@@ -6,7 +6,7 @@ from pathlib import Path
 import tokenizers
 
 from braze.errors import ArgumentError, ModelError
-from braze.llm.files import read_json, read_text
+from braze.llm.sources.files import read_json, read_text
 
 _PIECE = 1 << 14  # characters
 _TOKENS_PER_CUT = 64  # More than cutting a text in two could add.

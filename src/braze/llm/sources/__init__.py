@@ -1,0 +1,1 @@
+"""Where a model comes from: names in, configs and tensors out."""
