@@ -1,0 +1,22 @@
+"""The arguments that several commands take."""
+
+from typing import Annotated
+
+import typer
+
+Model = Annotated[str, typer.Argument(help="A name on the Hugging Face hub, or a folder.")]
+MaxTokens = Annotated[int, typer.Option(help="The most tokens in an answer.")]
+Temperature = Annotated[float, typer.Option(help="0 always takes the likeliest token.")]
+Quantization = Annotated[
+    str | None, typer.Option(help="int8, int4 or none. By default, BRAZE_QUANTIZATION or int8.")
+]
+Device = Annotated[
+    str | None, typer.Option(help="cpu, cuda:1 and so on. By default, BRAZE_DEVICE or auto.")
+]
+TensorParallel = Annotated[int, typer.Option(help="How many ranks split each layer.")]
+PipelineParallel = Annotated[int, typer.Option(help="How many stages share out the layers.")]
+DataParallel = Annotated[int, typer.Option(help="How many replicas share out the requests.")]
+ExpertParallel = Annotated[
+    bool | None,
+    typer.Option(help="Replicas share out a mixture's experts. By default they do."),
+]

@@ -1,0 +1,35 @@
+"""What a command does before it loads a model."""
+
+import gc
+import signal
+from functools import partial
+
+import braze
+
+_KINDS = ("tensor", "pipeline", "data")
+
+
+def works_for_rank_zero(load: "partial[braze.LLM]") -> bool:
+    """Under torchrun, only rank 0 talks to the user. Any other works until that one is done."""
+    if all(load.keywords[f"{kind}_parallel_size"] == 1 for kind in _KINDS):
+        return False
+    from braze.llm.parallel.torchrun import launched_as
+
+    launch = launched_as()
+    if launch is None or launch[0] == 0:
+        return False
+    # The launcher signals every rank, but rank 0 may have requests to finish.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    load().close()
+    return True
+
+
+def import_engine() -> None:
+    """Importing PyTorch makes objects that live for good; scanning them only slows the start."""
+    gc.disable()
+    try:
+        import braze.llm  # noqa: F401
+    finally:
+        gc.freeze()
+        gc.enable()
