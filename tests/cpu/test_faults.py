@@ -11,11 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from braze import ops, settings
+from braze import ops
 from braze.backends.cpu import openmp
 from braze.backends.cpu.launch import kernel
 from braze.errors import BrazeWarning
-from braze.runtime.processor import compute_units
 
 
 def python(code, **environment):
@@ -41,12 +40,6 @@ def team_size():
     total = torch.zeros(1, dtype=torch.int64)
     count_threads(total)
     return total.item()
-
-
-def test_the_team_is_as_large_as_the_setting():
-    assert team_size() == compute_units()
-    with settings.override(compute_units=1):
-        assert team_size() == 1
 
 
 def test_several_threads_call_at_once():

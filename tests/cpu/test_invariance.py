@@ -70,8 +70,9 @@ def test_the_team_size_changes_nothing(monkeypatch, threads):
     ]
     runs += [trial(make, **heads).run for make in (trials.paged_attention, trials.varlen_attention)]
     expected = [run() for run in runs]
-    for module in (team, linear, paged):  # The setting itself stops at the cores there are.
-        monkeypatch.setattr(module, "compute_units", lambda: threads)
+    # The setting itself stops at the cores there are.
+    monkeypatch.setattr(team, "team_size", lambda _: threads)
+    monkeypatch.setattr(paged, "compute_units", lambda: threads)
     assert all(torch.equal(run(), result) for run, result in zip(runs, expected, strict=True))
 
 

@@ -11,8 +11,9 @@ import pytest
 import torch
 
 from braze import settings
-from braze.errors import BrazeWarning
+from braze.errors import BrazeWarning, OutOfMemoryError
 from braze.runtime import cgroups
+from braze.runtime.memory import allocate
 
 # By path, since braze.runtime may export a function of the same name.
 host = importlib.import_module("braze.runtime.processor")
@@ -35,9 +36,11 @@ def machine(tmp_path, monkeypatch):
     monkeypatch.setattr(host, "_sysctl", lambda name: "")
     monkeypatch.setattr(cgroups, "_PROC", tmp_path / "proc")
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(16)), raising=False)
-    host._forget_limits()
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 16)
+    monkeypatch.setattr(host, "_cpu_limits", host._CpuLimits())
+    host._physical_cores.cache_clear()
     yield tmp_path
-    host._forget_limits()
+    host._physical_cores.cache_clear()
 
 
 def join_v2(machine, files):
@@ -115,6 +118,37 @@ def test_a_v1_quota_caps_threads_wherever_it_is_mounted(machine, root, group):
     write(machine / "v1/cpu,cpuacct" / group, files | {"cpu.cfs_quota_us": 300_000})
     join_v1(machine, {}, root)
     assert host.compute_units() == 3
+
+
+def test_a_new_affinity_or_quota_is_followed(machine, monkeypatch):
+    monkeypatch.setattr(host, "_REFRESH_SECONDS", 0)
+    assert host.compute_units() == 8
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1, 2})
+    assert host.compute_units() == 3
+    join_v2(machine, {"pod/cpu.max": "200000 100000"})
+    assert host.compute_units() == 2
+
+
+def test_pytorchs_thread_count_caps_the_default_but_not_the_setting(machine, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    assert (host.compute_units(), host.usable_cores()) == (3, 8)
+    with settings.override(compute_units=5):
+        assert host.compute_units() == 5
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's resource limits")
+@pytest.mark.parametrize(("name", "field"), [("RLIMIT_AS", "vms"), ("RLIMIT_DATA", "data")])
+def test_free_memory_is_what_a_resource_limit_leaves(name, field):
+    process, kind = psutil.Process(), getattr(psutil, name)
+    before = process.rlimit(kind)
+    process.rlimit(kind, (getattr(process.memory_info(), field) + 200 * MIB, before[1]))
+    try:
+        free = host.free_memory()
+        allocate((free - 16 * MIB,), torch.uint8)
+        with pytest.raises(OutOfMemoryError):
+            allocate((free + 16 * MIB,), torch.uint8)
+    finally:
+        process.rlimit(kind, before)
 
 
 def test_v2_memory_limits_count_page_cache_as_free(machine):

@@ -80,7 +80,8 @@ def test_results_do_not_depend_on_threads(net, scatter, monkeypatch):
     try:
         for count in (1, 1, 2, 3, 7):
             # The setting is capped at the cores, and larger teams divide the work otherwise.
-            for module in (team, conv, attention, schedule):
+            monkeypatch.setattr(team, "team_size", lambda _, count=count: count)
+            for module in (conv, attention, schedule):
                 monkeypatch.setattr(module, "compute_units", lambda count=count: count)
             torch.set_num_threads(count)
             results.append(net(scatter([2999, 0, 700], WIDTH, side=19)).feats)

@@ -6,6 +6,7 @@ import torch
 from torch.overrides import handle_torch_function, has_torch_function
 
 from braze.errors import ArgumentError
+from braze.runtime.arithmetic import cdiv
 from braze.runtime.devices import DeviceLike, properties, resolve_device
 from braze.runtime.modules import module_of, on_device, wait_for
 
@@ -51,8 +52,8 @@ def grid(items: int, device: DeviceLike = None) -> Grid:
         return Grid(min(items, found.compute_units or 1), 1)
     warp = found.warp_size or 1
     most_warps = min(_WARPS_PER_BLOCK, (found.threads_per_block or warp * _WARPS_PER_BLOCK) // warp)
-    threads = warp * max(min(-(-items // warp), most_warps), 1)
-    blocks = -(-items // threads)
+    threads = warp * max(min(cdiv(items, warp), most_warps), 1)
+    blocks = cdiv(items, threads)
     if found.compute_units:
         blocks = min(blocks, found.compute_units * _BLOCKS_PER_UNIT)
     return Grid(blocks, threads)

@@ -15,6 +15,7 @@ from numbers import Integral
 import torch
 
 from braze.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError
+from braze.runtime.arithmetic import round_up
 from braze.runtime.processor import processor
 
 ALIGNMENT = 64
@@ -52,7 +53,7 @@ def allocate_resident(nbytes: int) -> torch.Tensor:
 def prefer_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
     """Ask for huge pages under a fresh tensor: faulting in small ones can outlast its kernel."""
     if tensor.nbytes >= 2 * HUGE_PAGE and tensor.is_cpu and hasattr(mmap, "MADV_HUGEPAGE"):
-        start = _round_up(tensor.data_ptr(), mmap.PAGESIZE)
+        start = round_up(tensor.data_ptr(), mmap.PAGESIZE)
         length = (tensor.data_ptr() + tensor.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
         # Advice only: a kernel built without huge pages refuses it, which does no harm.
         _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
@@ -76,7 +77,7 @@ class Arena:
         nbytes, capacity = size_in_bytes(shape, dtype), self._buffer.numel()
         if nbytes == 0:
             return allocate(shape, dtype, self._buffer.device)
-        start = _round_up(self._used, ALIGNMENT)
+        start = round_up(self._used, ALIGNMENT)
         if start + nbytes > capacity:
             raise OutOfMemoryError(
                 f"The arena is full: {tuple(shape)} of {dtype} needs {nbytes:,} bytes, "
@@ -132,7 +133,7 @@ class _Chunks:
                 chunk = _Mapping(_CHUNK)
                 self._newest, self._used = weakref.ref(chunk), 0
             offset = self._used
-            self._used += _round_up(nbytes, mmap.PAGESIZE)
+            self._used += round_up(nbytes, mmap.PAGESIZE)
         return chunk.tensor(offset, nbytes, torch.uint8)
 
 
@@ -149,7 +150,3 @@ def size_in_bytes(shape: Sequence[int], dtype: torch.dtype) -> int:
     if any(size < 0 for size in shape):
         raise ArgumentError(f"A size cannot be negative, but the shape is {tuple(shape)}.")
     return math.prod(shape) * dtype.itemsize
-
-
-def _round_up(size: int, multiple: int) -> int:
-    return size + -size % multiple

@@ -6,21 +6,26 @@ import platform
 import re
 import subprocess
 import sys
+import threading
+import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+import torch
 
 from braze import settings
 from braze.errors import warn_once
 from braze.runtime import cgroups
-from braze.runtime.cgroups import read_text
+from braze.runtime.cgroups import MemoryLimit, read_text
 
 _SYSTEM = Path("/sys/devices/system")
 _ARCHITECTURES = {"amd64": "x86_64", "arm64": "aarch64"}
 # For a system that does not say. Small, since a tile that is too small costs least.
 _ASSUMED_CACHES = {1: 32 << 10, 2: 512 << 10, 3: 4 << 20}
 _MACOS_CACHES = {1: "l1dcachesize", 2: "l2cachesize", 3: "l3cachesize"}
+_REFRESH_SECONDS = 0.5  # Affinity and quota can change under a running process.
 
 
 @dataclass(frozen=True)
@@ -58,66 +63,97 @@ def processor() -> Processor:
 
 
 def compute_units() -> int:
-    """Return how many threads a kernel runs on. Cheap enough to call for every launch."""
-    wanted = settings.current().compute_units
-    if wanted is None:
-        return _default_threads()
-    limit = _thread_limit()
-    if wanted > limit:
+    """Return how many threads to plan a kernel for. Cheap enough to call for every launch.
+
+    The answer can change between two calls, so it must not size memory that threads index.
+    """
+    return threads_for(settings.current().compute_units)
+
+
+def threads_for(setting: int | None) -> int:
+    """Return the threads that a value of the compute_units setting stands for just now."""
+    limits = _cpu_limits.current()
+    if setting is None:
+        return min(limits.cores, torch.get_num_threads())
+    if setting > limits.threads:
         warn_once(
-            f"{wanted} compute units were asked for, but this process's cores, affinity and "
-            f"CPU quota allow {limit}; using {limit}."
+            f"{setting} compute units were asked for, but this process's cores, affinity and "
+            f"CPU quota allow {limits.threads}; using {limits.threads}."
         )
-        return limit
-    return wanted
+        return limits.threads
+    return setting
+
+
+def usable_cores() -> int:
+    """Return the physical cores within the affinity and quota, whatever PyTorch is set to use."""
+    return _cpu_limits.current().cores
+
+
+def forget_cpu_limits() -> None:
+    """Read this thread's affinity and quota again at their next use."""
+    _cpu_limits.expires = 0.0
 
 
 def total_memory() -> int:
     """Return the bytes of memory that this process could ever have."""
-    limits = [limit.total for limit in cgroups.memory_limits()]
-    return min([int(psutil.virtual_memory().total), *limits])
+    return min(limit.total for limit in _memory_limits())
 
 
 def free_memory() -> int:
-    """Return the bytes of memory that this process could take now, without swapping."""
-    limits = [limit.free for limit in cgroups.memory_limits()]
-    return min([int(psutil.virtual_memory().available), *limits])
+    """Return the bytes that this process could take now, within its limits and without swapping."""
+    return min(limit.free for limit in _memory_limits())
 
 
-def _allowed_cpus() -> set[int]:
+def _memory_limits() -> Iterator[MemoryLimit]:
+    host = psutil.virtual_memory()
+    yield MemoryLimit(host.total, host.available)
+    yield from cgroups.memory_limits()
+    if sys.platform == "linux":
+        # `ulimit -v` and `ulimit -d` count what is mapped, whether or not it is ever touched.
+        process = psutil.Process()
+        mapped = process.memory_info()
+        for kind, used in ((psutil.RLIMIT_AS, mapped.vms), (psutil.RLIMIT_DATA, mapped.data)):
+            limit, _ = process.rlimit(kind)
+            if limit != psutil.RLIM_INFINITY:
+                yield MemoryLimit(limit, max(limit - used, 0))
+
+
+class _CpuLimits(threading.local):
+    """What the affinity and the CPU quota allow. Each thread has an affinity of its own."""
+
+    threads = cores = 1
+    expires = 0.0
+
+    def current(self) -> "_CpuLimits":
+        if (now := time.monotonic()) >= self.expires:
+            cpus, quota = _allowed_cpus(), cgroups.cpu_quota()
+            # Round down: one throttled thread holds all the others at the next barrier.
+            self.threads = len(cpus) if quota is None else max(min(len(cpus), int(quota)), 1)
+            self.cores = min(_physical_cores(cpus), self.threads)
+            self.expires = now + _REFRESH_SECONDS
+        return self
+
+
+_cpu_limits = _CpuLimits()
+if hasattr(os, "register_at_fork"):  # A worker often narrows its affinity as it starts.
+    os.register_at_fork(after_in_child=forget_cpu_limits)
+
+
+def _allowed_cpus() -> frozenset[int]:
     if hasattr(os, "sched_getaffinity"):
-        return os.sched_getaffinity(0)
-    return set(range(os.cpu_count() or 1))
+        return frozenset(os.sched_getaffinity(0))
+    return frozenset(range(os.cpu_count() or 1))
 
 
 @functools.cache
-def _thread_limit() -> int:
-    cpus, quota = len(_allowed_cpus()), cgroups.cpu_quota()
-    # Round down: one throttled thread holds all the others at the next barrier.
-    return cpus if quota is None else max(min(cpus, int(quota)), 1)
-
-
-@functools.cache
-def _default_threads() -> int:
-    """One per physical core: the threads of a core share its vector units."""
-    cores = {
-        read_text(_SYSTEM / f"cpu/cpu{cpu}/topology/thread_siblings_list")
-        for cpu in _allowed_cpus()
-    }
+def _physical_cores(cpus: frozenset[int]) -> int:
+    """The hardware threads of a core share its vector units, so they count once."""
+    cores = {read_text(_SYSTEM / f"cpu/cpu{cpu}/topology/thread_siblings_list") for cpu in cpus}
     if "" not in cores:
-        return min(len(cores), _thread_limit())
+        return len(cores)
     # Apple's efficiency cores would hold the performance cores back.
     physical = int(_sysctl("hw.perflevel0.physicalcpu") or 0) or psutil.cpu_count(logical=False)
-    return min(physical or _thread_limit(), _thread_limit())
-
-
-def _forget_limits() -> None:
-    _thread_limit.cache_clear()
-    _default_threads.cache_clear()
-
-
-if hasattr(os, "register_at_fork"):  # A worker often narrows its affinity as it starts.
-    os.register_at_fork(after_in_child=_forget_limits)
+    return physical or len(cpus)
 
 
 def _name() -> str:

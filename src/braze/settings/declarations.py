@@ -42,10 +42,10 @@ class Settings(Schema):
         int | None,
         Field(ge=1),
         About(
-            "Threads on a CPU, capped by the process's affinity and CPU quota. On a GPU, the "
-            "multiprocessors to fill.",
+            "Threads on a CPU, capped by the process's affinity and CPU quota, and fewer while "
+            "other work holds the cores. On a GPU, the multiprocessors to fill.",
             aliases={"VLLM_BR_DEVICE_SPC_NUM": {}},
-            default="physical cores, or the GPU's own",
+            default="physical cores, up to torch.get_num_threads(); or the GPU's own",
         ),
     ] = None
 

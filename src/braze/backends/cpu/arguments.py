@@ -21,10 +21,15 @@ _WORD, _DOUBLE = struct.Struct("q"), struct.Struct("d")
 
 @dataclass(slots=True)
 class Workspace:
-    """An argument that asks for uninitialised memory which the team shares during one launch."""
+    """An argument that asks for uninitialised memory which the team shares during one launch.
+
+    With `per_thread`, the first dimension is given as 1, and the kernel indexes it by `k.thread`.
+    It grows with the team that runs the launch, so it must be the launch's last workspace.
+    """
 
     dtype: torch.dtype
     shape: tuple[int, ...]
+    per_thread: bool = False
 
 
 class Encoder:
@@ -37,6 +42,7 @@ class Encoder:
         self.words: list[int] = []
         self.storages: list[torch.UntypedStorage] = []
         self.workspace_bytes = 0
+        self.thread_bytes = 0  # What each thread after the first adds to the workspace.
 
     def encode(self, argument: object) -> Hashable:
         if argument is None:
@@ -52,9 +58,12 @@ class Encoder:
         if isinstance(argument, Tensor):
             return self._tensor(argument)
         if isinstance(argument, Workspace):
+            if self.thread_bytes:
+                raise ArgumentError("a per-thread workspace must be a launch's last")
             self.words += (self.workspace_bytes, *argument.shape)
             nbytes = math.prod(argument.shape) * argument.dtype.itemsize
             self.workspace_bytes += nbytes + -nbytes % CACHE_LINE
+            self.thread_bytes = nbytes if argument.per_thread else 0
             return Workspace, argument.dtype, len(argument.shape)
         raise ArgumentTypeError(f"a kernel cannot take a {type(argument).__name__} by position")
 

@@ -43,8 +43,8 @@ class KernelFunction:
                 )
             program = self._program(target, types, constants)
             loaded = self._loaded[key] = compiler.load(program, self.function, repr(key[1:]))
-        launch = Launch(self.name, loaded, encoder.words, encoder.workspace_bytes, encoder.storages)
-        submit(Segment([launch]))
+        sizes = encoder.workspace_bytes, encoder.thread_bytes
+        submit(Segment([Launch(self.name, loaded, encoder.words, *sizes, encoder.storages)]))
 
     def assembly(self, *values: object, target: Target | None = None, **constants: Hashable) -> str:
         """What a launch with these arguments compiles to."""

@@ -3,21 +3,26 @@
 import ctypes
 import sys
 import threading
+import time
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import NamedTuple, Self
 
 import torch
 
+from braze import settings
 from braze.backends.cpu import compiler, openmp
-from braze.backends.cpu.language import Array, Kernel, Value, Var
+from braze.backends.cpu.contention import SHORTEST_STALL_NANOSECONDS, Backoff
+from braze.backends.cpu.language import Array, Kernel, Value, Var, constant
 from braze.backends.cpu.language.job import CLAIM_STRIDE, Job
 from braze.backends.cpu.target import probed_target
 from braze.errors import ArgumentError, StateError
+from braze.runtime.arithmetic import round_up
 from braze.runtime.graph import Step, active_profile, is_recording
 from braze.runtime.memory import allocate
-from braze.runtime.processor import compute_units
+from braze.runtime.processor import threads_for
 
 # Python sees Ctrl-C only between native calls, so a long segment returns this often.
 _SLICE_NANOSECONDS = 100_000_000
@@ -35,6 +40,7 @@ class Launch(NamedTuple):
     code: compiler.Loaded
     words: list[int]
     workspace_bytes: int
+    thread_bytes: int
     storages: list[torch.UntypedStorage]
 
 
@@ -45,21 +51,21 @@ class Segment(Step):
         self.launches = launches
         self._words = [array("q", launch.words) for launch in launches]
         self._table = array("q")
-        scratch = workspace = 0
+        scratch = self._workspace_bytes = self._thread_bytes = 0
         for launch, words in zip(launches, self._words, strict=True):
             self._table.extend((launch.code.address, words.buffer_info()[0]))
             scratch = max(scratch, launch.code.scratch_bytes)
-            workspace = max(workspace, launch.workspace_bytes)
-        self._scratch_stride = _whole_pages(scratch + 1)  # The runner needs a little too.
-        self._workspace_bytes = _whole_pages(workspace)
+            self._workspace_bytes = max(self._workspace_bytes, launch.workspace_bytes)
+            self._thread_bytes = max(self._thread_bytes, launch.thread_bytes)
+        self._scratch_stride = round_up(scratch + 1, _PAGE)  # The runner needs a little too.
         self._watched = _Watched.of(launches) if is_recording() else None
-        # Workspaces may be sized for the team, so a replay keeps the team that was recorded.
-        self._threads = min(compute_units(), _MOST_THREADS)
+        # A replay keeps the setting that it was recorded under, but follows the cores there are.
+        self._compute_units = settings.current().compute_units
 
     @classmethod
     def join(cls, steps: Sequence[Self]) -> Sequence[Step]:
         joined = cls([launch for step in steps for launch in step.launches])
-        joined._threads = min(step._threads for step in steps)
+        joined._compute_units = min(filter(None, (s._compute_units for s in steps)), default=None)
         joined._watched = _Watched.join([step._watched for step in steps if step._watched])
         return [joined]
 
@@ -69,27 +75,32 @@ class Segment(Step):
         status = _NEVER_ABORTED if status is None else status
         pool, profile, count = openmp.pool(), active_profile(), len(self.launches)
         times = None if profile is None else array("q", [0] * count)
-        memory = _memory.reserve(
-            _JOB_BYTES + self._workspace_bytes + self._threads * self._scratch_stride
-        )
-        job = memory.job
-        done = 0
+        done, memory = 0, None
         while done < count and not status.value:
-            job[: Job.YIELD + 1] = [
+            threads = team_size(self._compute_units)
+            workspace = round_up(self._workspace_bytes + (threads - 1) * self._thread_bytes, _PAGE)
+            nbytes = _JOB_BYTES + workspace + threads * self._scratch_stride
+            if memory is None or memory.nbytes < nbytes:
+                memory = _caller.reserve(nbytes)
+            job = memory.job
+            job[: Job.STALLED + 1] = [
                 self._table.buffer_info()[0],
                 done,
                 count,
                 ctypes.addressof(status),
                 0 if times is None else times.buffer_info()[0],
                 memory.address + _JOB_BYTES,
-                memory.address + _JOB_BYTES + self._workspace_bytes,
+                memory.address + _JOB_BYTES + workspace,
                 self._scratch_stride,
                 0,
                 *pool.queries,
                 *_system_calls(),
+                0,
             ]
-            pool.run(_runner(pool.body_parameters).address, memory.address, self._threads)
+            pool.run(_runner(pool.body_parameters).address, memory.address, threads)
             done = job[Job.END]
+            if job[Job.STALLED]:
+                _caller.backoff.report(job[Job.STALLED] * 1e-9, threads)
             if job[Job.FAULT]:
                 raise ArgumentError(
                     "a kernel met an index or length out of range, so its results are wrong: "
@@ -98,6 +109,11 @@ class Segment(Step):
         if profile is not None and times is not None:
             for launch, nanoseconds in zip(self.launches, times, strict=True):
                 profile[launch.name] += nanoseconds * 1e-9
+
+
+def team_size(compute_units: int | None) -> int:
+    """The threads that this caller's next parallel region gets, under a value of the setting."""
+    return _caller.backoff.limit(min(threads_for(compute_units), _MOST_THREADS))
 
 
 class _Watched(NamedTuple):
@@ -137,10 +153,12 @@ class _JobMemory:
         self.job = (ctypes.c_int64 * Job.CLAIMS).from_address(self.address)
 
 
-class _ThreadMemory(threading.local):
-    """Each calling thread has its own, so calls from several threads never meet."""
+class _Caller(threading.local):
+    """Each calling thread has its own team and memory, so calls from several never meet."""
 
-    kept: _JobMemory | None = None
+    def __init__(self) -> None:
+        self.kept: _JobMemory | None = None
+        self.backoff = Backoff()
 
     def reserve(self, nbytes: int) -> _JobMemory:
         if nbytes > _KEPT_MEMORY:
@@ -150,21 +168,18 @@ class _ThreadMemory(threading.local):
         return self.kept
 
 
-_memory = _ThreadMemory()
-
-
-def _whole_pages(nbytes: int) -> int:
-    return nbytes + -nbytes % _PAGE
+_caller = _Caller()
 
 
 @cache
-def _system_calls() -> tuple[int, int]:
-    """A clock, and the call that gives up the core."""
+def _system_calls() -> tuple[int, ...]:
+    """A clock, the call that gives up the core, and the clock of a thread's CPU time, if any."""
     if sys.platform == "win32":
         clock = openmp.address_of(ctypes.CDLL("ucrtbase"), "_timespec64_get")
-        return clock, openmp.address_of(ctypes.CDLL("kernel32"), "SwitchToThread")
+        return clock, openmp.address_of(ctypes.CDLL("kernel32"), "SwitchToThread"), 0
     libc = ctypes.CDLL(None)
-    return openmp.address_of(libc, "timespec_get"), openmp.address_of(libc, "sched_yield")
+    names = "timespec_get", "sched_yield", "clock_gettime"
+    return tuple(openmp.address_of(libc, name) for name in names)
 
 
 @cache
@@ -181,8 +196,31 @@ def _write_runner(parameters: Sequence[Value]) -> int:
         thread.value = alone.call(job[Job.THREAD_NUMBER])
         threads.value = alone.call(job[Job.THREAD_COUNT])
     k = Kernel(probed_target(), job, thread.value, threads.value)
-    _run_launches(k)
+    with _stall_timer(k):
+        _run_launches(k)
     return k.scratch_bytes
+
+
+@contextmanager
+def _stall_timer(k: Kernel) -> Iterator[None]:
+    """Add to the job the time for which this thread was wanted but did not run."""
+    job, timespec = k.job, k.scratch(torch.int64, 2)
+    is_timed = (k.threads > 1) & (job[Job.CPU_CLOCK] != 0)
+
+    def cpu_time() -> Value:
+        clock = constant(getattr(time, "CLOCK_THREAD_CPUTIME_ID", 0), torch.int32)
+        k.call(job[Job.CPU_CLOCK], clock, timespec.address)
+        return timespec[0] * 1_000_000_000 + timespec[1]
+
+    before = Var(0)
+    with k.when(is_timed):
+        before.value = cpu_time()
+    yield
+    with k.when(is_timed):
+        stalled = k.clock() - job[Job.BEGAN] - (cpu_time() - before.value)
+        # A coarse CPU clock errs both ways, and the errors must cancel.
+        with k.when(abs(stalled) > SHORTEST_STALL_NANOSECONDS):
+            job.fetch_add(Job.STALLED, value=stalled)
 
 
 def _run_launches(k: Kernel) -> None:
@@ -193,6 +231,8 @@ def _run_launches(k: Kernel) -> None:
     status = Array.dense(job[Job.STATUS], torch.int32, 1)
 
     began = k.clock()
+    with k.when(leads):
+        job[Job.BEGAN] = began
     index, clock = Var(job[Job.FIRST]), Var(began)
     with k.repeat(lambda: index.value < job.acquire(Job.END)):
         k.call(launches[index.value, 0], launches[index.value, 1], job.address, k.thread, k.threads)

@@ -15,7 +15,7 @@ from braze.errors import DeviceError
 from braze.llm.parallel.layout import Layout, Shard, split
 from braze.llm.sources.config import ModelConfig
 from braze.runtime.devices import list_devices
-from braze.runtime.processor import compute_units
+from braze.runtime.processor import compute_units, usable_cores
 
 _CPU = torch.device("cpu")
 
@@ -35,7 +35,9 @@ def rank_devices(kind: str, count: int) -> list[torch.device]:
 
 def take_cores(places: Sequence[topology.Place], rank: int) -> int:
     """Bind this thread, and those that it starts, to the rank's share. Returns how many to use."""
-    own, available = places[rank], compute_units()
+    own, is_set = places[rank], settings.current().compute_units is not None
+    # PyTorch's thread count is no guide here: torchrun sets it to 1.
+    available = compute_units() if is_set else usable_cores()
     rivals = [n for n, place in enumerate(places) if (place.host, place.cpus) == own[:2]]
     cores = topology.cores(own.cpus)
     if len(rivals) > len(cores):
@@ -44,7 +46,7 @@ def take_cores(places: Sequence[topology.Place], rank: int) -> int:
     cpus = frozenset().union(*(cores[index] for index in share))
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, cpus)
-    if settings.current().compute_units is not None:
+    if is_set:
         return min(available, len(cpus))
     return max(min(len(share), available // len(rivals)), 1)  # A CPU quota may allow fewer.
 

@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 
+from braze.backends.cpu.arguments import Workspace
 from braze.backends.cpu.language import Array, Kernel, Lanes, Value, Var, constant, fma
 from braze.backends.cpu.language.kernel import CACHE_LINE
 from braze.backends.cpu.launch import kernel
@@ -24,7 +25,7 @@ def memory_bandwidth() -> float:
     words = max(8 * processor().l3_bytes, 256 << 20) // 4
     # The odd lines keep the streams from lying a power of two apart.
     buffer = allocate((words // _LINE_WORDS + 8 * 331, _LINE_WORDS), torch.int32).fill_(1)
-    sink = torch.empty(compute_units(), dtype=torch.int32)
+    sink = Workspace(torch.int32, (1,), per_thread=True)
     # Processors differ in which pattern fills their queues, so the best counts.
     runs = (partial(read_all, buffer, sink, streams=n, ahead=lines) for n, lines in _READ_PATTERNS)
     seconds = min(map(_fastest, runs))
@@ -34,10 +35,11 @@ def memory_bandwidth() -> float:
 def peak_arithmetic(format: str) -> float:
     """Operations per second of the instructions that multiply this format, on registers alone."""
     target, quantized = current_target(), format != "none"
-    sink = torch.ones(compute_units(), target.lanes, dtype=torch.int32)
-    seconds = _fastest(lambda: multiply_only(sink, _PASSES, quantized=quantized))
+    ones, passes = torch.ones(target.lanes, dtype=torch.int32), _PASSES * compute_units()
+    sink = Workspace(torch.int32, (1, target.lanes), per_thread=True)
+    seconds = _fastest(lambda: multiply_only(ones, sink, passes, quantized=quantized))
     products = _chains(target) * target.lanes * (4 if quantized else 1)
-    return 2 * products * _PASSES * compute_units() / seconds
+    return 2 * products * passes / seconds
 
 
 def _fastest(run: Callable[[], None]) -> float:
@@ -70,12 +72,12 @@ def read_all(k: Kernel, lines: Array, sink: Array, *, streams: int, ahead: int) 
 
 
 @kernel
-def multiply_only(k: Kernel, sink: Array, passes: Value, *, quantized: bool) -> None:
+def multiply_only(k: Kernel, ones: Array, sink: Array, passes: Value, *, quantized: bool) -> None:
     """Keep a tile's worth of independent sums going."""
     i = Lanes(0, k.lanes)
-    operand = sink[k.thread, i] if quantized else sink[k.thread, i].to(torch.float32) * 1e-9
+    operand = ones[i] if quantized else ones[i].to(torch.float32) * 1e-9
     sums = [Var(operand + chain) for chain in range(_chains(k.target))]
-    with k.loop(passes):
+    with k.parallel(passes):
         for total in sums:
             operand = operand.pinned()  # Or one product would serve every sum.
             if quantized:

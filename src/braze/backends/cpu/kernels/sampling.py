@@ -11,7 +11,6 @@ from braze.backends.cpu.arguments import Workspace
 from braze.backends.cpu.language import Array, Kernel, Lanes, Value, Var, maximum, minimum, where
 from braze.backends.cpu.language.maths import LOG2_E, exp2_nonpositive
 from braze.backends.cpu.launch import kernel
-from braze.runtime.processor import compute_units
 
 # The draw adds up this many weights at a time, and then walks the run that holds its token.
 _RUN = 64
@@ -19,7 +18,7 @@ _RUN = 64
 
 def launch(call: calls.Sample, outs: Sequence[Tensor]) -> None:
     vocabulary = call.logits.shape[1]
-    weights = Workspace(torch.float32, (compute_units(), vocabulary + -vocabulary % _RUN))
+    weights = Workspace(torch.float32, (1, vocabulary + -vocabulary % _RUN), per_thread=True)
     sample(*call.tensors(), outs[0], weights)
 
 

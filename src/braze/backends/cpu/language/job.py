@@ -15,10 +15,13 @@ class Job(IntEnum):
     SCRATCH = 6
     SCRATCH_STRIDE = 7
     FAULT = 8  # Set by a kernel that met an index out of range.
-    THREAD_NUMBER = 9  # This and the next three are addresses of C functions.
+    THREAD_NUMBER = 9  # This and the next four are addresses of C functions.
     THREAD_COUNT = 10
     CLOCK = 11
     YIELD = 12
+    CPU_CLOCK = 13  # 0 if stalls are not measured.
+    STALLED = 14  # Nanoseconds that the threads spent off their cores, in all.
+    BEGAN = 15  # When thread 0 started.
     ARRIVED = 16
     GENERATION = 32
     TICKET = 48

@@ -21,7 +21,6 @@ from braze.backends.cpu.language import Array, Kernel, Lanes, Value, minimum, wh
 from braze.backends.cpu.launch import kernel
 from braze.backends.cpu.lowering import lower
 from braze.backends.cpu.target import current_target
-from braze.runtime.processor import compute_units
 
 _TRIAL_ROWS = (2, 4, 8, 16)
 _TRIAL_COLUMNS = 1024
@@ -64,7 +63,6 @@ def _launch(call: calls.Linear, out: Tensor, is_private: bool) -> None:
         balance, sliced = weight.balance, weight.sliced
 
     block_rows = core.block_rows(scheme, rows, out.shape[1] * (1 + call.gated))
-    staging = compute_units() if is_private else 1, block_rows, scheme.row_size
     linear(
         call.x,
         call.norm_gain,
@@ -73,7 +71,7 @@ def _launch(call: calls.Linear, out: Tensor, is_private: bool) -> None:
         data,
         call.operands,
         out,
-        Workspace(scheme.row_step.dtype, staging),
+        Workspace(scheme.row_step.dtype, (1, block_rows, scheme.row_size), per_thread=is_private),
         is_private,
         sliced,
         target=scheme.target,
