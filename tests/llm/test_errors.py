@@ -21,7 +21,7 @@ from tests.llm.checkpoints import edit_json, prompt_of, write_checkpoint
         ({"rope_scaling": {"rope_type": "longrope"}}, "rope_type is 'longrope'"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "needs a factor"),
         ({"rope_scaling": {"factor": 2.0}}, "no rope_type"),
-        ({"text_config": 5}, "expected an object"),
+        ({"text_config": 5}, "must be an object"),
         ({"quantization_config": {"quant_method": "gptq"}}, r"quantised \(gptq\)"),
         ({"hidden_act": "mish"}, "hidden_act is 'mish'"),
         ({"hidden_size": None}, "hidden_size: Field required"),

@@ -92,7 +92,7 @@ def test_alone_equals_batched_to_the_bit(tmp_path, name):
         ("mixtral", {"num_local_experts": 6}, r"gate.weight has shape \[5, 96\]"),
         ("qwen2", {"layer_types": ["full_attention"]}, "layer_types lists 1 layers"),
         ("gemma3", {"final_logit_softcapping": 30.0}, "final_logit_softcapping is 30"),
-        ("qwen2_vl", {"rope_scaling": {"mrope_section": [1, 1, 1]}}, "add up to 8"),
+        ("qwen2_vl", {"rope_scaling": {"mrope_section": [1, 1, 1]}}, "must be in text_config"),
         ("qwen2_vl", {"vision_config": {"depth": "deep"}}, "vision setting"),
     ],
 )

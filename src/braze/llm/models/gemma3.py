@@ -10,7 +10,8 @@ from braze import ops
 from braze.llm.models.decoder import Decoder
 from braze.llm.models.layers import Attention, Block, GatedMlp, Output
 from braze.llm.rope import Rope, RopeTables
-from braze.llm.sources.config import Activation, Positive, RopeConfig, WindowedConfig, gather_rope
+from braze.llm.sources.config import Activation, Positive, RopeConfig, WindowedConfig
+from braze.llm.sources.rope_config import gather_ropes_by_layer_type
 from braze.llm.weights import WeightLoader
 
 
@@ -20,6 +21,9 @@ class Gemma3Config(WindowedConfig):
     has_head_norms = True
 
     vocab_size: PositiveInt = 262_208
+    hidden_size: PositiveInt = 2304
+    intermediate_size: PositiveInt = 9216
+    num_hidden_layers: PositiveInt = 26
     num_attention_heads: PositiveInt = 8
     num_key_value_heads: PositiveInt = 4
     head_dim: PositiveInt = 256
@@ -36,16 +40,9 @@ class Gemma3Config(WindowedConfig):
 
     @classmethod
     def with_rope(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        fields = {"max_position_embeddings": 131_072, "rope_theta": 1e6, **fields}
-        far, near = fields.get("rope_parameters"), None
-        if isinstance(far, dict) and far.keys() & {"full_attention", "sliding_attention"}:
-            near = far.get("sliding_attention")
-            far = far.get("full_attention")
-        local = {"rope_scaling": None, "rope_theta": fields.get("rope_local_base_freq", 1e4)}
-        return fields | {
-            "rope": gather_rope(fields | {"rope_parameters": far}),
-            "local_rope": gather_rope(fields | local | {"rope_parameters": near}),
-        }
+        fields = {"max_position_embeddings": 131_072, **fields}
+        full, sliding = gather_ropes_by_layer_type(fields, default_thetas=(1e6, 1e4))
+        return fields | {"rope": full, "local_rope": sliding}
 
     def slides(self, layer: int) -> bool:
         return (layer + 1) % self.sliding_window_pattern != 0

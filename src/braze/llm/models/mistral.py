@@ -7,6 +7,7 @@ from braze.llm.sources.config import WindowedConfig
 
 
 class MistralConfig(WindowedConfig):
+    num_key_value_heads: PositiveInt = 8
     sliding_window: PositiveInt | None = 4096
 
 

@@ -1,5 +1,7 @@
 """Mixtral: Mistral with a mixture of experts in each layer."""
 
+from pydantic import PositiveInt
+
 from braze.llm.models.layers import Block
 from braze.llm.models.mixture import MixtureConfig, MixtureDecoder
 from braze.llm.sources.config import Positive, WindowedConfig
@@ -11,6 +13,7 @@ _EXPERTS = tuple(f"block_sparse_moe.experts.{{}}.{name}.weight" for name in ("w1
 class MixtralConfig(MixtureConfig, WindowedConfig):
     default_rope_theta = 1e6
 
+    num_key_value_heads: PositiveInt = 8
     rms_norm_eps: Positive = 1e-5
 
 

@@ -7,6 +7,7 @@ from braze.llm.sources.config import WindowedConfig
 
 
 class QwenConfig(WindowedConfig):
+    num_key_value_heads: PositiveInt = 32
     use_sliding_window: bool = False
     sliding_window: PositiveInt | None = 4096
     max_window_layers: NonNegativeInt = 28

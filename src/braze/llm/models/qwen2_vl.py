@@ -3,7 +3,7 @@
 from typing import Any, Self
 
 import torch
-from pydantic import NonNegativeInt, model_validator
+from pydantic import NonNegativeInt, PositiveInt, model_validator
 
 from braze import ops
 from braze.llm.batch import Batch
@@ -20,6 +20,7 @@ from braze.llm.weights import WeightLoader
 class Qwen2VlConfig(Qwen2Config):
     default_rope_theta = 1e6
 
+    num_key_value_heads: PositiveInt = 8
     rms_norm_eps: Positive = 1e-5
     max_window_layers: NonNegativeInt = 80
     image_token_id: NonNegativeInt = 151_655

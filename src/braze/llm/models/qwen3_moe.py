@@ -16,6 +16,7 @@ _EXPERTS = tuple(f"mlp.experts.{{}}.{name}_proj.weight" for name in ("gate", "up
 class Qwen3MoeConfig(MixtureConfig, QwenConfig):
     has_head_norms = True
 
+    num_key_value_heads: PositiveInt = 4
     moe_intermediate_size: PositiveInt
     norm_topk_prob: bool = False
     decoder_sparse_step: PositiveInt = 1

@@ -1,71 +1,54 @@
 """The fields of config.json that every family shares, checked."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    NonNegativeInt,
-    PositiveInt,
-    field_validator,
-    model_validator,
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, field_validator, model_validator
+
+from braze.llm.sources.rope_config import (
+    Positive,
+    RopeConfig,
+    gather_rope,
+    rope_type,
+    section,
+    without_nulls,
 )
 
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+__all__ = ["Activation", "ModelConfig", "Positive", "RopeConfig", "WindowedConfig"]
+
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 
-_ACTIVATION_ALIASES = {"swish": "silu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
+_ACTIVATION_ALIASES = {"swish": "silu", "gelu_python": "gelu"} | dict.fromkeys(
+    ("gelu_new", "gelu_fast", "gelu_accurate", "gelu_pytorch_tanh", "gelu_python_tanh"), "gelu_tanh"
+)
+# What transformers obeys in any family and Braze cannot: the harmless values, and the reason.
+_UNSUPPORTED: dict[str, tuple[tuple[object, ...], str]] = {
+    "is_causal": ((True,), "Braze's attention is causal"),
+    "per_layer_config": (({},), "Braze does not override settings layer by layer"),
+    "quantization_config": (({},), "Braze does not read checkpoints that are already quantised"),
+    "transformers_weights": (
+        ("model.safetensors", "model.safetensors.index.json"),
+        "Braze reads model.safetensors or its index",
+    ),
+}
 
 
-def _without_nulls(fields: Any) -> dict[str, Any]:
-    if not isinstance(fields, dict):
-        raise ValueError(f"expected an object, not {fields!r}")
-    return {name: value for name, value in fields.items() if value is not None}
-
-
-class RopeConfig(BaseModel):
-    model_config = ConfigDict(frozen=True, defer_build=True)
-
-    rope_type: Literal["default", "linear", "llama3", "yarn"]
-    rope_theta: Annotated[Positive, Field(gt=1)]
-    factor: Positive = 1.0
-    original_max_position_embeddings: PositiveInt
-    # llama3
-    low_freq_factor: Positive = 1.0
-    high_freq_factor: Positive = 4.0
-    # yarn
-    attention_factor: Positive | None = None
-    mscale: float = 0.0
-    mscale_all_dim: float = 0.0
-    beta_fast: Positive = 32.0
-    beta_slow: Positive = 1.0
-    truncate: bool = True
-    # M-RoPE: how many pairs turn with time, with rows and with columns
-    mrope_section: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt] = (16, 24, 24)
-    mrope_interleaved: bool = False
-
-    @model_validator(mode="after")
-    def _check_scaling(self) -> Self:
-        if self.rope_type != "default" and "factor" not in self.model_fields_set:
-            raise ValueError(f"rope type {self.rope_type} needs a factor")
-        if self.high_freq_factor <= self.low_freq_factor:
-            raise ValueError("high_freq_factor must be above low_freq_factor")
-        return self
-
-
-def gather_rope(fields: dict[str, Any]) -> dict[str, Any]:
-    """Older configs spread over several keys what newer ones keep in `rope_parameters`."""
-    rope = _without_nulls(fields.get("rope_scaling") or fields.get("rope_parameters") or {})
-    if "factor" in rope and not rope.keys() & {"rope_type", "type"}:
-        raise ValueError("the rope scaling has a factor, but no rope_type")
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    rope["rope_type"] = "default" if kind == "mrope" else kind
-    rope.setdefault("original_max_position_embeddings", fields.get("max_position_embeddings"))
-    for source in (_without_nulls(fields.get("rope_parameters") or {}), fields):
-        if "rope_theta" in source:
-            rope.setdefault("rope_theta", source["rope_theta"])
-    return rope
+def _language_model(fields: dict[str, Any]) -> dict[str, Any]:
+    """A multimodal config nests these fields. As in transformers, copies outside do not count."""
+    nested = section(fields, "text_config")
+    if not nested:
+        return fields
+    outer, inner = (
+        section(each, "rope_scaling") or section(each, "rope_parameters")
+        for each in (fields, nested)
+    )
+    options = (outer.keys() & inner.keys()) - {"rope_type", "type"}
+    same_options = all(outer[name] == inner[name] for name in options)
+    if rope_type(outer) not in ("default", rope_type(inner)) or not same_options:
+        raise ValueError(f"the rope scaling {outer} must be in text_config, not beside it")
+    kept = {name: fields.get(name) for name in ("vision_config", "image_token_id")}
+    ties = [each.get("tie_word_embeddings") for each in (fields, nested)]
+    tied = None if ties == [None, None] else any(ties)
+    return nested | kept | {"tie_word_embeddings": tied}
 
 
 class ModelConfig(BaseModel):
@@ -98,19 +81,22 @@ class ModelConfig(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _flatten(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        """Multimodal configs nest the language model's fields, and some repeat them outside."""
-        nested = fields.get("text_config") or {}
-        known = _without_nulls(fields) | _without_nulls(nested)
-        if fields.get("tie_word_embeddings") is True:
-            known["tie_word_embeddings"] = True
-        # Null means "the default" everywhere else, but here it means "no window".
-        if "sliding_window" in nested | fields:
+        own = _language_model(fields)
+        for name, (harmless, reason) in _UNSUPPORTED.items():
+            for value in (fields.get(name), own.get(name)):
+                if value is not None and value not in harmless:
+                    raise ValueError(f"{name} is {value!r:.80}: {reason}")
+        known = without_nulls(own)
+        # Null means "the default", but for these two.
+        if "sliding_window" in own:
             known.setdefault("sliding_window", None)
+        if "num_key_value_heads" in own and "num_attention_heads" in known:
+            known.setdefault("num_key_value_heads", known["num_attention_heads"])
         return cls.with_rope(known)
 
     @classmethod
     def with_rope(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        return fields | {"rope": gather_rope({"rope_theta": cls.default_rope_theta} | fields)}
+        return fields | {"rope": gather_rope(fields, cls.default_rope_theta)}
 
     @field_validator("hidden_act", mode="before")
     @classmethod
