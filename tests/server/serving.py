@@ -5,6 +5,7 @@ import json
 import threading
 import time
 from contextlib import closing, contextmanager
+from socket import SO_SNDBUF, SOL_SOCKET
 
 import openai
 from prometheus_client.parser import text_string_to_metric_families
@@ -72,6 +73,7 @@ def serving(folder, *, api_key=None, max_requests=256, **options):
         LLM(folder, quantization="none", device="cpu", **options) as llm,
         listener.bind("127.0.0.1", 0) as socket,
     ):
+        socket.setsockopt(SOL_SOCKET, SO_SNDBUF, 1 << 16)  # A client that lags soon fills it.
         app = create_app(llm, NAME, api_key=api_key, max_requests=max_requests)
         uvicorn, server = listener.server_for(app), Server(socket.getsockname()[1], llm, api_key)
         thread = threading.Thread(target=uvicorn.run, args=([socket],), daemon=True)

@@ -1,6 +1,5 @@
 """Many clients, clients that leave, and a server that stops or fails."""
 
-import asyncio
 import gc
 import json
 import signal
@@ -9,11 +8,10 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import openai
 import pytest
-from uvicorn.protocols.http.flow_control import FlowControl
 
 from braze import SamplingParams
 from braze.llm.runner import Runner
@@ -144,19 +142,12 @@ def test_the_command_binds_to_loopback_and_sigterm_lets_requests_finish(folder):
             process.kill()
 
 
-def test_a_client_that_stops_reading_loses_its_place(server, monkeypatch):
-    async def never(*_):
-        await asyncio.Event().wait()
-
+def test_a_client_that_stops_reading_loses_its_place_and_its_connection(folder, monkeypatch):
     monkeypatch.setattr("braze.server.limits.MAX_SEND_SECONDS", 0.05)
-    aborted = server.metric("completions_total", finish_reason="abort")
-    with closing(server.connect()) as connection, monkeypatch.context() as stalled:
-        body = {"prompt": "a", "max_tokens": 90_000, "ignore_eos": True, "stream": True}
-        connection.request("POST", "/v1/completions", json.dumps(body))
-        response = connection.getresponse()
-        # What uvicorn does once the socket's buffers are full.
-        stalled.setattr(FlowControl, "drain", never)
-        stalled.setattr(FlowControl, "write_paused", property(lambda _: True), raising=False)
-        wait_for(lambda: not server.llm.engine.scheduler.queue)
-        response.close()
-    assert server.metric("completions_total", finish_reason="abort") == aborted + 1
+    body = json.dumps(ENDLESS | {"stream": True, "n": 4, "logprobs": 20})
+    # The client stays, so the server can stop only if it has dropped the connection.
+    with ExitStack() as outliving, serving(folder) as server:
+        connection = outliving.enter_context(closing(server.connect()))
+        connection.request("POST", "/v1/completions", body)
+        wait_for(lambda: server.metric("completions_total", finish_reason="abort") == 4)
+        wait_for(lambda: not server.sequences())

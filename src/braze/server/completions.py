@@ -8,7 +8,7 @@ from contextlib import suppress
 from fastapi import Request
 from fastapi.responses import Response
 from starlette.requests import ClientDisconnect
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from braze.errors import BrazeError
 from braze.llm import LLM
@@ -106,15 +106,8 @@ class Endpoint:
         self._service, self._kind = service, kind
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_in_time(message: Message) -> None:
-            try:
-                async with asyncio.timeout(limits.MAX_SEND_SECONDS):
-                    await send(message)
-            except TimeoutError:  # A client that has stopped reading must not keep its place.
-                raise ClientDisconnect from None
-
         with suppress(ClientDisconnect):
-            await self._service.handle(self._kind, Request(scope, receive), send_in_time)
+            await self._service.handle(self._kind, Request(scope, receive), send)
 
 
 async def _read_body(request: Request) -> bytes:

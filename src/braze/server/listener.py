@@ -1,5 +1,6 @@
 """The socket, and uvicorn on it."""
 
+import asyncio
 import ipaddress
 import os
 import signal
@@ -9,8 +10,10 @@ from types import FrameType
 
 import uvicorn
 from fastapi import FastAPI
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from braze.errors import ArgumentError
+from braze.server import limits
 
 # Longer than clients and load balancers keep a connection, so that it is they who close it.
 _KEEP_ALIVE_SECONDS = 75
@@ -44,6 +47,27 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
+class _Connection(H11Protocol):
+    """Drops a client that has stopped reading, which the app then sees as a disconnect.
+
+    The app cannot do this itself: uvicorn closes a connection only once its buffer is sent.
+    """
+
+    _send_timeout: asyncio.TimerHandle
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        transport.set_write_buffer_limits(0)  # So that the clock runs for any unsent byte.
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._send_timeout = self.loop.call_later(limits.MAX_SEND_SECONDS, self.transport.abort)
+
+    def resume_writing(self) -> None:
+        self._send_timeout.cancel()
+        super().resume_writing()
+
+
 class _Server(uvicorn.Server):
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         super().handle_exit(sig, frame)
@@ -53,7 +77,12 @@ class _Server(uvicorn.Server):
 
 def server_for(app: FastAPI) -> uvicorn.Server:
     config = uvicorn.Config(
-        app, log_level="warning", ws="none", lifespan="on", timeout_keep_alive=_KEEP_ALIVE_SECONDS
+        app,
+        log_level="warning",
+        http=_Connection,
+        ws="none",
+        lifespan="on",
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
     )
     return _Server(config)
 
