@@ -1,64 +1,243 @@
-"""Finding a model by name, against a stand-in for the hub client."""
+"""Finding a model by name: the real hub client, against a hub on loopback."""
 
+import hashlib
+import json
 import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
 
 import pytest
+from huggingface_hub import constants, hf_hub_download, snapshot_download
+from huggingface_hub.errors import EntryNotFoundError
 
-from braze.errors import MissingFileError, ModelError
+from braze.errors import BrazeWarning, MissingFileError, ModelError
+from braze.llm.models import read_config
 from braze.llm.sources.hub import locate
 from tests.llm.checkpoints import edit_json, write_checkpoint
 
+NAME = "org/model"
+OPTIONAL = [
+    "added_tokens.json",
+    "chat_template.jinja",
+    "generation_config.json",
+    "special_tokens_map.json",
+    "tokenizer_config.json",
+]
+NOT_IN_THE_MODEL = ["chat_template.json", "preprocessor_config.json", "processor_config.json"]
+
+pytestmark = pytest.mark.filterwarnings("error::braze.errors.BrazeWarning")
+
+
+def sha1(data):
+    return hashlib.sha1(data).hexdigest()
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, unquote(urlsplit(self.path).path)
+        hub.requests.append(path)
+        if f"/{NAME}/" not in path:
+            return self.reply(404, X_Error_Code="RepoNotFound")
+        route, revision, *name = path.split(f"/{NAME}/")[1].split("/")
+        commit = [*hub.commits][-1] if revision == "main" else revision
+        if commit not in hub.commits:
+            return self.reply(404, X_Error_Code="RevisionNotFound")
+        files = hub.commits[commit]
+        if route == "revision":
+            return self.reply(200, json.dumps({"id": NAME, "sha": commit}).encode())
+        if route == "tree":
+            listing = [
+                {"type": "file", "path": file, "size": len(data), "oid": sha1(data)}
+                for file, data in files.items()
+            ]
+            return self.reply(200, json.dumps(listing).encode())
+        if (data := files.get(name[0])) is None:
+            return self.reply(404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)
+        if self.command == "GET":
+            hub.sent.add(name[0])
+        return self.reply(200, data, ETag=sha1(data), X_Repo_Commit=commit)
+
+    def do_HEAD(self):
+        self.do_GET()
+
+    def reply(self, status, body=b"", **headers):
+        self.send_response(status)
+        for name, value in (headers | {"Content_Length": len(body)}).items():
+            self.send_header(name.replace("_", "-"), str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+class Hub(ThreadingHTTPServer):
+    request_queue_size = 32
+
+    def __init__(self, folder):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.folder, self.commits, self.requests, self.sent = folder, {}, [], set()
+
+    def commit(self):
+        """Publish the folder as it is now, and return its files."""
+        files = {file.name: file.read_bytes() for file in self.folder.iterdir()}
+        self.commits[sha1(b"%d" % len(self.commits))] = files
+        return files
+
 
 @pytest.fixture
-def remote(tmp_path):
-    return write_checkpoint(tmp_path / "remote", shards=2)
+def hub(tmp_path, monkeypatch):
+    folder = write_checkpoint(tmp_path / "remote", shards=2)
+    for name in OPTIONAL:
+        (folder / name).write_text(json.dumps({"name": name}))
+    with Hub(folder) as server:
+        url = f"http://127.0.0.1:{server.server_port}"
+        for name, value in {
+            "ENDPOINT": url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path / "cache"),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+        }.items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr("braze.errors._warned", set())
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
 
 
-@pytest.fixture
-def fetched(tmp_path, remote, monkeypatch):
-    repository, names = tmp_path / "models--org--model", []
-
-    def snapshot_download(name, allow_patterns):
-        if name != "org/model":
-            raise OSError("404")
-        snapshot = repository / "snapshots" / "abc"
-        snapshot.mkdir(parents=True, exist_ok=True)
-        (repository / "refs").mkdir(exist_ok=True)
-        (repository / "refs" / "main").write_text("abc")
-        for file in remote.iterdir():
-            if file.name in allow_patterns:
-                names.append(file.name)
-                shutil.copy(file, snapshot)
-        return str(snapshot)
-
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
-    return names
+def go_offline():
+    constants.HF_HUB_OFFLINE = True  # The fixture puts it back.
 
 
-def test_only_data_is_fetched_and_only_while_some_is_missing(remote, fetched):
-    wanted = {file.name for file in remote.iterdir()}
+def contents(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+def fetch_one_by_one(names):
+    for name in names:
+        hf_hub_download(NAME, name)
+
+
+def fetch_by_pattern(names):
+    snapshot_download(NAME, allow_patterns=list(names))
+
+
+def test_only_data_is_fetched_and_only_while_some_is_missing(hub):
+    wanted = contents(hub.folder)
     for name in ("pytorch_model.bin", "modeling.py", "consolidated.safetensors"):
-        (remote / name).touch()
-    folder = locate("org/model")
-    assert set(fetched) == wanted
-
-    fetched.clear()
-    assert locate("org/model") == folder
-    assert not fetched
+        (hub.folder / name).write_text(name)
+    hub.commit()
+    folder = locate(NAME)
+    assert contents(folder) == wanted
 
     (folder / "model-1.safetensors").unlink()
-    assert (locate("org/model") / "model-1.safetensors").exists()
+    assert contents(locate(NAME)) == wanted
+
+    hub.requests.clear()
+    assert locate(NAME) == folder
+    assert not hub.requests
+    go_offline()
+    assert locate(NAME) == folder
 
 
-def test_an_unknown_architecture_is_refused_before_its_weights_are_fetched(remote, fetched):
-    edit_json(remote / "config.json", model_type="mamba")
+@pytest.mark.parametrize("other_tool", [fetch_one_by_one, fetch_by_pattern])
+@pytest.mark.parametrize("skipped", [*OPTIONAL, "model.safetensors.index.json"])
+def test_what_another_tool_skipped_is_fetched_from_the_same_commit(hub, other_tool, skipped):
+    files = hub.commit()
+    other_tool(files.keys() - {skipped})
+    (hub.folder / skipped).write_text("newer")
+    hub.commit()
+    hub.sent.clear()
+    assert contents(locate(NAME)) == files
+    assert hub.sent == {skipped}
+
+    hub.requests.clear()
+    locate(NAME)
+    assert not hub.requests
+
+
+@pytest.mark.parametrize("other_tool", [fetch_one_by_one, fetch_by_pattern])
+def test_a_commit_that_is_gone_gives_way_to_the_latest(hub, other_tool):
+    other_tool(hub.commit().keys() - {"chat_template.jinja"})
+    files = hub.commit()
+    del hub.commits[next(iter(hub.commits))]
+    with pytest.warns(BrazeWarning, match="no longer has the cached commit"):
+        assert contents(locate(NAME)) == files
+
+
+def test_offline_a_file_known_to_be_skipped_is_an_error(hub):
+    fetch_by_pattern(hub.commit().keys() - {"chat_template.jinja"})
+    go_offline()
+    with pytest.raises(MissingFileError, match=r"lacks chat_template\.jinja; .* \S+snapshots"):
+        locate(NAME)
+
+
+def test_offline_the_files_that_may_have_been_skipped_are_named(hub):
+    files = hub.commit()
+    fetch_one_by_one(files)
+    for name in NOT_IN_THE_MODEL[1:]:
+        with pytest.raises(EntryNotFoundError):
+            hf_hub_download(NAME, name)
+    go_offline()
+    with pytest.warns(BrazeWarning, match=r"has chat_template\.json; using"):
+        folder = locate(NAME)
+    assert contents(folder) == files
+
+    (folder / "model-1.safetensors").unlink()
+    with pytest.raises(MissingFileError, match=r"cannot be reached.*model-1\.safetensors"):
+        locate(NAME)
+
+
+def test_the_check_refuses_before_any_weight_is_fetched_and_sees_a_later_fix(hub):
+    edit_json(hub.folder / "config.json", model_type="mamba")
+    hub.commit()
     with pytest.raises(ModelError, match="mamba"):
-        locate("org/model")
-    assert not any(name.endswith(".safetensors") for name in fetched)
+        locate(NAME, read_config)
+    assert not any(name.endswith(".safetensors") for name in hub.sent)
+
+    edit_json(hub.folder / "config.json", model_type="llama")
+    assert hub.commit() == contents(locate(NAME, read_config))
 
 
-@pytest.mark.usefixtures("fetched")
+def test_the_weights_are_of_the_commit_that_was_checked(hub):
+    files = hub.commit()
+    (hub.folder / "model-0.safetensors").write_text("newer")
+    assert contents(locate(NAME, lambda _: hub.commit())) == files
+
+
+def test_the_check_sees_a_cached_model_and_a_folder_by_their_absolute_paths(hub, monkeypatch):
+    hub.commit()
+    monkeypatch.chdir(hub.folder.parent)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", "relative")
+    seen = []
+    assert [locate(model, seen.append) for model in (NAME, NAME, "remote")] == seen
+    assert all(folder.is_absolute() for folder in seen)
+
+
+@pytest.mark.parametrize("absent", ["config.json", "tokenizer.json"])
+def test_a_model_without_a_needed_file_is_refused_before_its_weights(hub, absent):
+    (hub.folder / absent).unlink()
+    hub.commit()
+    with pytest.raises(MissingFileError, match=f"has no {absent}"):
+        locate(NAME)
+    assert not any(name.endswith(".safetensors") for name in hub.sent)
+
+
+def test_a_name_in_the_index_is_no_pattern(hub):
+    shutil.move(hub.folder / "model-0.safetensors", hub.folder / "pytorch_model.bin")
+    edit_json(hub.folder / "model.safetensors.index.json", weight_map={"lm_head.weight": "*"})
+    hub.commit()
+    with pytest.raises(MissingFileError, match=r"has no \*"):
+        locate(NAME)
+    assert "pytorch_model.bin" not in hub.sent
+
+
+@pytest.mark.usefixtures("hub")
 def test_an_unknown_name():
     with pytest.raises(MissingFileError, match=r"org/absent is not a folder.*404"):
         locate("org/absent")
