@@ -1,6 +1,6 @@
 """How a request picks its tokens, and when it stops."""
 
-import math
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
@@ -12,11 +12,11 @@ from braze.errors import ArgumentError, ArgumentTypeError
 _RULES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
     "n": (int, lambda x: x >= 1, "at least 1"),
     "max_tokens": (int, lambda x: x >= 1, "at least 1"),
-    "temperature": (float, lambda x: 0 <= x < math.inf, "finite and at least 0"),
+    "temperature": (float, lambda x: 0 <= x <= sys.float_info.max, "finite and at least 0"),
     "top_p": (float, lambda x: 0 < x <= 1, "above 0 and at most 1"),
     "top_k": (int, lambda x: x >= -1, "at least 1, or 0 or -1 for no limit"),
     "min_p": (float, lambda x: 0 <= x <= 1, "from 0 to 1"),
-    "repetition_penalty": (float, lambda x: 0 < x < math.inf, "finite and above 0"),
+    "repetition_penalty": (float, lambda x: 0 < x <= sys.float_info.max, "finite and above 0"),
     "presence_penalty": (float, lambda x: -2 <= x <= 2, "from -2 to 2"),
     "frequency_penalty": (float, lambda x: -2 <= x <= 2, "from -2 to 2"),
     "seed": (int, lambda x: -(2**63) <= x < 2**64, "within 64 bits"),
@@ -56,6 +56,8 @@ class SamplingParams:
             if not allowed(value):
                 raise ArgumentError(f"{name} must be {wording}, not {value!r}")
             object.__setattr__(self, name, kind(value))
+        if self.seed == -1:  # Any seed, as in vLLM and llama.cpp.
+            object.__setattr__(self, "seed", None)
         stop = _as_tuple("stop", [self.stop] if isinstance(self.stop, str) else self.stop, str)
         if "" in stop:
             raise ArgumentError("stop must not hold an empty string")
