@@ -2,6 +2,7 @@ import gc
 import io
 import json
 import os
+import pty
 import re
 import socket
 import subprocess
@@ -12,6 +13,7 @@ import pytest
 
 from braze import LLM, SamplingParams
 from braze.cli import main
+from braze.errors import BrazeWarning
 from braze.llm.request import Stream
 from braze.llm.sources.hub import locate
 from tests.llm.checkpoints import REAL_MODEL, write_checkpoint
@@ -36,7 +38,7 @@ def run(monkeypatch, capsys):
 
     def run(*arguments, stdin=""):
         monkeypatch.setattr(sys, "argv", ["braze", *map(str, arguments)])
-        monkeypatch.setattr(sys, "stdin", io.StringIO(stdin))
+        monkeypatch.setattr(sys, "stdin", io.StringIO(stdin) if isinstance(stdin, str) else stdin)
         with pytest.raises(SystemExit) as stopped:
             main()
         return stopped.value.code, *capsys.readouterr()
@@ -44,6 +46,19 @@ def run(monkeypatch, capsys):
     monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)
     yield run
     gc.unfreeze()
+
+
+@pytest.fixture
+def streamed(monkeypatch):
+    """The prompt and the parameters of each answer."""
+    calls, stream = [], LLM.stream
+
+    def record(llm, *arguments):
+        calls.append(arguments)
+        return stream(llm, *arguments)
+
+    monkeypatch.setattr(LLM, "stream", record)
+    return calls
 
 
 def user(text):
@@ -63,6 +78,85 @@ def test_generate_puts_text_on_stdout_and_figures_on_stderr(run, folder, llm):
 def test_generate_raw_from_stdin(run, folder, llm):
     _, out, _ = run("generate", folder, "-", "--raw", *OPTIONS, stdin="Once upon")
     assert out == llm.generate("Once upon", GREEDY)[0].outputs[0].text + "\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "piped", "prompt"),
+    [
+        (["Why?"], "  a\nb\n", "  a\nb\n\nWhy?"),
+        (["Why?"], "\ufeffa\r\n", "a\n\nWhy?"),
+        ([], "a\nb", "a\nb"),
+        ([""], "a", "a"),
+        (["Why?"], " \n", "Why?"),
+        (["Why?"], None, "Why?"),
+    ],
+)
+def test_piped_text_joins_the_prompt(run, folder, streamed, arguments, piped, prompt):
+    assert run("generate", folder, *arguments, *OPTIONS, stdin=piped)[0] == 0
+    assert [asked for asked, _ in streamed] == [[user(prompt)]]
+
+
+def test_generate_does_not_read_a_terminal_or_what_nohup_leaves(run, folder, streamed):
+    keyboard, terminal = pty.openpty()
+    os.write(keyboard, b"typed ahead\n\x04")
+    for descriptor in terminal, os.open(os.devnull, os.O_WRONLY):
+        with os.fdopen(descriptor) as stdin:
+            assert "the prompt is empty" in run("generate", folder, stdin=stdin)[0]
+            run("generate", folder, "Hi", *OPTIONS, stdin=stdin)
+    os.close(keyboard)
+    assert [asked for asked, _ in streamed] == [[user("Hi")]] * 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, stdin is always awaited")
+def test_a_pipe_that_was_merely_left_open_is_not_awaited(run, folder, streamed, monkeypatch):
+    monkeypatch.setattr("braze.cli.stdin.WAIT_SECONDS", 0.01)
+    reader, writer = os.pipe()
+    with os.fdopen(reader) as stdin, os.fdopen(writer, "w"):
+        with pytest.warns(BrazeWarning, match="stdin is open but silent"):
+            run("generate", folder, "Hi", *OPTIONS, stdin=stdin)
+    assert streamed[0][0] == [user("Hi")]
+
+
+def test_a_slow_command_in_a_pipeline_is_awaited(run, folder, streamed, monkeypatch):
+    monkeypatch.setattr("braze.cli.stdin.WAIT_SECONDS", 0.01)
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as cat:
+
+        def write_once_braze_says_that_it_waits(notice, file):
+            assert "waiting for the end of stdin" in notice
+            with cat.stdin:
+                cat.stdin.write("late")
+
+        monkeypatch.setattr(
+            "braze.cli.stdin.print", write_once_braze_says_that_it_waits, raising=False
+        )
+        run("generate", folder, "Hi", *OPTIONS, stdin=cat.stdout)
+    assert streamed[0][0] == [user("late\n\nHi")]
+
+
+def test_endless_input_is_refused_before_the_model_loads(run):
+    with open("/dev/zero") as stdin:  # noqa: PTH123
+        assert "more than 67,108,864 characters" in run("generate", "absent/", stdin=stdin)[0]
+
+
+@pytest.mark.parametrize(
+    ("command", "own", "options", "temperature"),
+    [
+        ("generate", {"top_k": 5}, [], 0),
+        ("chat", {"top_k": 5}, [], 0.7),
+        ("generate", {"top_k": 5, "temperature": 0.3}, [], 0.3),
+        ("chat", {"top_k": 5, "temperature": 0}, [], 0),
+        ("chat", {"top_k": 5, "temperature": 0.3}, ["--temperature", "0"], 0),
+    ],
+)
+def test_the_models_own_temperature(run, tmp_path, streamed, command, own, options, temperature):
+    (write_checkpoint(tmp_path) / "generation_config.json").write_text(json.dumps(own))
+    run(command, tmp_path, "--max-tokens", 1, "--quantization", "none", *options, stdin="Hi")
+    [(_, params)] = streamed
+    assert (params.temperature, params.top_k) == (temperature, 5)
+
+
+def test_chat_with_stdin_closed_ends(run, folder):
+    assert run("chat", folder, *OPTIONS, stdin=None)[:2] == (0, "")
 
 
 def test_chat_remembers_forgets_and_outlives_a_refused_turn(run, folder, llm):

@@ -1,6 +1,5 @@
 """Each command's arguments. The work is imported when it runs, so that --help is quick."""
 
-import sys
 from functools import partial
 from typing import Annotated
 
@@ -50,9 +49,12 @@ def _root(
 @app.command()
 def generate(
     model: Model,
-    prompt: Annotated[str, typer.Argument(help="A message for the model. - reads it from stdin.")],
+    prompt: Annotated[
+        str | None,
+        typer.Argument(help="A message for the model. Piped text goes before it, or in its place."),
+    ] = None,
     max_tokens: MaxTokens = 256,
-    temperature: Temperature = 0.0,
+    temperature: Temperature = None,
     quantization: Quantization = None,
     device: Device = None,
     raw: Annotated[
@@ -64,6 +66,7 @@ def generate(
     enable_expert_parallel: ExpertParallel = None,
 ) -> None:
     """Answer one prompt."""
+    from braze.cli.stdin import read_prompt
     from braze.cli.talk import answer, user_message
 
     import_engine()
@@ -80,17 +83,17 @@ def generate(
     )
     if works_for_rank_zero(load):
         return
-    text = sys.stdin.read() if prompt == "-" else prompt
+    text = read_prompt(prompt)
     request = text if raw else [user_message(text)]
     with load() as llm:
-        answer(llm, request, params)
+        answer(llm, request, params.with_defaults({"temperature": 0.0} | _defaults(model)))
 
 
 @app.command()
 def chat(
     model: Model,
     max_tokens: MaxTokens = 1024,
-    temperature: Temperature = 0.7,
+    temperature: Temperature = None,
     quantization: Quantization = None,
     device: Device = None,
 ) -> None:
@@ -100,7 +103,14 @@ def chat(
     import_engine()
     params = braze.SamplingParams(max_tokens=max_tokens, temperature=temperature)
     with braze.LLM(model, quantization=quantization, device=device) as llm:
-        converse(llm, params)
+        converse(llm, params.with_defaults({"temperature": 0.7} | _defaults(model)))
+
+
+def _defaults(model: str) -> dict[str, float]:
+    from braze.llm.sources.generation import sampling_defaults
+    from braze.llm.sources.hub import locate
+
+    return sampling_defaults(locate(model))
 
 
 app.command()(serve)

@@ -6,7 +6,13 @@ import typer
 
 Model = Annotated[str, typer.Argument(help="A name on the Hugging Face hub, or a folder.")]
 MaxTokens = Annotated[int, typer.Option(help="The most tokens in an answer.")]
-Temperature = Annotated[float, typer.Option(help="0 always takes the likeliest token.")]
+Temperature = Annotated[
+    float | None,
+    typer.Option(
+        help="0 always takes the likeliest token. By default, the model's own; "
+        "if it has none, 0 for generate and 0.7 for chat."
+    ),
+]
 Quantization = Annotated[
     str | None, typer.Option(help="int8, int4 or none. By default, BRAZE_QUANTIZATION or int8.")
 ]

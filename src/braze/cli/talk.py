@@ -2,10 +2,10 @@
 
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import TYPE_CHECKING
 
+from braze.cli.stdin import read_turns
 from braze.errors import ArgumentError
 
 if TYPE_CHECKING:
@@ -51,28 +51,16 @@ def answer(llm: "LLM", prompt: str | list[Message], params: "SamplingParams") ->
 
 
 def converse(llm: "LLM", params: "SamplingParams") -> None:
-    """Answer each line of stdin. A turn that is interrupted or refused is forgotten."""
+    """Answer each turn on stdin. A turn that is interrupted or refused is forgotten."""
     history: list[Message] = []
-    for line in _lines():
-        if line == "/clear":
+    for turn in read_turns():
+        if turn.strip() == "/clear":
             history = []
             continue
-        asked = [*history, user_message(line)]
+        asked = [*history, user_message(turn)]
         try:
             history = [*asked, {"role": "assistant", "content": answer(llm, asked, params)}]
         except KeyboardInterrupt:
             print(flush=True)
         except ArgumentError as error:
             print(f"braze: error: {error}; /clear starts a new conversation", file=sys.stderr)
-
-
-def _lines() -> Iterator[str]:
-    interactive = sys.stdin.isatty() and sys.stdout.isatty()
-    if interactive:
-        with suppress(ImportError):
-            import readline  # noqa: F401 - gives `input` editing and history.
-        print("Ctrl-C stops an answer, /clear forgets, Ctrl-D leaves.", file=sys.stderr)
-    with suppress(EOFError):
-        while True:
-            if line := input("> " if interactive else "").strip():
-                yield line
