@@ -3,12 +3,14 @@
 import os
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
+import braze
 from braze import BrazeError, ops, runtime, settings
 from braze.backends.cpu import openmp
 from braze.backends.cpu.launch import kernel
@@ -51,8 +53,9 @@ def test_an_index_spoiled_after_recording_is_an_error(spoiled):
         "lengths": torch.tensor([20]),
     }
     caches = torch.zeros(2, 2, 64, 16).half(), torch.ones(2, 2, 16, 64).half()
+    query = torch.ones(1, 6, 64)
     with runtime.record() as graph:
-        out = ops.paged_attention(torch.ones(1, 6, 64), *caches, *buffers.values())
+        out = ops.paged_attention(query, *caches, *buffers.values())
     buffers[spoiled] += 2**40
     with pytest.raises(BrazeError, match="out of range"):
         graph.replay()
@@ -118,4 +121,68 @@ def test_recording_is_neither_nested_nor_replayed_unfinished():
         with pytest.raises(BrazeError, match="has not finished"):
             graph.replay()
         with pytest.raises(BrazeError, match="needs gradients"):
-            ops.rms_norm(torch.ones(2, 131, requires_grad=True))
+            ops.rms_norm(torch.empty(2, 131, requires_grad=True))
+
+
+DROPPED = {
+    "arithmetic": lambda x: x + 1,
+    "in place": lambda x: x.mul_(2),
+    "assignment": lambda x: x.__setitem__(0, 5.0),
+    "out": lambda x: torch.neg(x, out=x),
+    "gather": lambda x: x[[1, 0]],
+    "reshape that copies": lambda x: x.T.reshape(-1),
+    "contiguous that copies": lambda x: x.T.contiguous(),
+    "cast": lambda x: x.half(),
+    "composite": lambda x: F.linear(x, x),
+    "fill": lambda x: torch.zeros(3),
+    "random": torch.rand_like,
+    "read": lambda x: x[0, 0].item(),
+    "branch": lambda x: bool(x[0, 0]),
+    "braze's copy": lambda x: runtime.copy(x[0], x[1]),
+}
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("call", DROPPED)
+def test_a_call_that_a_replay_would_drop_raises_before_it_runs(call, mode):
+    with mode():
+        x = torch.randn(4, 6)
+        before = x.clone()
+        with pytest.raises(BrazeError, match="a replay would leave it out"), runtime.record():
+            DROPPED[call](x)
+        assert torch.equal(x, before)
+        DROPPED[call](x)  # The guard has gone.
+
+
+def test_a_call_is_not_hidden_by_fusion():
+    x = torch.randn(512, 512)
+    with torch.no_grad(), braze.fuse():
+        earlier = (x + 1) * 2
+        with runtime.record():
+            out = ops.rms_norm(earlier)
+            with pytest.raises(BrazeError, match="a replay would leave it out"):
+                (out + 1) * 2
+    assert_close(out, F.rms_norm((x + 1) * 2, (512,), eps=1e-6))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_views_allocations_and_host_steps_are_recorded(mode):
+    x, weight = torch.randn(4, 2, 6), torch.nn.Parameter(torch.randn(6, 12))
+
+    def viewed():
+        rows = x.reshape(4, 12).contiguous().float().to("cpu").type_as(x).detach()
+        return F.dropout(rows, training=False).unflatten(1, (2, 6)).flatten(1)[1:].chunk(1)[0]
+
+    with mode(), runtime.record() as graph:
+        out = torch.empty(1, 3, 6).squeeze_(0)
+        ops.linear(viewed(), weight.T.T, out=out)
+        doubled = torch.empty_like(out)
+        submit_on_host("double", lambda: torch.add(out, out, out=doubled))
+    x.normal_()
+    graph.replay()
+    assert_close(doubled, 2 * F.linear(viewed(), weight))
+
+
+def test_other_threads_compute_during_a_recording():
+    with ThreadPoolExecutor(1) as pool, runtime.record():
+        assert pool.submit(lambda: torch.ones(3).sum().item()).result() == 3

@@ -160,8 +160,9 @@ def test_a_call_with_no_kernel_is_declined_by_name(device):
 @torch.no_grad()
 def test_a_replay_sees_new_values_and_refuses_resized_buffers(device):
     x, out = torch.ones(2, 8, device=device), torch.empty(2, 8, device=device)
+    weight = 2 * torch.eye(8, device=device)
     with runtime.record() as graph:
-        ops.rms_norm(ops.linear(x, 2 * torch.eye(8, device=device)), out=out)
+        ops.rms_norm(ops.linear(x, weight), out=out)
     for sign in (-1, 1):
         x.fill_(sign)
         graph.replay()
@@ -185,13 +186,14 @@ def test_a_replay_masks_indices_that_went_wrong(device, wild):
     x, keys, values = ones(2, 1, 16), ones(2, 1, 16, 16), ones(2, 1, 16, 16)
     ids, starts, lengths, table = indices(0, 1), indices(0, 2), indices(20), indices((0, 1))
     experts = ops.pack_experts(ones(2, 4, 16), ones(2, 16, 2), "none")
+    rows, angles, weights, kernel = ones(2, 16), ones(2, 8), ones(2, 1), ones(3, 1, 16)
     with runtime.record() as graph:
         results = [
-            ops.embedding(ids, ones(2, 16)),
-            ops.rotary(x, ids, ones(2, 8), ones(2, 8)),
+            ops.embedding(ids, rows),
+            ops.rotary(x, ids, angles, angles),
             ops.paged_attention(x, keys, values, table, starts, lengths),
-            ops.moe(x[:, 0], experts, ones(2, 1), ids[:, None]),
-            sparse_ops.sparse_conv(x[:, 0], ones(3, 1, 16), ids[None]),
+            ops.moe(x[:, 0], experts, weights, ids[:, None]),
+            sparse_ops.sparse_conv(x[:, 0], kernel, ids[None]),
             sparse_ops.indexed_attention(x, x, x, ids, ids, starts, starts),
             sparse_ops.group_norm(x[:, 0], starts, 2),
         ]

@@ -1,8 +1,8 @@
 """Launch graphs: record the steps that operators run, then replay them with no Python between.
 
 Every backend hands its work to `submit` as steps. A replay repeats the steps on the same
-buffers, so it sees whatever they hold by then. Only steps are recorded: recording is for code
-that keeps its state in tensors and touches them through operators alone.
+buffers, so it sees whatever they hold by then. Only steps are recorded, so any other PyTorch
+call that computes raises during a recording. `submit_on_host` makes a step of such a call.
 """
 
 import ctypes
@@ -19,6 +19,7 @@ from typing import Self
 import torch
 
 from braze.errors import StateError
+from braze.runtime.recording_guard import guarded, unguarded
 
 _recording: ContextVar[list["Step"] | None] = ContextVar("recording", default=None)
 _times: ContextVar[dict[str, float] | None] = ContextVar("times", default=None)
@@ -90,7 +91,8 @@ def record() -> Iterator[LaunchGraph]:
     steps: list[Step] = []
     token = _recording.set(steps)
     try:
-        yield graph
+        with guarded(is_recording):
+            yield graph
     finally:
         _recording.reset(token)
     graph._seal(steps)
@@ -114,9 +116,12 @@ def is_recording() -> bool:
 
 def submit(step: Step) -> None:
     """Run a step, and add it to the graph being recorded, if any."""
-    step.run()
-    if (steps := _recording.get()) is not None:
-        steps.append(step)
+    if (steps := _recording.get()) is None:
+        step.run()
+        return
+    with unguarded():
+        step.run()
+    steps.append(step)
 
 
 def submit_on_host(name: str, work: Callable[[], object]) -> None:
