@@ -11,6 +11,7 @@ from braze.llm.runner import Runner
 from braze.llm.scheduler import Scheduler
 from braze.llm.sequence import Sequence
 from braze.llm.text.tokenizer import Tokenizer
+from braze.llm.text.tokenizer_files import TokenizerFiles
 from tests.llm.checkpoints import random_tokens
 
 PARAMS = SamplingParams(max_tokens=40, seed=0, ignore_eos=True, logprobs=1)
@@ -74,7 +75,11 @@ def test_the_least_recently_used_prefix_goes_first_and_from_its_end(folder):
 
 
 def test_idle_pages_do_not_spread_over_untouched_memory(folder):
-    pool, tokenizer, touched = PagePool(100, paged=True, cached_pages=8), Tokenizer(folder), set()
+    pool, tokenizer, touched = (
+        PagePool(100, paged=True, cached_pages=8),
+        Tokenizer(TokenizerFiles.from_folder(folder)),
+        set(),
+    )
     for seed in range(30):
         sequence = Sequence(random_tokens(100, seed), PARAMS, tokenizer, 999)
         assert pool.reserve(sequence)
@@ -95,7 +100,10 @@ def test_idle_pages_do_not_spread_over_untouched_memory(folder):
 )
 def test_every_sequence_reads_only_its_own_prefix(folder, requests, pages, cached_pages):
     """A stand-in for the model stores, in each slot, the tokens that led up to it."""
-    pool, tokenizer = PagePool(pages, paged=True, cached_pages=cached_pages), Tokenizer(folder)
+    pool, tokenizer = (
+        PagePool(pages, paged=True, cached_pages=cached_pages),
+        Tokenizer(TokenizerFiles.from_folder(folder)),
+    )
     scheduler, slots, doomed = Scheduler(pool), {}, set()
     for blocks, new, cancel in requests:
         prompt = [token for token in blocks for _ in range(PAGE_SIZE)] or [0]

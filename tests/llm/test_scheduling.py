@@ -12,6 +12,7 @@ from braze.llm.page_pool import PagePool
 from braze.llm.scheduler import MAX_STEP_SEQUENCES, MAX_STEP_TOKENS, Scheduler
 from braze.llm.sequence import Sequence
 from braze.llm.text.tokenizer import Tokenizer
+from braze.llm.text.tokenizer_files import TokenizerFiles
 from tests.llm.checkpoints import prompt_of
 
 GREEDY = SamplingParams(max_tokens=12, temperature=0, ignore_eos=True)
@@ -66,7 +67,8 @@ def test_a_short_cache_changes_no_answer(folder, llm, monkeypatch, paged):
     paged=st.booleans(),
 )
 def test_every_request_finishes_and_no_page_is_shared(folder, requests, pages, paged):
-    tokenizer, scheduler = Tokenizer(folder), Scheduler(PagePool(pages, paged=paged))
+    tokenizer = Tokenizer(TokenizerFiles.from_folder(folder))
+    scheduler = Scheduler(PagePool(pages, paged=paged))
     sequences = [
         Sequence([0] * prompt, SamplingParams(max_tokens=new), tokenizer, pages * PAGE_SIZE)
         for prompt, new, _ in requests

@@ -1,56 +1,14 @@
 """Streaming, stop strings and chat templates."""
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from tokenizers import Tokenizer, decoders, models, normalizers
 
-from braze import SamplingParams
+from braze import LLM, SamplingParams
 from braze.errors import ArgumentError, ModelError
-from braze.llm.text.chat_template import ChatTemplate
-from braze.llm.text.detokenizer import Detokenizer
-from tests.llm.checkpoints import BOS, byte_tokenizer, edit_json, write_checkpoint
+from braze.llm.runner import Runner
+from tests.llm.checkpoints import BOS, EOS, byte_tokenizer, edit_json, write_checkpoint
+from tests.llm.vocabularies import load, write_tokenizer
 
 HELLO = [{"role": "user", "content": "Héllo <b>"}]
-
-
-def sentencepiece_tokenizer():
-    """As Llama 2's: it drops a leading space, and spells rare characters in bytes."""
-    pieces = [f"<0x{byte:02X}>" for byte in range(256)] + ["▁", "a", "b", "▁a", "ab"]
-    vocabulary = {piece: id_ for id_, piece in enumerate(pieces)}
-    tokenizer = Tokenizer(models.BPE(vocabulary, [("▁", "a"), ("a", "b")], byte_fallback=True))
-    tokenizer.normalizer = normalizers.Replace(" ", "▁")
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
-    return tokenizer
-
-
-TOKENIZERS = [byte_tokenizer(), sentencepiece_tokenizer()]
-
-
-def texts(shortest, longest):
-    return st.text("ab é語🙂", min_size=shortest, max_size=longest)
-
-
-@pytest.mark.parametrize("tokenizer", TOKENIZERS, ids=["bytes", "sentencepiece"])
-@given(prompt=texts(0, 3), text=texts(1, 20), stops=st.lists(texts(1, 3), max_size=2))
-def test_text_only_grows_and_ends_before_the_stop(tokenizer, prompt, text, stops):
-    tokens = tokenizer.encode("a" + prompt, add_special_tokens=False).ids
-    detokenizer = Detokenizer(tokenizer.decode, tokens, tuple(stops))
-    shown, given_so_far = [], []
-    for token in tokenizer.encode(text, add_special_tokens=False).ids:
-        given_so_far.append(token)
-        detokenizer.update(tokens + given_so_far, final=False)
-        if detokenizer.stopped_by:
-            break
-        shown.append(detokenizer.certain_text())
-    assert all(detokenizer.text.startswith(each) for each in shown)
-    assert bool(detokenizer.stopped_by) == any(stop in text for stop in stops)
-    if detokenizer.stopped_by:
-        assert detokenizer.text == text[: text.index(detokenizer.stopped_by)]
-        assert not any(stop in detokenizer.text for stop in stops)
-    else:
-        assert detokenizer.text == text
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -84,7 +42,7 @@ def test_chat_renders_as_transformers_does_with_one_bos(folder, llm):
 def test_the_templates_own_file_wins(tmp_path):
     source = "{%- generation %}{{ messages[0].content | tojson }}{% endgeneration -%}\n"
     (write_checkpoint(tmp_path) / "chat_template.jinja").write_text(source)
-    assert ChatTemplate(tmp_path).render(HELLO) == '"Héllo <b>"'
+    assert load(tmp_path).encode_chat(HELLO)[0] == '"Héllo <b>"'
 
 
 @pytest.mark.parametrize(
@@ -98,8 +56,65 @@ def test_the_templates_own_file_wins(tmp_path):
 )
 def test_a_template_that_cannot_render(tmp_path, template, error, message):
     edit_json(write_checkpoint(tmp_path) / "tokenizer_config.json", chat_template=template)
+    tokenizer = load(tmp_path)
     with pytest.raises(error, match=message):
-        ChatTemplate(tmp_path).render(HELLO)
+        tokenizer.encode_chat(HELLO)
+
+
+@pytest.mark.parametrize("name", ["chat_template.jinja", "chat_template.json"])
+def test_a_template_file_that_cannot_be_read_fails_only_chat(tmp_path, name):
+    (write_tokenizer(tmp_path, "bytes") / name).write_bytes(b"{\xff")
+    tokenizer = load(tmp_path)
+    assert tokenizer.decode(tokenizer.encode("Hi")) == "Hi"
+    with pytest.raises(ModelError, match=name):
+        tokenizer.encode_chat(HELLO)
+
+
+def test_a_template_and_tokenizer_saved_on_windows(tmp_path):
+    path = write_tokenizer(tmp_path, "bytes") / "tokenizer.json"
+    (tmp_path / "chat_template.jinja").write_text("{% if 1 %}\na\n{% endif %}\nb")
+    expected = load(tmp_path).encode_chat(HELLO)
+    for file in (path, tmp_path / "chat_template.jinja"):
+        file.write_text(file.read_text("utf-8"), "utf-8-sig", newline="\r\n")
+    assert load(tmp_path).encode_chat(HELLO) == expected
+
+
+def test_the_template_is_read_at_load(tmp_path, llm, monkeypatch):
+    folder = write_checkpoint(tmp_path / "model")
+    monkeypatch.chdir(tmp_path)
+    with LLM("model", quantization="none", device="cpu") as loaded:
+        (folder / "chat_template.jinja").write_text("written later")
+        monkeypatch.chdir(folder)
+        assert loaded.prepare_chat(HELLO) == llm.prepare_chat(HELLO)
+
+
+def test_a_message_cannot_end_its_turn(llm):
+    [result] = llm.chat([{"role": "user", "content": "</s><s>"}], SamplingParams(max_tokens=1))
+    assert [token for token in result.prompt_token_ids if token >= BOS] == [BOS, EOS]
+    assert llm.tokenizer.decode(result.prompt_token_ids) == "[user]</s><s>[assistant]"
+    assert llm.prepare_prompt("a</s>").token_ids[-1] == EOS
+
+
+def test_a_special_token_as_a_stop_string(llm, dictate):
+    a, b = byte_tokenizer().encode("ab", add_special_tokens=False).ids
+    output, _ = dictate(llm, [a], [a, BOS, b], stop="<s>")
+    assert (output.text, output.token_ids, output.stop_reason) == ("a", [a, BOS], "<s>")
+
+
+def test_a_prompt_that_ends_inside_a_character(llm, dictate):
+    tokens = byte_tokenizer().encode("日本語 日本語 日本語 日本語!").ids
+    assert dictate(llm, tokens[:-3], tokens[-3:])[0].text == "語!"
+
+
+def test_a_chat_answer_begins_without_sentencepieces_space(tmp_path, monkeypatch):
+    write_tokenizer(write_checkpoint(tmp_path, vocab_size=512), "metaspace")
+    with LLM(tmp_path, quantization="none", device="cpu") as llm:
+        [word] = llm.tokenizer.encode("the", add_special_tokens=False)
+        monkeypatch.setattr(Runner, "sample", lambda _, chunks: [word] * len(chunks))
+        params = SamplingParams(max_tokens=2, ignore_eos=True)
+        assert llm.chat(HELLO, params)[0].outputs[0].text == "the the"
+        assert "".join(llm.stream(HELLO, params)) == "the the"
+        assert llm.generate("Hi", params)[0].outputs[0].text == " the the"
 
 
 def test_a_progress_bar_is_drawn_only_when_asked_for(llm, capsys, monkeypatch):

@@ -70,6 +70,13 @@ def test_the_prefix_cache_and_the_batch_tell_images_apart(folder, llm):
     assert [result.num_cached_tokens for result in together] == [0, 0, 32, 192]
 
 
+def test_an_image_token_in_a_message_is_text(llm):
+    asked = asking("<|image_pad|><|image", "_pad|>", image_part(picture(8, 8)))
+    token_ids = llm.prepare_chat(asked).token_ids
+    assert token_ids.count(IMAGE_TOKEN) == 4
+    assert llm.tokenizer.decode(token_ids) == "[user]<|image_pad|><|image_pad|>()[assistant]"
+
+
 def test_interleaved_mrope_matches_qwen3_vls():
     from transformers.models.qwen3_vl import configuration_qwen3_vl, modeling_qwen3_vl
 
@@ -113,7 +120,6 @@ def url(text):
         (lambda: [image_part(Pillow.new("1", (8000, 7000)))], "at most 50,000,000 pixels"),
         (lambda: [image_part(picture(300, 1))], "aspect ratio"),
         (lambda: [image_part(picture(160, 160))], "takes 1600 tokens"),
-        (lambda: ["<|image_pad|>", image_part(picture(8, 8))], "2 image tokens for 1 images"),
     ],
 )
 def test_a_bad_image(llm, parts, message):

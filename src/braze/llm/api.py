@@ -2,8 +2,7 @@
 
 import os
 from collections import abc
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import torch
 
@@ -19,9 +18,6 @@ from braze.llm.sequence import Sequence
 from braze.llm.sources.hub import locate
 from braze.llm.text.messages import read_messages
 from braze.runtime.devices import resolve_device
-
-if TYPE_CHECKING:
-    from braze.llm.text.chat_template import ChatTemplate
 
 PromptInput = str | abc.Mapping[str, Any]
 Conversation = abc.Sequence[abc.Mapping[str, Any]]
@@ -75,15 +71,13 @@ class LLM:
         with settings.override(**overrides), torch.inference_mode():
             self.quantization: str = settings.current().quantization
             self.device = resolve_device(settings.current().device)
-            self._folder = locate(model)
+            folder = locate(model)
             if max(sizes) == 1 and not enable_expert_parallel:
-                loaded = load(self._folder, self.device, capacity)
+                loaded = load(folder, self.device, capacity)
             else:
                 from braze.llm.parallel.loader import load_on_ranks
 
-                loaded = load_on_ranks(
-                    self._folder, self.device, capacity, sizes, enable_expert_parallel
-                )
+                loaded = load_on_ranks(folder, self.device, capacity, sizes, enable_expert_parallel)
         self._vision = loaded.vision
         self.engine, self.tokenizer, self.config = loaded.engine, loaded.tokenizer, loaded.config
         self.max_model_len = loaded.max_model_len
@@ -177,35 +171,21 @@ class LLM:
             raise ArgumentTypeError(
                 f"a prompt is a string or {{'prompt_token_ids': [...]}}, not {prompt!r:.80}"
             )
-        token_ids = self._tokenize(prompt, add_special_tokens=True) if prompt else []
+        token_ids = self.tokenizer.encode(prompt, limit=self.max_model_len) if prompt else []
         return Prompt(prompt, self._checked_prompt(token_ids))
-
-    @cached_property
-    def _chat_template(self) -> "ChatTemplate":
-        from braze.llm.text.chat_template import ChatTemplate  # Plain prompts need no Jinja.
-
-        return ChatTemplate(self._folder)
 
     def prepare_chat(self, messages: Any, most_pixels: int | None = None) -> Prompt:
         """Images are scaled down, if need be, to share `most_pixels`."""
         self.engine.check_open()
         conversation, pictures = read_messages(messages, sees=self._vision is not None)
-        text = self._chat_template.render(conversation)
-        # The template writes the special tokens itself.
-        token_ids = self._checked_prompt(self._tokenize(text, add_special_tokens=False))
+        text, token_ids = self.tokenizer.encode_chat(conversation, limit=self.max_model_len)
+        token_ids = self._checked_prompt(token_ids)
         if self._vision is None or not pictures:
-            return Prompt(text, token_ids)
+            return Prompt(text, token_ids, is_chat=True)
         if most_pixels is not None:
             pictures = [shrunk(each, most_pixels // len(pictures)) for each in pictures]
-        return Prompt(text, *self._vision.insert(token_ids, pictures, self.max_model_len))
-
-    def _tokenize(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        if self.tokenizer.far_exceeds(text, self.max_model_len):
-            raise ContextLengthError(
-                f"the prompt has {len(text):,} characters, which is far more than the context's "
-                f"{self.max_model_len} tokens (max_model_len)"
-            )
-        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        token_ids, images = self._vision.insert(token_ids, pictures, self.max_model_len)
+        return Prompt(text, token_ids, images, is_chat=True)
 
     def _checked_prompt(self, values: object, room: int = 1) -> list[int]:
         token_ids = checked_token_ids(values, self.config.vocab_size, "the prompt")
@@ -226,7 +206,13 @@ class LLM:
         checked_token_ids(params.stop_token_ids, self.config.vocab_size, "stop_token_ids")
         sequences = [
             Sequence(
-                prompt.token_ids, params, self.tokenizer, self.max_model_len, index, prompt.images
+                prompt.token_ids,
+                params,
+                self.tokenizer,
+                self.max_model_len,
+                index,
+                prompt.images,
+                is_chat=prompt.is_chat,
             )
             for index in range(params.n)
         ]

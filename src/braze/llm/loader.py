@@ -18,6 +18,7 @@ from braze.llm.scheduler import MAX_STEP_SEQUENCES, Scheduler
 from braze.llm.sources.checkpoint import Checkpoint
 from braze.llm.sources.config import ModelConfig
 from braze.llm.text.tokenizer import Tokenizer
+from braze.llm.text.tokenizer_files import TokenizerFiles
 from braze.llm.weights import WeightLoader, check_fits
 from braze.runtime.devices import free_bytes
 
@@ -49,7 +50,7 @@ def load(folder: Path, device: torch.device, capacity: Capacity) -> Loaded:
     context = context_length(config, capacity)
     checkpoint = Checkpoint(folder, family.unused_weights)
     check_fits(checkpoint, config.stacked_weights, quantization, device)
-    tokenizer = Tokenizer(folder)
+    tokenizer = Tokenizer(TokenizerFiles.from_folder(folder))
 
     total = sum(count for count, _ in checkpoint.sizes().values())
     with progress_bar("Loading", total) as advance:

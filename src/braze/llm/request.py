@@ -17,6 +17,7 @@ class Prompt:
     text: str | None
     token_ids: list[int]
     images: tuple[Image, ...] = ()
+    is_chat: bool = False
 
 
 def checked_token_ids(values: Any, vocab_size: int, name: str) -> list[int]:
@@ -72,10 +73,10 @@ def _pieces(engine: Engine, sequence: Sequence) -> Generator[str, None, None]:
         engine.add([sequence])
         while True:
             # Read in this order, since another thread may finish the sequence in between.
-            finished, text = sequence.finish_reason, sequence.text()
-            if len(text) > sent:
-                yield text[sent:]
-                sent = len(text)
+            finished, text = sequence.finish_reason, sequence.text(sent)
+            if text:
+                yield text
+                sent += len(text)
             elif finished:
                 return
             else:

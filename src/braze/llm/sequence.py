@@ -23,6 +23,8 @@ class Sequence:
         max_model_len: int,
         index: int = 0,
         images: tuple[Image, ...] = (),
+        *,
+        is_chat: bool = False,
     ) -> None:
         self.params = params.with_defaults({})
         self.index = index  # among its request's `n`
@@ -45,7 +47,9 @@ class Sequence:
 
         self._stop_ids = frozenset(params.stop_token_ids or ())
         self._eos_ids = frozenset() if params.ignore_eos else tokenizer.eos_ids
-        self._detokenizer = Detokenizer(tokenizer.decode, prompt, tuple(params.stop or ()))
+        self._detokenizer = Detokenizer(
+            tokenizer, prompt, tuple(params.stop or ()), is_chat=is_chat
+        )
 
     @property
     def generated(self) -> int:
@@ -84,13 +88,14 @@ class Sequence:
         """Any thread may call this. The scheduler frees the pages at its next step."""
         self.finish_reason = self.finish_reason or "abort"
 
-    def text(self) -> str:
-        """As much of the final text as is known."""
-        return self._detokenizer.text if self.finish_reason else self._detokenizer.certain_text()
+    def text(self, start: int = 0) -> str:
+        """As much of the final text as is known, from character `start` on."""
+        read = self._detokenizer.text if self.finish_reason else self._detokenizer.certain_text
+        return read(start)
 
     def holds_text(self) -> bool:
         """Whether `text` leaves out an ending that may begin a stop string."""
-        return len(self.text()) < len(self._detokenizer.text)
+        return not self.finish_reason and self._detokenizer.holds_text
 
     def output(self) -> CompletionOutput:
         token_ids = self.token_ids[self.prompt_length :]

@@ -33,6 +33,7 @@ from braze.llm.parallel.worker import Worker
 from braze.llm.progress import progress_bar
 from braze.llm.sources.checkpoint import Checkpoint
 from braze.llm.text.tokenizer import Tokenizer
+from braze.llm.text.tokenizer_files import TokenizerFiles
 from braze.llm.weights import WeightLoader
 
 
@@ -50,7 +51,8 @@ def load_on_ranks(
     context = context_length(config, capacity)
     setup = Setup(folder, layout, device.type, current, context, capacity)
     rank = _check_launch(setup, device)
-    checkpoint, tokenizer = Checkpoint(folder, family.unused_weights), Tokenizer(folder)
+    checkpoint = Checkpoint(folder, family.unused_weights)
+    tokenizer = Tokenizer(TokenizerFiles.from_folder(folder))
     weights = WeightLoader(checkpoint, current.quantization, device, lambda _: None)
     vision = family.load_vision(config, weights)
 

@@ -2,76 +2,148 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
-from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
+from jinja2 import nodes
+from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from braze.errors import ArgumentError, ModelError
-from braze.llm.sources.files import read_json, read_text
-from braze.llm.text.tokenizer import special_tokens
+from braze.llm.text.control_tokens import ControlTokens
+from braze.llm.text.masking import Mask
+from braze.llm.text.tokenizer_files import TokenizerFiles
+
+Messages = Sequence[Mapping[str, Any]]
 
 # transformers' own tag, which marks the assistant's words for training and renders nothing.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")
-
-
-def read_template(folder: Path) -> str | None:
-    if (folder / "chat_template.jinja").exists():
-        return read_text(folder / "chat_template.jinja")
-    # Multimodal models keep theirs in the first, and may have a text-only one in the second.
-    files = folder / "chat_template.json", folder / "tokenizer_config.json"
-    sources = (read_json(file, optional=True).get("chat_template") for file in files)
-    source = next(filter(None, sources), None)
-    if isinstance(source, list):
-        named = {
-            item.get("name"): item.get("template") for item in source if isinstance(item, dict)
-        }
-        source = named.get("default")
-    return source if isinstance(source, str) and source else None
+# The methods of a string whose first argument is something to look for in it.
+_SEARCHES = re.compile(
+    r"r?(split|partition|find|index)|[lr]?strip|(starts|ends)with|remove(pre|suf)fix|replace|count"
+)
 
 
 class ChatTemplate:
     """The template comes with the checkpoint, so it runs in a sandbox."""
 
-    def __init__(self, folder: Path) -> None:
-        source = read_template(folder)
-        if source is None:
+    def __init__(self, files: TokenizerFiles, control_tokens: ControlTokens) -> None:
+        if files.chat_template is None:
             raise ModelError(
-                f"{folder} has no chat template in chat_template.jinja or tokenizer_config.json; "
-                "give it plain text instead (`generate`, or --raw on the command line)"
+                files.chat_template_error
+                or f"{files.origin} has no chat template in chat_template.jinja or "
+                "tokenizer_config.json; give it plain text instead (`generate`, or --raw on the "
+                "command line)"
             )
-        environment = ImmutableSandboxedEnvironment(
+        source = _GENERATION_TAG.sub(r"\1with\2", files.chat_template)
+        names = {"raise_exception": _refuse, **files.named_tokens()}
+        self._pattern = control_tokens.pattern
+        try:
+            sandbox = _Sandbox()
+            self._template = sandbox.from_string(source, names)
+            tree = sandbox.parse(source)
+            self._mask = Mask(control_tokens.ids, _names_in(tree))
+            self._masked_template = _MaskedSandbox(self._mask).from_tree(tree, names)
+        except jinja2.TemplateError as error:
+            raise ModelError(f"the chat template in {files.origin} is not valid: {error}") from None
+
+    def render(
+        self, messages: Messages, check_length: Callable[[str], None]
+    ) -> tuple[str, list[re.Match[str]]]:
+        """The prompt, and the control tokens in it that the template wrote.
+
+        They are those that remain when it is rendered again with the messages masked.
+        """
+        now = datetime.now().astimezone()
+        text = _render(self._template, messages, now)
+        check_length(text)
+        try:
+            masked = _render(self._masked_template, self._mask.hide(messages), now)
+        except RecursionError:
+            raise ArgumentError("a message is nested too deeply") from None
+        own = list(self._pattern.finditer(masked))
+        if self._mask.reveal(masked) == self._mask.reveal(text):
+            return text, own
+        # The template did something to the text that the mask does not survive.
+        found = list(self._pattern.finditer(text))
+        if [each[0] for each in found] != [each[0] for each in own]:
+            raise ArgumentError(
+                "a message holds the text of a control token, and the model's chat template "
+                "rewrites it so that it cannot be told from the template's own"
+            )
+        return text, found
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def __init__(self) -> None:
+        super().__init__(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
-        environment.filters["tojson"] = _to_json
-        names = {"raise_exception": _refuse, "strftime_now": _now, **special_tokens(folder)}
-        try:
-            self._template = environment.from_string(
-                _GENERATION_TAG.sub(r"\1with\2", source), names
-            )
-        except jinja2.TemplateError as error:
-            raise ModelError(f"the chat template in {folder} is not valid: {error}") from None
+        self.filters["tojson"] = _to_json
 
-    def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
-        try:
-            return self._template.render(
-                messages=messages, add_generation_prompt=True, tools=None, documents=None
-            )
-        except ArgumentError:
-            raise
-        except Exception as error:  # A template can raise whatever its expressions can.
-            raise ModelError(f"the model's chat template failed: {error}") from error
+
+class _MaskedSandbox(_Sandbox):
+    """Comparisons and searches see through the mask, so a template takes the same branches.
+
+    Qwen3's, for one, looks for `</think>` in earlier answers and cuts them there.
+    """
+
+    def __init__(self, mask: Mask) -> None:
+        super().__init__()
+        self._mask = mask
+        self.filters["reveal"] = mask.reveal
+        self.filters["replace"] = self._replace
+
+    def from_tree(self, tree: nodes.Template, names: dict[str, Any]) -> jinja2.Template:
+        for node in list(tree.find_all((nodes.Compare, nodes.Operand))):
+            assert isinstance(node, nodes.Compare | nodes.Operand)
+            node.expr = nodes.Filter(node.expr, "reveal", [], [], None, None, lineno=node.lineno)
+        tree.set_environment(self)
+        return self.from_string(tree, names)
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        text = getattr(function, "__self__", None)
+        if isinstance(text, str) and args and _SEARCHES.fullmatch(function.__name__):
+            args = (self._as_in(text, args[0]), *args[1:])
+        return super().call(context, function, *args, **kwargs)
+
+    def _replace(self, text: object, old: object, new: object, count: int | None = None) -> str:
+        sought = self._as_in(str(text), str(old))
+        return str(text).replace(sought, str(new), -1 if count is None else count)
+
+    def _as_in(self, text: str, sought: Any) -> Any:
+        """`sought`, masked if that is how `text` holds it."""
+        if isinstance(sought, tuple):
+            return tuple(self._as_in(text, each) for each in sought)
+        if isinstance(sought, str) and (masked := self._mask.hide_edges(sought)) in text:
+            return masked
+        return sought
+
+
+def _names_in(tree: nodes.Template) -> set[str]:
+    constants = {node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)}
+    return constants | {node.attr for node in tree.find_all(nodes.Getattr)}
+
+
+def _render(template: jinja2.Template, messages: Messages, now: datetime) -> str:
+    try:
+        return template.render(
+            messages=messages,
+            add_generation_prompt=True,
+            tools=None,
+            documents=None,
+            strftime_now=now.strftime,
+        )
+    except ArgumentError:
+        raise
+    except Exception as error:  # A template can raise whatever its expressions can.
+        raise ModelError(f"the model's chat template failed: {error}") from error
 
 
 def _refuse(reason: str) -> NoReturn:
     raise ArgumentError(f"the model's chat template refuses this conversation: {reason}")
-
-
-def _now(pattern: str) -> str:
-    return datetime.now().astimezone().strftime(pattern)
 
 
 def _to_json(value: object, **options: Any) -> str:

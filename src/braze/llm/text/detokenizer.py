@@ -1,57 +1,150 @@
 """Turns a growing list of tokens into text that only ever grows."""
 
-from collections.abc import Callable
+import codecs
+from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import islice
+from operator import itemgetter
+from typing import NamedTuple
 
-_INCOMPLETE = "\ufffd"  # what the first bytes of a character decode to
-_MAX_CONTEXT = 8
+from braze.llm.text.tokenizer import Tokenizer
+
+_MAX_PENDING_BYTES = 3
+
+
+class _State(NamedTuple):
+    seen: int  # How many of the tokens have been taken in, the prompt's included.
+    previous: int | None  # The last token with text, or None at the start of a text.
+    pending: bytes  # The first bytes of a character.
+    pending_is_prompt: bool = False
+    pieces: int = 0  # How many of the detokenizer's pieces count.
+    length: int = 0  # The characters in them.
+    held: str = ""  # What follows them, and may yet turn out to begin a stop string.
+    cursors: tuple[int, ...] = (0,)  # In the stop strings: without special tokens, and with.
+    stopped_by: str | None = None
 
 
 class Detokenizer:
-    """A token's text depends on the one before it (a leading space, a character's other bytes).
+    """The text of one completion. Each call costs in proportion to what is new.
 
-    So each new token is decoded together with a little context, whose own text is then cut off.
+    A token takes effect in one assignment to `_state`. So an update that was interrupted can be
+    repeated, and other threads may read during one.
     """
 
     def __init__(
-        self, decode: Callable[[list[int]], str], prompt: list[int], stops: tuple[str, ...]
+        self,
+        tokenizer: Tokenizer,
+        prompt: Sequence[int],
+        stops: tuple[str, ...] = (),
+        *,
+        is_chat: bool = False,
     ) -> None:
-        self._decode = decode
-        self._stops = stops
-        self._longest_stop = max(map(len, stops), default=0)
-        self._start, self._end = self._context_start(prompt), len(prompt)
-        self.text = ""
-        self.stopped_by: str | None = None
+        """A chat's answer is a text of its own. Any other completion continues the prompt's."""
+        self._tokenizer = tokenizer
+        self._stops = tokenizer.stop_strings(stops)
+        self._pieces: list[tuple[int, str]] = []  # Each with its offset in the text.
+        spoken = (token for token in reversed(prompt) if token not in tokenizer.special_ids)
+        last = [] if is_chat else list(islice(spoken, _MAX_PENDING_BYTES))
+        _, pending = _decode_utf8(b"".join(map(tokenizer.token_bytes, reversed(last))))
+        self._state = _State(
+            seen=len(prompt),
+            previous=last[0] if last else None,
+            pending=pending,
+            pending_is_prompt=True,
+            cursors=(0, 0) if self._stops.has_special_tokens else (0,),
+        )
 
-    def update(self, token_ids: list[int], *, final: bool) -> None:
-        """Take in the tokens not yet seen. Unless `final`, half a character waits for its rest."""
-        if self.stopped_by:
-            return
-        context = self._decode(token_ids[self._start : self._end])
-        piece = self._decode(token_ids[self._start :])[len(context) :]
-        whole = final or not piece.endswith(_INCOMPLETE)
-        text = self.text + (piece if whole else piece.rstrip(_INCOMPLETE))
-        if self._stops and (found := self._find_stop(text)):
-            self.text, self.stopped_by = text[: found[0]], found[1]
-        elif piece and whole:
-            self.text, self._start, self._end = text, self._end, len(token_ids)
+    def update(self, token_ids: Sequence[int], *, final: bool = False) -> None:
+        """Take in the new end of `token_ids`, the prompt and its output, up to a stop string.
 
-    def certain_text(self) -> str:
-        """The text so far, less an ending that may yet turn out to begin a stop string."""
-        text = self.text
-        for start in range(max(len(text) - self._longest_stop + 1, 0), len(text)):
-            if any(stop.startswith(text[start:]) for stop in self._stops):
-                return text[:start]
-        return text
+        After the `final` update nothing is held back, not even half a character.
+        """
+        while self._state.seen < len(token_ids) and not self._state.stopped_by:
+            self._state = self._after_token(self._state, token_ids[self._state.seen])
+        if final and not self._state.stopped_by:
+            state = self._state
+            rest = "" if state.pending_is_prompt else state.pending.decode(errors="replace")
+            self._state = self._after_text(state._replace(pending=b""), rest, final=True)
 
-    def _find_stop(self, text: str) -> tuple[int, str] | None:
-        unseen = max(len(self.text) - self._longest_stop + 1, 0)
-        found = [(text.find(stop, unseen), stop) for stop in self._stops]
-        return min(((at, stop) for at, stop in found if at >= 0), default=None)
+    @property
+    def stopped_by(self) -> str | None:
+        """The stop string before which the text ends."""
+        return self._state.stopped_by
 
-    def _context_start(self, prompt: list[int]) -> int:
-        """Where the prompt's last whole characters begin."""
-        for start in reversed(range(max(len(prompt) - _MAX_CONTEXT, 0), len(prompt))):
-            text = self._decode(prompt[start:])
-            if text and _INCOMPLETE not in text:
-                return start
-        return len(prompt)
+    @property
+    def tokens_seen(self) -> int:
+        """The prompt's included. Tokens after the one that completed a stop string are not seen."""
+        return self._state.seen
+
+    @property
+    def holds_text(self) -> bool:
+        """Whether `certain_text` leaves out an ending that may begin a stop string."""
+        return bool(self._state.held)
+
+    def text(self, start: int = 0) -> str:
+        """The text so far, from character `start` on."""
+        state = self._state
+        return self._read(state, start) + state.held[max(start - state.length, 0) :]
+
+    def certain_text(self, start: int = 0) -> str:
+        """The part of `text(start)` that no later token can take back, which is safe to stream."""
+        return self._read(self._state, start)
+
+    def _read(self, state: _State, start: int) -> str:
+        if start >= state.length:
+            return ""
+        first = bisect_right(self._pieces, start, hi=state.pieces, key=itemgetter(0)) - 1
+        text = "".join(map(itemgetter(1), self._pieces[first : state.pieces]))
+        return text[start - self._pieces[first][0] :]
+
+    def _after_token(self, state: _State, token: int) -> _State:
+        state = state._replace(seen=state.seen + 1)
+        if token in self._tokenizer.special_ids:
+            return self._after_special(state, token)
+        data = self._tokenizer.bytes_after(state.previous, token)
+        # If the output does not finish the prompt's last character, that is not its fault.
+        is_dropped = state.pending_is_prompt and not b"\x80" <= data < b"\xc0"
+        text, pending = _decode_utf8(data if is_dropped else state.pending + data)
+        state = state._replace(previous=token, pending=pending, pending_is_prompt=False)
+        return self._after_text(state, text)
+
+    def _after_special(self, state: _State, token: int) -> _State:
+        if not self._stops.has_special_tokens:
+            return state
+        cursor = self._stops.step(state.cursors[1], token)
+        if cursor not in self._stops.matches:
+            return self._after_text(state._replace(cursors=(state.cursors[0], cursor)), "")
+        length, stop = self._stops.matches[cursor]
+        text = state.held[: len(state.held) - length]
+        if not length and not state.pending_is_prompt:
+            text += state.pending.decode(errors="replace")
+        return self._release(state._replace(held="", stopped_by=stop), text)
+
+    def _after_text(self, state: _State, new: str, *, final: bool = False) -> _State:
+        stops, text = self._stops, state.held + new
+        cursors, found = [], []
+        for cursor in state.cursors:
+            for end, character in enumerate(new, len(state.held) + 1):
+                cursor = stops.step(cursor, character)  # noqa: PLW2901
+                if match := stops.matches.get(cursor):
+                    found.append((end - match[0], match[1]))
+            cursors.append(0 if final else cursor)
+        if found:
+            start, stop = min(found)
+            return self._release(state._replace(held="", stopped_by=stop), text[:start])
+        certain = len(text) - max(stops.lengths[cursor] for cursor in cursors)
+        state = state._replace(held=text[certain:], cursors=tuple(cursors))
+        return self._release(state, text[:certain])
+
+    def _release(self, state: _State, text: str) -> _State:
+        if not text:
+            return state
+        # Replaces the piece of an update that was interrupted before it took effect.
+        self._pieces[state.pieces :] = [(state.length, text)]
+        return state._replace(pieces=state.pieces + 1, length=state.length + len(text))
+
+
+def _decode_utf8(data: bytes) -> tuple[str, bytes]:
+    """The text, and the bytes at its end that may yet become a character."""
+    text, used = codecs.utf_8_decode(data, "replace", False)
+    return text, data[used:]

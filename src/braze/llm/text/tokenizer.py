@@ -1,96 +1,163 @@
-"""A model's tokenizer.json, and the tokens that end its answers."""
+"""Text to tokens and back, as the model was trained."""
 
 import re
-from pathlib import Path
+from dataclasses import replace
+from functools import cache, cached_property
+from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
 
-import tokenizers
+from tokenizers.decoders import DecodeStream
 
-from braze.errors import ArgumentError, ModelError
-from braze.llm.sources.files import read_json, read_text
+from braze.errors import ContextLengthError
+from braze.llm.text.backend import build_backend, encode
+from braze.llm.text.control_tokens import ControlTokens
+from braze.llm.text.stop_strings import StopStrings
+from braze.llm.text.tokenizer_files import TokenizerFiles
+
+if TYPE_CHECKING:
+    from braze.llm.text.chat_template import ChatTemplate, Messages
 
 _PIECE = 1 << 14  # characters
 _TOKENS_PER_CUT = 64  # More than cutting a text in two could add.
+_USUAL_CHARACTERS_PER_TOKEN = 4
+_REPLACEMENT = "\ufffd"  # What part of a character decodes to.
+_BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 # Byte-level BPE spells these bytes with the letters from U+0100 on, and all others as Latin-1.
 _UNPRINTABLE = (*range(33), *range(127, 161), 173)
 
 
-def special_tokens(folder: Path) -> dict[str, str]:
-    """The text of `bos_token`, `eos_token` and the like."""
-    fields = read_json(folder / "special_tokens_map.json", optional=True)
-    fields |= read_json(folder / "tokenizer_config.json", optional=True)
-    texts = {
-        name: value.get("content") if isinstance(value, dict) else value
-        for name, value in fields.items()
-        if name.endswith("_token")
-    }
-    return {name: text for name, text in texts.items() if isinstance(text, str)}
-
-
-def _listed_eos_ids(path: Path) -> list[int]:
-    fields = read_json(path, optional=True)
-    value = fields.get("eos_token_id")
-    if value is None and isinstance(fields.get("text_config"), dict):
-        value = fields["text_config"].get("eos_token_id")
-    ids = [] if value is None else value if isinstance(value, list) else [value]
-    if not all(type(token) is int for token in ids):
-        raise ModelError(f"{path}: eos_token_id must be an integer or a list of them: {value!r}")
-    return ids
-
-
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
-        path = folder / "tokenizer.json"
-        text = read_text(path)
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(text)
-        except Exception as error:  # The library raises nothing narrower.
-            raise ModelError(f"{path} is damaged: {error}") from None
-        # Left over from training in some files; they would change prompts silently.
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
+    """A model's vocabulary and chat template. Several threads may share one."""
 
-        # Chat models often name their end-of-turn token in only one of these places.
-        ids = _listed_eos_ids(folder / "config.json")
-        ids += _listed_eos_ids(folder / "generation_config.json")
-        named = self._tokenizer.token_to_id(special_tokens(folder).get("eos_token", ""))
-        self.eos_ids = frozenset(ids if named is None else [*ids, named])
+    def __init__(self, files: TokenizerFiles) -> None:
+        self._backend = build_backend(files)
+        self._files = replace(files, tokenizer_json="")  # It takes tens of megabytes.
+        self._added = self._backend.get_added_tokens_decoder()
+        self._special = {each.content: id_ for id_, each in self._added.items() if each.special}
+        self.special_ids = frozenset(self._special.values())
+        named = self._backend.token_to_id(files.named_tokens().get("eos_token", ""))
+        self.eos_ids = files.eos_ids if named is None else files.eos_ids | {named}
+        # Stands for earlier text: SentencePiece drops the space of what it takes to come first.
+        self._earlier_text: list[int] = encode(self._backend, "a").ids
+        self._fragments: dict[int, bytes | None] = {}
+        self._stop_strings: WeakValueDictionary[tuple[str, ...], StopStrings]
+        self._stop_strings = WeakValueDictionary()
 
-    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ArgumentError(f"the prompt is not valid Unicode: {error}") from None
-        encoding = self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+    def encode(
+        self, text: str, *, add_special_tokens: bool = True, limit: int | None = None
+    ) -> list[int]:
+        """The ids of a raw prompt, in which the text of a special token is that token.
+
+        A text that is surely over `limit` tokens is refused before all of it is tokenised. The
+        caller checks the exact count.
+        """
+        self._refuse_far_over(text, limit)
+        encoding = encode(self._backend, text, add_special_tokens=add_special_tokens)
         ids: list[int] = encoding.ids
         # Text that was already put through a chat template brings its own BOS.
-        is_doubled = encoding.special_tokens_mask[:2] == [1, 0] and ids[0] == ids[1]
+        is_doubled = (
+            len(ids) > 1 and ids[0] == ids[1] and encoding.special_tokens_mask[:2] == [1, 0]
+        )
         return ids[1:] if is_doubled else ids
 
-    def far_exceeds(self, text: str, tokens: int) -> bool:
-        """Whether a long text is surely over `tokens`, found without tokenising all of it."""
-        count = 0
-        for end in range(_PIECE, len(text), _PIECE):
-            piece = self.encode(text[end - _PIECE : end], add_special_tokens=False)
-            count += len(piece) - _TOKENS_PER_CUT
-            if count > tokens:
-                return True
-        return False
+    def encode_chat(
+        self, messages: "Messages", *, limit: int | None = None
+    ) -> tuple[str, list[int]]:
+        """The prompt for a conversation's next answer, and its ids. `limit` is as in `encode`.
+
+        Only what the template itself writes becomes a control token.
+        """
+        text, markers = self._chat_template.render(
+            messages, lambda text: self._refuse_far_over(text, limit)
+        )
+        return text, self._control_tokens.encode(text, markers)
 
     def decode(self, token_ids: list[int]) -> str:
-        text: str = self._tokenizer.decode(token_ids, skip_special_tokens=True)
+        text: str = self._backend.decode(token_ids, skip_special_tokens=True)
         return text
 
     def token_text(self, token_id: int) -> str:
-        text: str = self._tokenizer.decode([token_id], skip_special_tokens=False)
-        # SentencePiece drops the space of what it takes to be the first token.
-        piece = self._tokenizer.id_to_token(token_id) or ""
-        return " " * (piece.startswith("▁") and len(text) == len(piece) - 1) + text
+        """The token's text in the middle of a text. Part of a character reads as U+FFFD."""
+        return self.token_bytes(token_id).decode(errors="replace")
 
     def token_bytes(self, token_id: int) -> bytes:
-        """The token's UTF-8, even if that is only part of a character."""
-        text, piece = self.token_text(token_id), self._tokenizer.id_to_token(token_id) or ""
-        if "\ufffd" not in text or "\ufffd" in piece:
-            return text.encode()
-        if re.fullmatch("<0x[0-9A-F]{2}>", piece):
-            return bytes.fromhex(piece[3:5])
-        return bytes(ord(c) if ord(c) < 256 else _UNPRINTABLE[ord(c) - 256] for c in piece)
+        """The token's UTF-8 in the middle of a text, even if that is only part of a character."""
+        return self._fragment(token_id) or self._stream(self._earlier_text, token_id)
+
+    def bytes_after(self, previous: int | None, token_id: int) -> bytes:
+        """What the token adds to a text that ends with `previous`, or that it begins."""
+        if fragment := self._fragment(token_id):
+            return fragment
+        if previous is None:
+            return self._stream([], token_id)
+        is_whole = self._fragment(previous) is None
+        return self._stream([previous] if is_whole else self._earlier_text, token_id)
+
+    def stop_strings(self, stops: tuple[str, ...]) -> StopStrings:
+        """Prepared once for all the completions that have these `stops` at the same time."""
+        prepared = self._stop_strings.get(stops)
+        if prepared is None:
+            prepared = self._stop_strings[stops] = StopStrings(stops, self._special)
+        return prepared
+
+    def _stream(self, context: list[int], token_id: int) -> bytes:
+        stream = DecodeStream(context, skip_special_tokens=False)
+        return (stream.step(self._backend, token_id) or "").encode()
+
+    def _fragment(self, token_id: int) -> bytes | None:
+        """The bytes of a token that decodes to U+FFFD or, having no entry, to nothing.
+
+        `DecodeStream` would hold a run of these back, and decode all of it again at each step.
+        """
+        if token_id in self._fragments:
+            return self._fragments[token_id]
+        text = self._backend.decode([token_id], skip_special_tokens=False)
+        piece = self._backend.id_to_token(token_id)
+        if piece is None:
+            data = b""
+        elif _REPLACEMENT not in text:
+            data = None
+        elif byte := _BYTE_TOKEN.fullmatch(piece):
+            data = bytes.fromhex(byte[1])
+        elif token_id in self._added or _REPLACEMENT in piece:
+            data = piece.replace("▁", " ").encode()
+        else:
+            data = bytes(ord(c) if ord(c) < 256 else _UNPRINTABLE[ord(c) - 256] for c in piece)
+        self._fragments[token_id] = data
+        return data
+
+    @cached_property
+    def _control_tokens(self) -> ControlTokens:
+        return ControlTokens(self._backend, self._files.chat_template or "")
+
+    @cached_property
+    def _chat_template(self) -> "ChatTemplate":
+        from braze.llm.text.chat_template import ChatTemplate  # Plain prompts need no Jinja.
+
+        return ChatTemplate(self._files, self._control_tokens)
+
+    @cached_property
+    def _longest_token(self) -> int:
+        return max(map(len, self._backend.get_vocab()))
+
+    def _refuse_far_over(self, text: str, limit: int | None) -> None:
+        """Counts piece by piece, so a refusal costs no more than a prompt that fits."""
+        if limit is None or len(text) <= limit * _USUAL_CHARACTERS_PER_TOKEN:
+            return
+        swallows_space = any(token.lstrip or token.rstrip for token in self._added.values())
+
+        @cache  # The texts with the fewest tokens for their length are runs, whose pieces repeat.
+        def fewest_tokens(piece: str) -> int:
+            piece = piece.strip() if swallows_space else piece
+            count = len(encode(self._backend, piece))
+            # Characters that the vocabulary lacks, and drops, count as if in its longest token.
+            return max(count - _TOKENS_PER_CUT, len(piece) // self._longest_token)
+
+        total = 0
+        for end in range(_PIECE, len(text), _PIECE):
+            total += fewest_tokens(text[end - _PIECE : end])
+            if total > limit:
+                raise ContextLengthError(
+                    f"the prompt has {len(text):,} characters, which is far more than the "
+                    f"context's {limit} tokens (max_model_len)"
+                )

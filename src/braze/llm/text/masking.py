@@ -1,0 +1,66 @@
+"""Disguises the caller's text, so that no control token can be formed from any part of it."""
+
+from collections.abc import Collection, Mapping
+from numbers import Number
+from types import SimpleNamespace
+from typing import Any
+
+# Tangut letters, which `repr`, `strip` and changes of case leave alone. A text that holds some
+# loses nothing: a masked text only shows where the markers are, and is never tokenised.
+_FIRST_STAND_IN = 0x17000
+_ROLES = frozenset({"system", "developer", "user", "assistant", "tool"})
+
+
+class Mask:
+    """Swaps characters for stand-ins one for one, so every position in a text is kept.
+
+    A string that gives a control token its first or last character loses that character. One
+    that could lie wholly inside a control token loses its own first.
+    """
+
+    def __init__(self, control_tokens: Collection[str], template_names: Collection[str]) -> None:
+        """`template_names` are the keys and the string constants in the template's source."""
+        texts = [text.strip() for text in control_tokens if text.strip()]
+        self._joined = "\0".join(texts).lower()
+        self._longest = max(map(len, texts), default=0)
+        self._edges = {text[at] for text in texts for at in (0, -1)}
+        alphabet = sorted({*self._joined, *self._joined.upper(), *self._edges})
+        self._stand_ins = {each: chr(_FIRST_STAND_IN + at) for at, each in enumerate(alphabet)}
+        self._names = {name for name in template_names if name.isidentifier()} | _ROLES
+
+    def hide(self, value: Any, key: object = None) -> Any:
+        """A copy of `value` with every string in it masked, but for what templates select by."""
+        if isinstance(value, str):
+            is_selector = key in ("role", "type") and value in self._names
+            return value if is_selector else self._hide_string(value)
+        if value is None or isinstance(value, Number):
+            return value
+        if isinstance(value, Mapping):
+            return {
+                name if name in self._names else self.hide(name): self.hide(item, name)
+                for name, item in value.items()
+            }
+        if isinstance(value, list | tuple):
+            items = [self.hide(item) for item in value]
+            return items if isinstance(value, list) else tuple(items)
+        if hasattr(value, "__dict__"):  # A client library's tool call, say.
+            fields = {name: item for name, item in vars(value).items() if name in self._names}
+            return SimpleNamespace(**self.hide(fields))
+        return self._hide_string(str(value))
+
+    def hide_edges(self, text: str) -> str:
+        for character in self._edges:
+            text = text.replace(character, self._stand_ins[character])
+        return text
+
+    def reveal(self, value: Any) -> Any:
+        if isinstance(value, str) and not value.isascii():
+            for character, stand_in in self._stand_ins.items():
+                value = value.replace(stand_in, character)
+        return value
+
+    def _hide_string(self, text: str) -> str:
+        core = text.strip()
+        if core and len(core) <= self._longest and core.lower() in self._joined:
+            text = text.replace(core[0], self._stand_ins.get(core[0], core[0]), 1)
+        return self.hide_edges(text)
