@@ -24,6 +24,7 @@ def test_the_defaults_that_transformers_saved(tmp_path):
     ("fields", "expected"),
     [
         ({"temperature": 0, "top_k": 0, "top_p": None}, {"temperature": 0.0, "top_k": 0}),
+        ({"top_k": 20.0}, {"top_k": 20}),
         ({"do_sample": False}, {}),
         ({"do_sample": False, "temperature": 0.6}, {"temperature": 0.6}),
     ],

@@ -12,6 +12,8 @@ def sampling_defaults(folder: Path) -> dict[str, float | int]:
     path = folder / "generation_config.json"
     fields = read_json(path, optional=True)
     given = {name: fields[name] for name in MODEL_DEFAULTED if fields.get(name) is not None}
+    if isinstance(top_k := given.get("top_k"), float) and top_k.is_integer():
+        given["top_k"] = int(top_k)  # In JSON, 20.0 and 20 are one number.
     try:
         checked = SamplingParams(**given)
     except (ArgumentError, ArgumentTypeError) as error:

@@ -82,9 +82,12 @@ def gather_rope(fields: dict[str, Any], default_theta: float) -> dict[str, Any]:
     parameters = section(fields, "rope_parameters")
     given = section(fields, "rope_scaling") or parameters
     _check_keys(given)
-    longest = fields.get("max_position_embeddings")
+    longest: Any = fields.get("max_position_embeddings")
     # From the weakest source to the strongest.
-    rope = {"rope_theta": default_theta, "original_max_position_embeddings": longest}
+    rope: dict[str, Any] = {
+        "rope_theta": default_theta,
+        "original_max_position_embeddings": longest,
+    }
     rope |= _pick(parameters, *_UNSCALED)
     rope |= _pick(fields, "rope_theta", "partial_rotary_factor")
     rope |= without_nulls(given) | {"rope_type": rope_type(given)}
