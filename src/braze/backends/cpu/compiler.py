@@ -4,6 +4,7 @@ import hashlib
 import inspect
 import os
 import struct
+import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -28,6 +29,9 @@ _ENTRY = "braze_kernel"
 _HEADER = struct.Struct("<q")
 # Everything that can change what a kernel compiles to, beyond its own file.
 _SOURCE_PACKAGES = ("backends/cpu", "backends/base", "expr")
+# The small code model needs code and constants within 2 GiB. JITLink maps an object in one piece.
+# The older linker, llvmlite's only one on Windows, maps each section wherever there is room.
+_USES_JIT_LINK = sys.platform != "win32"
 
 
 class Program(NamedTuple):
@@ -104,7 +108,7 @@ def _machine(target: Target) -> Any:
         features=",".join(f"+{feature}" for feature in target.features),
         opt=2,
         reloc="pic",
-        codemodel="small",
+        codemodel="small" if _USES_JIT_LINK else "large",
     )
 
 
@@ -148,7 +152,7 @@ class _Jit:
     def link(self, object_code: bytes) -> Any:
         if self._linker is None:
             _initialize()
-            self._linker = llvm.create_lljit_compiler(suppress_errors=True)
+            self._linker = llvm.create_lljit_compiler(use_jit_link=_USES_JIT_LINK, suppress_errors=True)
         self._libraries += 1
         library = llvm.JITLibraryBuilder().add_object_img(object_code).add_current_process()
         return library.export_symbol(_ENTRY).link(self._linker, f"kernel{self._libraries}")
