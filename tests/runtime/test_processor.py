@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -144,11 +145,34 @@ def test_free_memory_is_what_a_resource_limit_leaves(name, field):
     process.rlimit(kind, (getattr(process.memory_info(), field) + 200 * MIB, before[1]))
     try:
         free = host.free_memory()
-        allocate((free - 16 * MIB,), torch.uint8)
+        assert 90 * MIB < free < 110 * MIB
+        with ThreadPoolExecutor(1) as pool:  # With all of that taken, a thread can still start.
+            taken = allocate((free,), torch.uint8)
+            assert pool.submit(len, taken).result() == free
         with pytest.raises(OutOfMemoryError):
-            allocate((free + 16 * MIB,), torch.uint8)
+            allocate((200 * MIB,), torch.uint8)
     finally:
         process.rlimit(kind, before)
+
+
+@pytest.mark.model
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's resource limits")
+@pytest.mark.skipif(bool(torch.version.cuda), reason="CUDA's libraries alone exceed the limit")
+def test_a_model_answers_from_a_smaller_cache_under_ulimit():
+    cpus = ",".join(map(str, sorted(os.sched_getaffinity(0))[:2]))
+    command = f'ulimit -v 2560000 && exec taskset -c {cpus} "$0" -m braze generate "$@"'
+    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    arguments = [sys.executable, model, "hi", "--temperature", "0", "--max-tokens", "8"]
+    result = subprocess.run(
+        ["sh", "-c", command, *arguments],
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=300,
+        check=False,
+    )
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.lower().startswith(("hello", "hi"))
 
 
 def test_v2_memory_limits_count_page_cache_as_free(machine):

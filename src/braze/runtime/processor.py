@@ -25,6 +25,9 @@ _ARCHITECTURES = {"amd64": "x86_64", "arm64": "aarch64"}
 # For a system that does not say. Small, since a tile that is too small costs least.
 _ASSUMED_CACHES = {1: 32 << 10, 2: 512 << 10, 3: 4 << 20}
 _MACOS_CACHES = {1: "l1dcachesize", 2: "l2cachesize", 3: "l3cachesize"}
+_DEFAULT_STACK = 8 << 20
+_MALLOC_ARENA = 64 << 20  # The addresses that glibc reserves for a thread that allocates.
+_COMPILER_BYTES = 128 << 20
 _REFRESH_SECONDS = 0.5  # Affinity and quota can change under a running process.
 
 
@@ -112,10 +115,19 @@ def _memory_limits() -> Iterator[MemoryLimit]:
         # `ulimit -v` and `ulimit -d` count what is mapped, whether or not it is ever touched.
         process = psutil.Process()
         mapped = process.memory_info()
-        for kind, used in ((psutil.RLIMIT_AS, mapped.vms), (psutil.RLIMIT_DATA, mapped.data)):
+        stack, _ = process.rlimit(psutil.RLIMIT_STACK)
+        stack = _DEFAULT_STACK if stack == psutil.RLIM_INFINITY else stack
+        for kind, used, per_thread in (
+            (psutil.RLIMIT_AS, mapped.vms, stack + _MALLOC_ARENA),
+            (psutil.RLIMIT_DATA, mapped.data, stack),
+        ):
             limit, _ = process.rlimit(kind)
             if limit != psutil.RLIM_INFINITY:
-                yield MemoryLimit(limit, max(limit - used, 0))
+                # Threads and the compiler map memory later, and abort the process if they cannot.
+                # Kernels have a thread on each core, and so has the tokenizer.
+                left = max(limit - used, 0)
+                headroom = _COMPILER_BYTES + 2 * usable_cores() * per_thread
+                yield MemoryLimit(limit, left - min(headroom, left // 2))
 
 
 class _CpuLimits(threading.local):
