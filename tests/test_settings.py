@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -180,6 +181,28 @@ def test_nothing_is_parsed_until_something_changes(monkeypatch):
         assert current() is current()
         monkeypatch.setenv("BRAZE_GEMV_THRESHOLD", "3")
         assert (current().backend, current().gemv_threshold) == ("cpu", 3)
+
+
+def test_the_environment_is_read_through_its_public_interface(monkeypatch):
+    class Strict(dict):
+        def __getattr__(self, name):
+            raise AssertionError(f"os.environ.{name} was read")
+
+    monkeypatch.setattr(os, "environ", Strict(os.environ))
+    for text in ("3", "4"):
+        os.environ["IXFORMER_GEMV_THRESHOLD"] = text
+        assert current().gemv_threshold == int(text)
+    del os.environ["IXFORMER_GEMV_THRESHOLD"]
+    assert current().gemv_threshold is None
+
+
+def test_a_variable_that_comes_as_another_goes_is_seen(monkeypatch):
+    monkeypatch.setenv("UNRELATED", "1")
+    assert current().gemv_threshold is None
+    monkeypatch.delenv("UNRELATED")
+    monkeypatch.setenv("BRAZE_GEMV_THRESHOLD", "3")
+    time.sleep(0.002)
+    assert current().gemv_threshold == 3
 
 
 def test_a_snapshot_is_frozen():

@@ -28,7 +28,8 @@ hold for the thread or asyncio task that made them.
 ## When a change takes effect
 
 Settings follow the environment and overrides from call to call, but an `LLM` keeps the values
-that it was made with. These are fixed at their first use, and a later change is an error:
+that it was made with. (A variable set just as an unrelated one is unset can take a millisecond to
+show.) These are fixed at their first use, and a later change is an error:
 {static}.
 
 ## Writing values

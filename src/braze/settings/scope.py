@@ -1,17 +1,17 @@
 """Which values hold here and now: the environment, under any overrides or pinned snapshot."""
 
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pydantic import ByteSize
 
 from braze.errors import SettingError
 from braze.settings.debug_log import print_debug_records
 from braze.settings.declarations import Settings
+from braze.settings.environment import EnvironmentSnapshot
 from braze.settings.schema import Given, variable_of
 
 
@@ -27,23 +27,18 @@ class _Fixed(NamedTuple):
 _fixed: Mapping[str, _Fixed] = {}
 
 
-def _raw_environment() -> Any:
-    # Comparing the dict behind os.environ is far faster than looking up our names.
-    return getattr(os.environ, "_data", os.environ)
-
-
 class _Scope:
     """Overrides on top of the environment, parsed again only when that changes."""
 
     def __init__(self, values: Mapping[str, object]) -> None:
         self.values = values
         # One tuple, so that another thread never sees half an update.
-        self._memo: tuple[object, object, Settings] | None = None
+        self._memo: tuple[object, EnvironmentSnapshot, Settings] | None = None
 
     def settings(self) -> Settings:
         memo = self._memo
-        if memo is None or memo[0] is not _fixed or memo[1] != _raw_environment():
-            memo = self._memo = (_fixed, _raw_environment().copy(), _resolve(self.values))
+        if memo is None or memo[0] is not _fixed or not memo[1].is_current():
+            memo = self._memo = (_fixed, EnvironmentSnapshot(), _resolve(self.values))
         return memo[2]
 
 

@@ -152,7 +152,9 @@ class _Jit:
     def link(self, object_code: bytes) -> Any:
         if self._linker is None:
             _initialize()
-            self._linker = llvm.create_lljit_compiler(use_jit_link=_USES_JIT_LINK, suppress_errors=True)
+            self._linker = llvm.create_lljit_compiler(
+                use_jit_link=_USES_JIT_LINK, suppress_errors=True
+            )
         self._libraries += 1
         library = llvm.JITLibraryBuilder().add_object_img(object_code).add_current_process()
         return library.export_symbol(_ENTRY).link(self._linker, f"kernel{self._libraries}")
