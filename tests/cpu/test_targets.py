@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from braze import BrazeError, ops, settings
-from braze.backends.base.weights import rotate
+from braze.backends.base.rotation import rotate
 from braze.backends.cpu import target as targets
 from braze.backends.cpu.launch import KernelFunction
 from braze.backends.cpu.target import TARGETS, current_target
@@ -77,7 +77,7 @@ def test_every_kernel_compiles(monkeypatch, name):
     listings = {}
 
     def compile_only(kernel, *values, **constants):
-        key = kernel.name, type(constants.get("scheme")).__name__
+        key = kernel.name, str(getattr(constants.get("scheme"), "format", ""))
         if key not in listings:
             listings[key] = kernel.assembly(*values, **constants)
 
@@ -88,7 +88,7 @@ def test_every_kernel_compiles(monkeypatch, name):
             case.make(Data(0, torch.device("cpu"), "dense"), **case.parameters).run()
 
     assert {"paged_attention", "varlen_attention", "norm", "sample"} <= {key[0] for key in listings}
-    for scheme in ("Int8Scheme", "Int4Scheme") if name in DOT_INSTRUCTIONS else ():
+    for scheme in ("int8", "int4") if name in DOT_INSTRUCTIONS else ():
         lines = listings["linear", scheme].splitlines()
         assert any(all(part in line for part in DOT_INSTRUCTIONS[name]) for line in lines)
     # A call into a maths or soft-float library would not link, or would be slow.

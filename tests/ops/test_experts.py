@@ -94,6 +94,26 @@ def test_a_replay_follows_new_routing_and_survives_bad_ids(deepseek):
         graph.replay()
 
 
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_ranks_that_hold_some_experts_each_add_up_to_the_whole(deepseek, backend):
+    x, up, down = tokens(9), deepseek.experts.gate_up_proj, deepseek.experts.down_proj
+    weights, ids = routed(deepseek, x)
+    with settings.override(backend=backend):
+        held = {k: pack_experts(up[k : k + 4], down[k : k + 4], "none") for k in (0, 4, 8)}
+        with runtime.record() as graph:
+            parts = [moe(x, each, weights, ids, first_expert=k) for k, each in held.items()]
+    ids.copy_((ids + 5) % COUNT)
+    graph.replay()
+    torch.testing.assert_close(sum(parts), deepseek.experts(x, ids, weights))
+
+    ids[:4], weights[:4] = -1, torch.nan
+    graph.replay()
+    assert not any(part[:4].any() for part in parts)
+    assert moe(x[:4], packed(deepseek), weights[:4], ids[:4], residual=x[:4]).allclose(
+        x[:4] + deepseek.shared_experts(x[:4]), atol=1e-5
+    )
+
+
 @pytest.mark.parametrize("value", [0.0, torch.nan, torch.inf, -torch.inf])
 def test_logits_that_tie_or_are_not_finite_still_name_distinct_experts(value):
     assert route(torch.full((1, 37), value), 3)[1].tolist() == [[0, 1, 2]]
@@ -114,6 +134,8 @@ def test_gradients_reach_the_input_and_the_router(deepseek):
         (lambda x, e: route(x, 1, groups=2), "equal groups"),
         (lambda x, e: route(x, 0), "top_k"),
         (lambda x, e: moe(x, e, x[:, :1], torch.full((2, 1), COUNT)), "ids holds 12"),
+        (lambda x, e: moe(x, e, x[:, :1], torch.full((2, 1), -2)), "ids holds -2"),
+        (lambda x, e: moe(x, e, *route(x, 1), first_expert=-1), "first_expert"),
         (lambda x, e: moe(x[:, :9], e, *route(x[:, :9], 1)), "x has shape"),
         (lambda x, e: moe(x, e, x, torch.zeros(2, 1, dtype=torch.int64)), "weights has shape"),
         (lambda x, e: moe(x, e.down, x, x), "pack_experts"),

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from braze import ops
-from braze.backends.base import WeightFormat
 from braze.conformance.data import Data
 from braze.conformance.runner import Case, Trial, variants_of
 from braze.ops import scaling
@@ -27,14 +26,19 @@ def moe(
     tokens: int,
     experts: int,
     top_k: int,
-    format: WeightFormat,
+    format: str,
     hidden: int = 75,
     inner: int = 37,
     shared: int = 0,
     dtype: torch.dtype = torch.float32,
     fused: bool = False,
+    first_expert: int | None = None,
+    elsewhere: bool = False,
 ) -> Trial:
-    """Ids are drawn freely, so a token may name an expert twice. `shared` is a width."""
+    """Ids are drawn freely, so a token may name an expert twice. `shared` is a width.
+
+    With `elsewhere`, other ranks serve about half of the choices.
+    """
 
     def mlp(*count: int, width: int) -> tuple[torch.Tensor, torch.Tensor]:
         gate_up = data.normal(*count, 2 * width, hidden, dtype=dtype, scale=hidden**-0.5)
@@ -45,13 +49,19 @@ def moe(
     )
     x = data.normal(tokens, hidden, dtype=dtype)
     weights, ids = data.uniform(tokens, top_k), data.below(experts, tokens, top_k)
+    if elsewhere:
+        ids = data.below(2 * experts, tokens, top_k)
+        if first_expert is None:
+            ids.masked_fill_(ids >= experts, -1)
     options: dict[str, Any] = {
         "norm": ops.RmsNorm(data.normal(hidden), 1e-3),
         "residual": data.normal(tokens, hidden, dtype=dtype),
         "activation": "gelu_tanh",
     }
     return Trial(
-        lambda: ops.moe(x, packed, weights, ids, **options if fused else {}),
+        lambda: ops.moe(
+            x, packed, weights, ids, first_expert=first_expert, **options if fused else {}
+        ),
         0.0 if format == "none" else _INPUT_QUANTIZATION,
     )
 
@@ -84,7 +94,9 @@ def _cases() -> Iterator[Case]:
             {"top_k": 0},
             {"experts": 1, "top_k": 1},
             {"shared": 50},
-            {"tokens": 700, "experts": 3, "shared": 37},
+            {"tokens": 1, "elsewhere": True},
+            {"shared": 50, "elsewhere": True, "first_expert": 3},
+            {"tokens": 700, "experts": 3, "shared": 37, "elsewhere": True},
             tokens=23,
             experts=7,
             top_k=3,

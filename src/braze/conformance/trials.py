@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from braze import ops
-from braze.backends.base import WeightFormat
 from braze.conformance.data import Data
 from braze.conformance.runner import Trial
 
@@ -24,7 +23,7 @@ def linear(
     rows: int,
     depth: int,
     columns: int,
-    weights: WeightFormat | str = "tensor",
+    weights: str = "tensor",
     dtype: torch.dtype = F32,
     weight_dtype: torch.dtype = F32,
     bias: bool = False,
@@ -58,7 +57,7 @@ def pack_weight(
     data: Data,
     rows: int,
     depth: int,
-    format: WeightFormat,
+    format: str,
     dtype: torch.dtype = F32,
     gated: bool = False,
 ) -> Trial:
@@ -73,7 +72,7 @@ def embedding(
     count: int,
     rows: int,
     width: int,
-    format: WeightFormat | None = None,
+    format: str | None = None,
     dtype: torch.dtype = F32,
     index_dtype: torch.dtype = torch.int64,
 ) -> Trial:

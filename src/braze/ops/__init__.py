@@ -4,19 +4,22 @@ All take `out=`, and all can be recorded in a launch graph. When an input needs 
 operator runs its reference in plain PyTorch.
 """
 
-from braze.backends.base import PackedWeight
+from braze.backends.base import PackedWeight, WeightFormat
+from braze.backends.base.formats import register_format, weight_format
 from braze.ops.attention import paged_attention, varlen_attention, write_kv
 from braze.ops.experts import Experts, moe, pack_experts, route
 from braze.ops.matmul import RmsNorm, linear, pack_weight
 from braze.ops.norms import layer_norm, rms_norm
 from braze.ops.sampling import sample
 from braze.ops.sparse import group_norm, indexed_attention, neighbour_map, sparse_conv
+from braze.ops.stored import restore_weight
 from braze.ops.tables import embedding, rotary
 
 __all__ = [
     "Experts",
     "PackedWeight",
     "RmsNorm",
+    "WeightFormat",
     "embedding",
     "group_norm",
     "indexed_attention",
@@ -27,11 +30,14 @@ __all__ = [
     "pack_experts",
     "pack_weight",
     "paged_attention",
+    "register_format",
+    "restore_weight",
     "rms_norm",
     "rotary",
     "route",
     "sample",
     "sparse_conv",
     "varlen_attention",
+    "weight_format",
     "write_kv",
 ]

@@ -14,6 +14,8 @@ from braze.errors import ArgumentError, ArgumentTypeError
 from braze.ops import checks, dispatch, layout
 from braze.ops.matmul import RmsNorm, check_norm, pack_weight
 
+_HIGHEST_ID = 2**31 - 1
+
 
 @dataclass(frozen=True)
 class Experts:
@@ -43,7 +45,7 @@ class Experts:
 def pack_experts(
     gate_up: Tensor,
     down: Tensor,
-    format: WeightFormat,
+    format: str | WeightFormat,
     *,
     shared: tuple[Tensor, Tensor] | None = None,
 ) -> Experts:
@@ -129,11 +131,14 @@ def moe(
     norm: RmsNorm | None = None,
     activation: str = "silu",
     residual: Tensor | None = None,
+    first_expert: int | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """`residual` plus the experts that `route` chose, and the shared ones, applied to `norm(x)`.
 
-    `x` is [tokens, hidden]. A token's result does not depend on the other tokens.
+    `x` is [tokens, hidden]. A token's result does not depend on the other tokens. An id of -1 is
+    a choice that another rank serves: it adds nothing and costs nothing. With `first_expert`, the
+    ids are global, `experts` holds those from that id on, and all others count as -1.
     """
     if not isinstance(experts, Experts):
         raise ArgumentTypeError(f"experts must come from pack_experts, not be a {type(experts)}")
@@ -141,7 +146,10 @@ def moe(
     checks.floats("x", x, ("tokens", hidden))
     checks.indices("ids", ids, (len(x), "top_k"))
     checks.floats("weights", weights, ids.shape)
-    checks.within("ids", ids, 0, experts.routed - 1)
+    if first_expert is not None:
+        _check_count("first_expert", first_expert, low=0)
+    highest_id = experts.routed - 1 if first_expert is None else _HIGHEST_ID
+    checks.within("ids", ids, -1, highest_id)
     checks.choice("activation", activation, expr.ACTIVATIONS)
     check_norm(norm, hidden)
     if residual is not None:
@@ -155,6 +163,8 @@ def moe(
         down=experts.down,
         experts=experts.routed + experts.shared,
         shared=experts.shared,
+        first_expert=min(first_expert or 0, _HIGHEST_ID),
+        highest_id=highest_id,
         norm_gain=None if norm is None else layout.dense(norm.weight),
         norm_eps=0.0 if norm is None else float(norm.eps),
         gate=expr.Apply(activation, (expr.Input(0),)) * expr.Input(1),

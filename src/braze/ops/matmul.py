@@ -1,12 +1,13 @@
 """Linear layers, and packing their weights."""
 
 from functools import cache
-from typing import NamedTuple, get_args
+from typing import NamedTuple
 
 from torch import Tensor
 
 from braze import expr
 from braze.backends.base import PackedWeight, WeightFormat, calls
+from braze.backends.base.formats import weight_format
 from braze.errors import ArgumentError, ArgumentTypeError
 from braze.ops import checks, dispatch, layout
 from braze.runtime.graph import unobserved
@@ -29,13 +30,13 @@ def check_norm(norm: RmsNorm | None, width: int) -> None:
     checks.number("norm.eps", norm.eps, low=0)
 
 
-def pack_weight(weight: Tensor, format: WeightFormat, *, gated: bool = False) -> PackedWeight:
-    """Quantise an [out, in] matrix to "int8" or "int4", or just lay it out for speed ("none").
+def pack_weight(weight: Tensor, format: str | WeightFormat, *, gated: bool = False) -> PackedWeight:
+    """Quantise an [out, in] matrix to a format, or just lay it out for speed ("none").
 
     The result is a copy, for `linear` and `embedding`. Pass the `gated` that `linear` will get.
     """
     checks.floats("weight", weight, ("out_features", "in_features"))
-    checks.choice("format", format, get_args(WeightFormat))
+    format = weight_format(format)
     _check_halves(weight, gated)
     with unobserved():
         source = layout.dense(weight.detach())

@@ -8,6 +8,9 @@ from pydantic import ByteSize, Field, NonNegativeInt, field_validator
 
 from braze.settings.schema import About, Schema
 
+weight_format_names = ["int8", "int4", "none"]
+"""What `quantization` takes. Formats lie above settings, so `ops.register_format` adds to this."""
+
 
 class Settings(Schema):
     """The value of every setting at one moment."""
@@ -86,9 +89,24 @@ class Settings(Schema):
     ] = False
 
     quantization: Annotated[
-        Literal["int8", "int4", "none"],
-        About("Format of a model's weights.", aliases={"VLLM_BR_QUANT_METHOD": {}}),
+        str,
+        About(
+            "Format of a model's weights. ops.register_format adds others.",
+            aliases={"VLLM_BR_QUANT_METHOD": {}},
+        ),
     ] = "int8"
+
+    @field_validator("quantization")
+    @classmethod
+    def _is_registered(cls, name: str) -> str:
+        if name not in weight_format_names:
+            raise ValueError("not registered")
+        return name
+
+    @classmethod
+    def allowed(cls, name: str) -> str:
+        """Say in words which values a setting takes."""
+        return ", ".join(weight_format_names) if name == "quantization" else super().allowed(name)
 
     weight_layout: Annotated[
         Literal["sliced", "shared"],

@@ -1,12 +1,16 @@
 """The protocol between operators and backends."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 
 from braze.backends.base.calls import Call
-from braze.backends.base.weights import PackedWeight, WeightFormat
+from braze.backends.base.formats import WeightFormat
+from braze.backends.base.quantized import QuantizedMatrix
+from braze.backends.base.weights import Facts, PackedWeight
+from braze.errors import ArgumentError
 
 
 class Backend(ABC):
@@ -33,3 +37,15 @@ class Backend(ABC):
     @abstractmethod
     def pack_weight(self, weight: torch.Tensor, format: WeightFormat, gated: bool) -> PackedWeight:
         """Copy an [out, in] matrix into the layout that this backend multiplies fastest."""
+
+    def pack_quantized(
+        self, matrix: QuantizedMatrix, gated: bool, dtype: torch.dtype
+    ) -> PackedWeight:
+        """The same for codes and scales, which stay as they are. `dtype` is that of the result."""
+        raise ArgumentError(f"the {self.name} backend takes no weights that are already quantised")
+
+    def restore_weight(
+        self, facts: Facts, layout: Any, tensors: Mapping[str, torch.Tensor]
+    ) -> PackedWeight:
+        """Rebuild a weight that was stored in a layout of this backend's own."""
+        raise ArgumentError(f"the weight was stored in a layout that the {self.name} backend lacks")

@@ -36,7 +36,8 @@ class Moe(Call):
 
     `gate_up` stacks the gates of all experts and then what those multiply, and `gate` combines
     the two. `down` stacks their output matrices. Of the `experts`, the last `shared` serve every
-    token with a weight of 1. The output may be `x` or `residual`.
+    token with a weight of 1. The others have the ids from `first_expert` on, and any other id from
+    -1 to `highest_id` adds nothing, whatever its weight. The output may be `x` or `residual`.
     """
 
     x: Tensor
@@ -46,6 +47,8 @@ class Moe(Call):
     down: PackedWeight
     experts: int
     shared: int
+    first_expert: int
+    highest_id: int
     norm_gain: Tensor | None
     norm_eps: float
     gate: Expr

@@ -1,11 +1,20 @@
 """The table of CPU kernels, and the backend over it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from braze.backends.base import Backend, PackedWeight, WeightFormat, calls, collective_calls
+from braze.backends.base import (
+    Backend,
+    PackedWeight,
+    QuantizedMatrix,
+    WeightFormat,
+    calls,
+    collective_calls,
+)
+from braze.backends.base.weights import Facts
 from braze.backends.cpu.kernels import all_reduce, fused, moe, norm, sampling, sparse, tables
 from braze.backends.cpu.kernels.attention import paged, varlen
 from braze.backends.cpu.kernels.matmul import linear, weights
@@ -51,3 +60,13 @@ class CpuBackend(Backend):
 
     def pack_weight(self, weight: Tensor, format: WeightFormat, gated: bool) -> PackedWeight:
         return weights.pack_weight(weight, format, gated)
+
+    def pack_quantized(
+        self, matrix: QuantizedMatrix, gated: bool, dtype: torch.dtype
+    ) -> PackedWeight:
+        return weights.pack_quantized(matrix, gated, dtype)
+
+    def restore_weight(
+        self, facts: Facts, layout: Any, tensors: Mapping[str, Tensor]
+    ) -> PackedWeight:
+        return weights.restore(facts, layout, tensors)

@@ -36,6 +36,11 @@ class ByteDot:
         """Whether sums are held as two int16 a lane, which the quantiser must keep in range."""
         return False
 
+    @property
+    def widening(self) -> "ByteDot":
+        """The same dot product, with sums that are held as int32."""
+        return self
+
     def step(self, sums: Value, weights: Value, inputs: Value) -> Value:
         """Add four products to each lane. All three are int32 vectors, read as bytes or halves."""
         if self.intrinsic is None:
@@ -68,6 +73,10 @@ class PairDot(ByteDot):
     def narrow(self) -> bool:
         return True
 
+    @property
+    def widening(self) -> ByteDot:
+        return _WideningDot(self.intrinsic, self.weight_offset, self)
+
     def step(self, sums: Value, weights: Value, inputs: Value) -> Value:
         if self.intrinsic is None:
             exact = self._products(weights, inputs, 2)
@@ -82,6 +91,17 @@ class PairDot(ByteDot):
             return (sums >> 16) + (sums << 16 >> 16)
         ones = constant(1, torch.int16, 2 * sums.lanes)
         return intrinsic(self.widen, torch.int32, sums.lanes, sums.view(torch.int16), ones)
+
+
+@dataclass(frozen=True)
+class _WideningDot(ByteDot):
+    """A `PairDot` that widens after every step. Pairs of products must still fit int16."""
+
+    pairs: PairDot
+
+    def step(self, sums: Value, weights: Value, inputs: Value) -> Value:
+        pairs = self.pairs.step(constant(0, torch.int32, sums.lanes), weights, inputs)
+        return (sums + self.pairs.total(pairs)).pinned()
 
 
 @dataclass(frozen=True)

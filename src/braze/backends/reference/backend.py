@@ -6,7 +6,14 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor
 
-from braze.backends.base import Backend, PackedWeight, WeightFormat, calls, collective_calls
+from braze.backends.base import (
+    Backend,
+    PackedWeight,
+    QuantizedMatrix,
+    WeightFormat,
+    calls,
+    collective_calls,
+)
 from braze.backends.reference import (
     attention,
     collective,
@@ -74,3 +81,9 @@ class ReferenceBackend(Backend):
     def pack_weight(self, weight: Tensor, format: WeightFormat, gated: bool) -> PackedWeight:
         """Quantise row by row, with no reordering."""
         return weights.pack(weight, format, gated)
+
+    def pack_quantized(
+        self, matrix: QuantizedMatrix, gated: bool, dtype: torch.dtype
+    ) -> PackedWeight:
+        """Copy the codes and scales."""
+        return weights.pack_quantized(matrix, gated, dtype)

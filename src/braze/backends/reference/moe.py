@@ -37,11 +37,13 @@ def moe(call: expert_calls.Moe) -> Tensor:
     gate_up = call.gate_up.unpack().view(2, call.experts, -1, hidden)[:, :, :inner]
     down = call.down.unpack().view(call.experts, -1, inner)[:, :hidden]
     shared = torch.arange(call.experts - call.shared, call.experts, device=x.device)
-    ids = torch.cat((call.ids, shared.expand(tokens, -1)), 1)
+    local = call.ids - call.first_expert
+    local = local.masked_fill((local < 0) | (local >= call.experts - call.shared), -1)
+    ids = torch.cat((local, shared.expand(tokens, -1)), 1)
     weights = torch.cat((call.weights.to(x.dtype), x.new_ones(tokens, call.shared)), 1)
 
     total = torch.zeros_like(x) if call.residual is None else call.residual.to(x.dtype)
-    for expert in sorted(set(ids.flatten().tolist())):
+    for expert in sorted(set(ids.flatten().tolist()) - {-1}):
         rows, slots = torch.where(ids == expert)
         matrix = gate_up[:, expert].flatten(0, 1)
         first = calls.Linear(x[rows], matrix, True, call.norm_gain, call.norm_eps, call.gate, ())

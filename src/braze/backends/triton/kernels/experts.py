@@ -5,6 +5,7 @@ No shape depends on the routing, and sums run in slot order, so results repeat e
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import triton
@@ -18,7 +19,6 @@ from braze.backends.triton.kernels import matmul
 from braze.backends.triton.kernels.common import (
     find_span,
     load_tile,
-    load_within,
     store_tile,
     tile_indices,
 )
@@ -31,11 +31,21 @@ from braze.backends.triton.target import Target, tiles
 _SCAN = tl.constexpr(1024)
 
 
+class Ids(NamedTuple):
+    """[tokens, top_k] ids of experts, and the id of the first expert that the call holds."""
+
+    data: Tensor
+    stride: int
+    first: int
+
+
 @triton.jit
 def _experts_of(ids, pairs, mask, TOP_K: tl.constexpr, SLOTS: tl.constexpr, EXPERTS: tl.constexpr):
+    """A pair that another rank serves gets `EXPERTS`, and so sorts last."""
     slots, routed = pairs % SLOTS, EXPERTS - (SLOTS - TOP_K)
     places = pairs // SLOTS * ids.stride + slots
-    chosen = load_within(ids.data + places, mask & (slots < TOP_K), 0, routed - 1)
+    chosen = tl.load(ids.data + places, mask & (slots < TOP_K), other=0).to(tl.int64) - ids.first
+    chosen = tl.where((chosen >= 0) & (chosen < routed), chosen, EXPERTS)
     return tl.where(slots < TOP_K, chosen, routed + slots - TOP_K)
 
 
@@ -87,6 +97,8 @@ def expert_product(
         pairs = tile_indices(tl.program_id(0), 1)
         is_pair = pairs < n_pairs
         expert = _experts_of(ids, pairs, is_pair, TOP_K, SLOTS, EXPERTS)
+        if tl.max(expert) == EXPERTS:
+            return
     else:
         expert, first, length, tile = find_span(starts, EXPERTS, n_pairs, tl.program_id(0), 1, ROWS)
         if tile * ROWS >= length:
@@ -107,6 +119,7 @@ def expert_product(
 @kernel
 def sum_experts(
     results,
+    ids,
     weights,
     residual,
     out,
@@ -114,6 +127,7 @@ def sum_experts(
     width,
     TOP_K: tl.constexpr,
     SLOTS: tl.constexpr,
+    EXPERTS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
@@ -124,9 +138,11 @@ def sum_experts(
     if residual is not None:
         total = load_tile(residual, tokens, columns, mask)
     for slot in range(SLOTS):
+        pairs = tokens * SLOTS + slot
+        is_served = is_token & (_experts_of(ids, pairs, is_token, TOP_K, SLOTS, EXPERTS) < EXPERTS)
         pointers = weights.data + tokens * weights.stride + slot
-        shares = tl.load(pointers, is_token & (slot < TOP_K), other=0).to(tl.float32)
-        result = load_tile(results, tokens * SLOTS + slot, columns, mask)
+        shares = tl.load(pointers, is_served & (slot < TOP_K), other=0).to(tl.float32)
+        result = load_tile(results, pairs, columns, mask & is_served[:, None])
         total += result * tl.where(slot < TOP_K, shares, 1)[:, None]
     store_tile(out, tokens, columns, total, mask)
 
@@ -134,7 +150,7 @@ def sum_experts(
 def launch(call: expert_calls.Moe, outs: Sequence[Tensor], target: Target) -> None:
     (tokens, top_k), hidden = call.ids.shape, call.x.shape[1]
     slots = top_k + call.shared
-    pairs, counts = tokens * slots, {"TOP_K": top_k, "SLOTS": slots}
+    pairs, counts = tokens * slots, {"TOP_K": top_k, "SLOTS": slots, "EXPERTS": call.experts}
     height, order, starts = _plan(call, pairs, counts, target)
 
     def multiply(x: Tensor, weight: PackedWeight, epilogue: expr.Expr, out: Tensor) -> Tensor:
@@ -146,12 +162,11 @@ def launch(call: expert_calls.Moe, outs: Sequence[Tensor], target: Target) -> No
         down = pairs if order is None else pairs // tile.rows + call.experts
         expert_product(
             (down, tiles(halves * width, tile.columns)),
-            *(matrix(x), weights, matrix(call.ids), order, starts, matrix(out), pairs, width),
+            *(matrix(x), weights, _ids(call), order, starts, matrix(out), pairs, width),
             weight.out_features // halves // call.experts,
             weight.out_features // 2 if weight.gated else None,
             EPILOGUE=device_function(epilogue, halves),
             PAIRS_A_ROW=slots if weight.gated else 1,
-            EXPERTS=call.experts,
             **counts | tile.constants,
         )
         return out
@@ -165,11 +180,15 @@ def launch(call: expert_calls.Moe, outs: Sequence[Tensor], target: Target) -> No
     tile = target.row_tile(hidden, 1 << 10)
     sum_experts(
         (tiles(tokens, tile.rows), tiles(hidden, tile.columns)),
-        *(matrix(results), matrix(call.weights), optional_matrix(call.residual), matrix(outs[0])),
-        *(tokens, hidden),
+        *(matrix(results), _ids(call), matrix(call.weights), optional_matrix(call.residual)),
+        *(matrix(outs[0]), tokens, hidden),
         **tile.constants,
         **counts,
     )
+
+
+def _ids(call: expert_calls.Moe) -> Ids:
+    return Ids(call.ids, call.ids.stride(0), call.first_expert)
 
 
 def _plan(
@@ -183,10 +202,12 @@ def _plan(
         numbers = torch.arange(experts + 1, device=ids.device)
         routed = experts - call.shared
         shared = numbers[routed:experts].expand(len(ids), -1)
-        ranked, order = torch.cat((ids.clamp(0, routed - 1), shared), 1).flatten().sort(stable=True)
+        local = ids - call.first_expert
+        local = local.masked_fill((local < 0) | (local >= routed), experts)
+        ranked, order = torch.cat((local, shared), 1).flatten().sort(stable=True)
         return 2 * SHORT_ROWS, order, torch.searchsorted(ranked, numbers)
     if matmul.takes_vector_kernel(len(ids), target):
         return 1, None, None
     order, starts = (ids.new_empty(size, dtype=torch.int64) for size in (pairs, experts + 1))
-    group_pairs((experts + 1,), matrix(ids), order, starts, pairs, EXPERTS=experts, **counts)
+    group_pairs((experts + 1,), _ids(call), order, starts, pairs, **counts)
     return SHORT_ROWS, order, starts

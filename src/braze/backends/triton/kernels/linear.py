@@ -8,6 +8,7 @@ from torch import Tensor
 
 from braze import expr
 from braze.backends.base import calls
+from braze.backends.base.formats import NONE
 from braze.backends.reference.weights import RowMajorWeight
 from braze.backends.triton.kernels import matmul
 from braze.backends.triton.kernels.common import tile_indices
@@ -55,15 +56,14 @@ def linear(
 def launch(call: calls.Linear, outs: Sequence[Tensor], target: Target) -> None:
     (out,), weight = outs, call.weight
     if isinstance(weight, Tensor):
-        shape = weight.shape[0], weight.shape[1]
-        weight = RowMajorWeight("none", *shape, call.gated, weight.dtype, weight.device, weight)
+        weight = RowMajorWeight.of(weight, NONE, call.gated, weight.dtype)
     assert isinstance(weight, RowMajorWeight)
     x = staged(call.x, weight, call.norm_gain, call.norm_eps, target)
     rows, width = out.shape
     is_vector = matmul.takes_vector_kernel(rows, target)
-    is_plain = call.epilogue == expr.Input(0) and weight.format == "none"
+    is_plain = call.epilogue == expr.Input(0) and not weight.format.is_quantized
     if is_plain and not is_vector and x.dtype == weight.dtype == out.dtype:
-        torch.mm(x, weight.values.T, out=out)
+        torch.mm(x, weight.unpack().T, out=out)
         return
 
     weights = matmul.weights_of(weight)

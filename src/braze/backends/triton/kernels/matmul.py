@@ -2,11 +2,12 @@
 
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from braze.backends.base.weights import BLOCK
+from braze.backends.base.formats import BLOCK
 from braze.backends.reference.weights import RowMajorWeight
 from braze.backends.triton.kernels.common import dot, narrow, store_tile, tile_indices, widen
 from braze.backends.triton.kernels.quantized import load_weights
@@ -29,7 +30,11 @@ class Weights(NamedTuple):
 
 
 def weights_of(weight: RowMajorWeight) -> Weights:
-    return Weights(weight.values, weight.values.stride(0), weight.values.stride(1), weight.scales)
+    matrix = weight.matrix
+    if isinstance(matrix, Tensor):
+        return Weights(matrix, matrix.stride(0), matrix.stride(1), None)
+    codes = matrix.codes.view(torch.int8) if matrix.format.bits == 8 else matrix.codes
+    return Weights(codes, codes.stride(0), 1, matrix.scales)
 
 
 class Tile(NamedTuple):

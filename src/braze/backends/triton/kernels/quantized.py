@@ -9,20 +9,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from braze.backends.base import weights
+from braze.backends.base.formats import BLOCK, INT4
 from braze.backends.reference.weights import RowMajorWeight
 from braze.backends.triton.kernels.common import dot, load_tile, narrow, store_tile, tile_indices
 from braze.backends.triton.launch import kernel, matrix
 from braze.backends.triton.target import RowTile, Target, tiles
 
-_BLOCK = tl.constexpr(weights.BLOCK)
-_GROUP = tl.constexpr(weights.INT4_GROUP)
+_BLOCK = tl.constexpr(BLOCK)
+_GROUP = tl.constexpr(INT4.group)
 # Each int4 level lies within 15 of a line, so one 64-bit word serves as the whole table.
-_LOWEST, _SLOPE = tl.constexpr(weights.INT4_LEVELS[0]), tl.constexpr(5)
+_LOWEST, _SLOPE = tl.constexpr(INT4.integers[0]), tl.constexpr(5)
 _ABOVE_LINE = tl.constexpr(
     sum(
         level - _LOWEST.value - _SLOPE.value * code << 4 * code
-        for code, level in enumerate(weights.INT4_LEVELS)
+        for code, level in enumerate(INT4.integers)
     )
 )
 
@@ -46,7 +46,11 @@ def load_weights(codes, scales, rows, is_row, first, DEPTH: tl.constexpr, SIZE: 
         above = (tl.full((), _ABOVE_LINE, tl.uint64) >> (4 * pairs).to(tl.uint64)).to(tl.int32)
         levels = _LOWEST + _SLOPE * pairs + (above & 15)
         levels = tl.reshape(levels, (rows.shape[0], SIZE // GROUP, GROUP))
-    scaled = levels.to(tl.float32) * tl.load(scales + places, mask, other=0)[:, :, None]
+    else:
+        levels ^= -128
+    scaled = (
+        levels.to(tl.float32) * tl.load(scales + places, mask, other=0).to(tl.float32)[:, :, None]
+    )
     return tl.reshape(scaled, (rows.shape[0], SIZE))
 
 
@@ -101,7 +105,7 @@ def stage_rows(
 
 
 def padded(depth: int) -> int:
-    return tiles(depth, weights.BLOCK) * weights.BLOCK
+    return tiles(depth, BLOCK) * BLOCK
 
 
 def rotation_tile(depth: int, target: Target) -> RowTile:
@@ -113,7 +117,8 @@ def staged(
 ) -> Tensor:
     """`x` as the matmul core multiplies it by `weight`."""
     rows, depth = x.shape
-    if weight.balance is not None:
+    balance = None if isinstance(weight.matrix, Tensor) else weight.matrix.balance
+    if balance is not None:
         out = x.new_empty((rows, padded(depth)), dtype=torch.bfloat16)
     elif gain is not None:
         out = x.new_empty(x.shape, dtype=torch.float32)
@@ -122,10 +127,10 @@ def staged(
     tile = rotation_tile(depth, target)
     stage_rows(
         (tiles(rows, tile.rows), tiles(out.shape[1], tile.columns)),
-        *(matrix(x), gain, weight.balance, matrix(out), rows, eps),
+        *(matrix(x), gain, balance, matrix(out), rows, eps),
         DEPTH=depth,
         PADDED=out.shape[1],
-        IS_INT4=weight.format == "int4",
+        IS_INT4=weight.format == INT4,
         **tile.constants,
     )
     return out

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from braze.backends.base import calls
 from braze.backends.reference.weights import RowMajorWeight
-from braze.backends.triton.kernels import quantized
+from braze.backends.triton.kernels import matmul, quantized
 from braze.backends.triton.kernels.common import load_tile, put, store_tile, tile_indices
 from braze.backends.triton.kernels.quantized import load_weights, rotate
 from braze.backends.triton.launch import heads, kernel, matrix
@@ -117,8 +117,8 @@ def launch_embedding(call: calls.Embedding, outs: Sequence[Tensor], target: Targ
     scales = balance = None
     if not isinstance(table, Tensor):
         assert isinstance(table, RowMajorWeight)
-        scales, balance = table.scales, table.balance
-        table = table.values
+        balance = None if isinstance(table.matrix, Tensor) else table.matrix.balance
+        table, _, _, scales = matmul.weights_of(table)
     tile = quantized.rotation_tile(width, target)
     embedding(
         (tiles(len(call.ids), tile.rows), tiles(width, tile.columns)),

@@ -15,7 +15,7 @@ from braze.backends.cpu.kernels.matmul import core
 from braze.backends.cpu.kernels.matmul.floats import FloatScheme
 from braze.backends.cpu.kernels.matmul.panels import Columns, MatrixPanels, PackedPanels, Panels
 from braze.backends.cpu.kernels.matmul.scheme import Reader, Scheme
-from braze.backends.cpu.kernels.matmul.weights import PanelWeight, scheme_for
+from braze.backends.cpu.kernels.matmul.weights import PanelWeight
 from braze.backends.cpu.kernels.norm import inverse_rms
 from braze.backends.cpu.language import Array, Kernel, Lanes, Value, minimum, where
 from braze.backends.cpu.launch import kernel
@@ -29,7 +29,7 @@ _TRIAL_COLUMNS = 1024
 def launch(call: calls.Linear, outs: Sequence[Tensor]) -> None:
     rows, threshold = call.x.shape[0], settings.current().gemv_threshold
     if threshold is None and 1 < rows <= _TRIAL_ROWS[-1]:
-        kind = call.weight.format if isinstance(call.weight, PanelWeight) else "none"
+        kind = call.weight.format.name if isinstance(call.weight, PanelWeight) else "none"
         name = f"the matrix-vector threshold of {kind} on {current_target().name}"
         threshold = tuning.tuned(name, partial(_measure_threshold, call, outs[0]))
     _launch(call, outs[0], is_private=rows <= (1 if threshold is None else threshold))
@@ -53,7 +53,7 @@ def _measure_threshold(call: calls.Linear, out: Tensor) -> int:
 def _launch(call: calls.Linear, out: Tensor, is_private: bool) -> None:
     weight, (rows, depth) = call.weight, call.x.shape
     if isinstance(weight, Tensor):
-        scheme = scheme_for(current_target(), "none", depth, torch.float32)
+        scheme: Scheme = FloatScheme(current_target(), depth, torch.float32)
         is_transposed = weight.stride(1) != 1 and depth > 1
         source, data = ("transposed", weight.T) if is_transposed else ("matrix", weight)
         balance, sliced = None, True

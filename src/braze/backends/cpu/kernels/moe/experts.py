@@ -19,7 +19,7 @@ from braze.backends.cpu.kernels.matmul import core
 from braze.backends.cpu.kernels.matmul.panels import PackedPanels
 from braze.backends.cpu.kernels.matmul.scheme import Scheme
 from braze.backends.cpu.kernels.matmul.weights import PanelWeight
-from braze.backends.cpu.kernels.moe.plan import Plan
+from braze.backends.cpu.kernels.moe.plan import Held, Plan
 from braze.backends.cpu.kernels.norm import inverse_rms
 from braze.backends.cpu.language import Array, Int, Kernel, Lanes, Value, constant, fma, minimum
 from braze.backends.cpu.launch import kernel
@@ -70,7 +70,7 @@ def launch(call: expert_calls.Moe, outs: Sequence[Tensor]) -> None:
         call.norm_eps,
         call.ids,
         call.weights,
-        call.shared,
+        Held(call.shared, call.first_expert, call.highest_id),
         call.residual,
         outs[0],
         product(up, tokens),
@@ -102,7 +102,7 @@ def moe(
     norm_eps: Value,
     ids: Array,
     weights: Array,
-    shared: Value,
+    held: Held,
     residual: Array | None,
     out: Array,
     up_fields: tuple[Array, Array | None, Array],
@@ -122,7 +122,7 @@ def moe(
     up, down, plan = Product(*up_fields), Product(*down_fields), Plan(*plan_fields)
     hidden = up_scheme.depth
     with k.when(k.thread == 0):
-        plan.fill(k, ids, weights, shared)
+        plan.fill(k, ids, weights, held)
     with k.parallel(x.size(0)) as token:
         _stage(k, up_scheme, up, token, x.at(token), norm_gain, norm_eps)
         for i in k.vectors(hidden):

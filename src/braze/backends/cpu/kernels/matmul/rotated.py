@@ -1,4 +1,4 @@
-"""Products of int8 inputs with int8 or int4 weights, in rotated blocks of 64.
+"""Products of int8 inputs with the weights of a rotated format, in blocks of 64.
 
 A block is 16 words of four bytes. Word `j` of half `h` holds its values `32h + j + (0, 8, 16, 24)`,
 so packing words takes no shuffle across lanes.
@@ -9,15 +9,18 @@ By Cauchy-Schwarz its dot product is at most 181**2, which fits. So sums may wra
 are widened once per half block instead of once per word, which nearly doubles the speed.
 """
 
-from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
-from braze.backends.base.weights import BLOCK, INT4_GROUP, INT4_LEVELS, INT4_TRIALS
+from braze.backends.base.codes import pack_codes, unpack_codes
+from braze.backends.base.formats import BLOCK, RUN, WeightFormat
+from braze.backends.base.quantized import QuantizedMatrix, row_pieces
+from braze.backends.cpu.kernels.matmul.codes import CodeScheme
 from braze.backends.cpu.kernels.matmul.prefetch import Prefetcher
-from braze.backends.cpu.kernels.matmul.scheme import Panel, Reader, Record, Scheme
+from braze.backends.cpu.kernels.matmul.scheme import Panel, Reader, Record
 from braze.backends.cpu.language import (
     Array,
     Int,
@@ -29,20 +32,24 @@ from braze.backends.cpu.language import (
     constant,
     fma,
     maximum,
+    minimum,
     where,
 )
 from braze.backends.cpu.language.maths import nearest_int
 from braze.backends.cpu.language.storage import rounded
+from braze.runtime.arithmetic import cdiv
 
 _WORDS = BLOCK // 4
-_WORD_PLANES = 4
 # The most that is prefetched from a plane at once.
 _FETCH_BYTES = 512
 _RUN = 16
+_LONGEST_RUN = 181
 # Rounding moves each of a run's 16 values by up to a half, and so its length by up to 2.
-_RUN_LENGTH = 181 - 2
+_RUN_LENGTH = _LONGEST_RUN - 2
 # Smaller values would underflow when squared.
 _SMALLEST_SCALE = 2.0**-60
+# `hadamard` makes a block this many times as long as the stored form's rotation does.
+_GAIN = 8
 # A staged block: its words, its scale, and what the sums start from.
 _SCALE, _STARTS, _STAGED_WORDS = _WORDS, _WORDS + 1, _WORDS + 4
 
@@ -71,39 +78,46 @@ def _to_words(codes: Value) -> Value:
 
 def _from_words(words: Value) -> Value:
     """The 64 bytes of a block, in order."""
-    order = (lane // 32 * 32 + lane % 8 * 4 + lane % 32 // 8 for lane in range(BLOCK))
-    return words.view(torch.uint8).shuffle(order)
+    return words.shuffle(lane // 32 * 32 + lane % 8 * 4 + lane % 32 // 8 for lane in range(BLOCK))
+
+
+def packs_short_runs(format: WeightFormat) -> bool:
+    """Whether `RotatedScheme.pack` keeps the runs of this format short enough for int16 sums."""
+    if isinstance(format.levels, range) and not format.trials:
+        return True
+    return _RUN * max(level**2 for level in format.integers) <= _LONGEST_RUN**2
+
+
+def has_short_runs(matrix: QuantizedMatrix) -> bool:
+    """Whether the runs of these codes are, though they may have been made for another target."""
+    format = matrix.format
+    squares = torch.zeros(1 << format.bits, dtype=torch.int32, device=matrix.device)
+    squares[: len(format.integers)] = squares.new_tensor(format.integers).square()
+    return _RUN * int(squares.max()) <= _LONGEST_RUN**2 or all(
+        bool((squares[codes.int()].view(-1, _RUN).sum(1) <= _LONGEST_RUN**2).all())
+        for codes in (
+            unpack_codes(matrix.codes[rows], format) for rows in row_pieces(*matrix.shape)
+        )
+    )
 
 
 @dataclass(frozen=True)
-class QuantizedScheme(Scheme):
-    """What int8 and int4 share. A step is a block."""
+class RotatedScheme(CodeScheme):
+    """A step is a block. Sums stay in int16 only if `is_narrow`, which needs short runs."""
+
+    is_narrow: bool
 
     @property
-    @abstractmethod
     def group(self) -> int:
-        """How many weights share a scale."""
+        return self.format.group
 
     @property
-    @abstractmethod
-    def word_size(self) -> int:
-        """How many int32 hold one word of every column."""
-
-    @abstractmethod
-    def load_words(self, block: Block, word: int) -> list[Value]:
-        """One word of every column, as bytes that include the dot product's offset."""
-
-    @abstractmethod
-    def pack_block(self, k: Kernel, values: Value, block: Block, column: Value) -> None:
-        """Quantise rotated `values` into a column of `block`. Columns are packed in order."""
-
-    @abstractmethod
-    def unpack_block(self, block: Block, column: Value) -> Value:
-        """A column's 64 levels, not yet scaled."""
+    def runs(self) -> int:
+        return BLOCK // RUN
 
     @property
     def steps(self) -> int:
-        return -(-self.depth // BLOCK)
+        return cdiv(self.depth, BLOCK)
 
     @property
     def row_step(self) -> Record:
@@ -111,34 +125,44 @@ class QuantizedScheme(Scheme):
 
     @property
     def planes(self) -> tuple[Record, ...]:
-        words = Record(torch.int32, _WORDS // _WORD_PLANES * self.word_size)
-        return *[words] * _WORD_PLANES, Record(torch.bfloat16, BLOCK // self.group * self.width)
+        return *self.code_planes, Record(self.format.scale_dtype, BLOCK // self.group * self.width)
+
+    @property
+    def tile_heights(self) -> tuple[int, ...]:
+        # Masks, and a table, take registers.
+        return self.target.tile_rows - (0 if self.format.bits == 8 else 2), 2, 1
 
     @property
     def _span(self) -> int:
         """How many values are summed before the sums are widened or scaled."""
-        return 2 * _RUN if self.target.dot.narrow else self.group
+        return 2 * _RUN if self.is_narrow else self.group
 
     @property
     def _fetches(self) -> int:
         """How many times in a step the next weights are prefetched."""
-        return max(self.planes[0].nbytes // _FETCH_BYTES, 1)
+        return 2 if self.planes[0].nbytes >= 2 * _FETCH_BYTES else 1
 
     def scales(self, block: Block) -> Array:
         """The block's scales, [groups, width]."""
-        return block[-1].view(torch.bfloat16, BLOCK // self.group, self.width)
+        return block[-1].view(self.format.scale_dtype, BLOCK // self.group, self.width)
 
-    def word(self, block: Block, word: int) -> Array:
-        """One word of every column, [word_size]."""
-        return block[word % _WORD_PLANES].offset(word // _WORD_PLANES * self.word_size)
+    def to_planes(self, matrix: QuantizedMatrix) -> list[Tensor]:
+        codes = unpack_codes(matrix.codes, self.format)
+        woven = codes.reshape(len(codes), -1, 4, 8).transpose(2, 3).flatten(1)
+        return [*self.deal(pack_codes(woven, self.format)), matrix.scales * _GAIN]
+
+    def from_planes(self, planes: Sequence[Tensor]) -> dict[str, Tensor]:
+        woven = unpack_codes(self.gather(planes), self.format)
+        codes = woven.reshape(len(woven), -1, 8, 4).transpose(2, 3).flatten(1)
+        return {"codes": pack_codes(codes, self.format), "scales": planes[-1] / _GAIN}
 
     def _blocks(self, k: Kernel) -> Iterator[tuple[Int, Lanes]]:
         for i in k.vectors(self.depth, BLOCK):
             yield i.start // BLOCK, i
 
-    def _scale(self, block: Value, sizes: Value) -> Value:
-        """The least scale that keeps `sizes` within a byte, and the block's runs short enough."""
-        scale = sizes.max() * (1 / 127)
+    def _scale(self, block: Value, sizes: Value, highest: int = 127) -> Value:
+        """The least scale that keeps `sizes` within `highest`, and the block's runs short."""
+        scale = sizes.max() * (1 / highest)
         if self.target.dot.narrow:
             longest = (block * block).fold(Value.__add__, _RUN).max().sqrt()
             scale = maximum(longest * (1 / _RUN_LENGTH), scale)
@@ -158,9 +182,9 @@ class QuantizedScheme(Scheme):
             codes = nearest_int(block * (1.0 / scale))
 
             # The sums start from what cancels the weights' offset.
-            starts = codes.fold(Value.__add__, _RUN if dot.narrow else self._span)
-            starts *= -dot.weight_offset
-            starts = starts.to(torch.int16).view(torch.int32) if dot.narrow else starts
+            starts = codes.fold(Value.__add__, _RUN if self.is_narrow else self._span)
+            starts *= -self.zero
+            starts = starts.to(torch.int16).view(torch.int32) if self.is_narrow else starts
             blocks[step, Lanes(0, _WORDS)] = _to_words(codes)
             blocks[step, _SCALE] = (scale * (1 / BLOCK)).view(torch.int32)
             blocks[step, Lanes(_STARTS, starts.lanes)] = starts
@@ -194,12 +218,12 @@ class QuantizedScheme(Scheme):
         self, k: Kernel, inputs: Sequence[Array], block: Block, span: int, ahead: Prefetcher
     ) -> list[list[Value]]:
         """The exact int32 products over one span, by row and vector."""
-        dot = self.target.dot
+        dot = self.target.dot if self.is_narrow else self.target.dot.widening
         tile = [[row[_STARTS + span].broadcast(k.lanes)] * len(self.vectors) for row in inputs]
         for word in range(span * self._span // 4, (span + 1) * self._span // 4):
             if word and word * self._fetches % _WORDS == 0:
                 ahead.fetch(len(inputs), 1 / self._fetches)
-            weights = self.load_words(block, word)
+            weights = [self.load_bytes(block, word, i) for i in self.vectors]
             for row, sums in zip(inputs, tile, strict=True):
                 spread = row[word].broadcast(k.lanes)
                 sums[:] = (dot.step(*pair, spread) for pair in zip(sums, weights, strict=True))
@@ -215,7 +239,24 @@ class QuantizedScheme(Scheme):
                 with k.when(step == self.depth // BLOCK):
                     tail = Lanes(self.depth // BLOCK * BLOCK, BLOCK, self.depth)
                     values.value = tail.keep(read(tail), 0.0)
-            self.pack_block(k, hadamard(values.value), panel.at(step), column)
+            self._pack_block(k, hadamard(values.value), panel.at(step), column)
+
+    def _pack_block(self, k: Kernel, values: Value, block: Block, column: Value) -> None:
+        format, codes = self.format, []
+        levels = format.integers
+        for index, first in enumerate(range(0, BLOCK, self.group)):
+            group = values[first : first + self.group]
+            if format.trials:
+                scale = rounded(_search_scale(k, format, group), format.scale_dtype)
+                relative = where(scale == 0.0, 0.0, group / scale)
+            else:
+                scale = self._scale(group, abs(group), min(-levels[0], levels[-1]))
+                # Raised first, so that rounding to bfloat16 cannot lower it.
+                scale = rounded(scale * (1 + 2**-8), format.scale_dtype)
+                relative = group * (1.0 / scale)
+            codes.append(_nearest(relative, levels, range(len(levels)), torch.int32))
+            self.scales(block)[index, column] = scale
+        self.store_codes(block, _to_words(concat(codes)), column)
 
     def unpack(
         self, k: Kernel, panel: Panel, column: Value, write: Callable[[Lanes, Value], None]
@@ -224,107 +265,36 @@ class QuantizedScheme(Scheme):
             block = panel.at(step)
             scales = [self.scales(block)[group, column] for group in range(BLOCK // self.group)]
             spread = concat([(scale * (1 / BLOCK)).broadcast(self.group) for scale in scales])
-            write(i, hadamard(self.unpack_block(block, column).to(torch.float32) * spread))
+            levels = _from_words(self.column_levels(block, column))
+            write(i, hadamard(levels.to(torch.float32) * spread))
 
 
-@dataclass(frozen=True)
-class Int8Scheme(QuantizedScheme):
-    """A byte a weight, and one scale a block."""
-
-    @property
-    def group(self) -> int:
-        return BLOCK
-
-    @property
-    def word_size(self) -> int:
-        return self.width
-
-    @property
-    def tile_heights(self) -> tuple[int, ...]:
-        return self.target.tile_rows, 2, 1
-
-    def load_words(self, block: Block, word: int) -> list[Value]:
-        return [self.word(block, word)[i] for i in self.vectors]
-
-    def pack_block(self, k: Kernel, values: Value, block: Block, column: Value) -> None:
-        # Raised first, so that rounding to bfloat16 cannot lower it.
-        scale = rounded(self._scale(values, abs(values)) * (1 + 2**-8), torch.bfloat16)
-        words = _to_words(nearest_int(values * (1.0 / scale)) + self.target.dot.weight_offset)
-        for word in range(_WORDS):
-            self.word(block, word)[column] = words[word]
-        self.scales(block)[0, column] = scale
-
-    def unpack_block(self, block: Block, column: Value) -> Value:
-        words = concat([self.word(block, word)[column] for word in range(_WORDS)])
-        return (_from_words(words) - self.target.dot.weight_offset).view(torch.int8)
-
-
-@dataclass(frozen=True)
-class Int4Scheme(QuantizedScheme):
-    """A panel's first columns take the low nibbles and its last the high; a table widens them.
-
-    The levels are at most 45, so their runs are short enough for int16 sums.
-    """
-
-    @property
-    def group(self) -> int:
-        return INT4_GROUP
-
-    @property
-    def word_size(self) -> int:
-        return self.width // 2
-
-    @property
-    def tile_heights(self) -> tuple[int, ...]:
-        return self.target.tile_rows - 2, 2, 1  # The table and its mask take registers.
-
-    def load_words(self, block: Block, word: int) -> list[Value]:
-        table = tuple((level + self.target.dot.weight_offset) % 256 for level in INT4_LEVELS)
-        packed = [self.word(block, word)[i] for i in self.vectors[: len(self.vectors) // 2]]
-        nibbles = [*packed, *(each >> 4 for each in packed)]
-        codes = (each.view(torch.uint8) & 0xF for each in nibbles)
-        return [self.target.lookup(table, each).view(torch.int32) for each in codes]
-
-    def pack_block(self, k: Kernel, values: Value, block: Block, column: Value) -> None:
-        codes = []
-        for group, half in enumerate(values.halves(BLOCK)):
-            scale = rounded(_search_scale(k, half), torch.bfloat16)
-            codes.append(_nearest(where(scale == 0.0, 0.0, half / scale), range(16), torch.int32))
-            self.scales(block)[group, column] = scale
-        words, is_high = _to_words(concat(codes)), column >= self.word_size
-        for word in range(_WORDS):
-            both = self.word(block, word).offset(column % self.word_size)
-            both[0] = where(is_high, both[0] | words[word] << 4, words[word])
-
-    def unpack_block(self, block: Block, column: Value) -> Value:
-        place, shift = column % self.word_size, (column // self.word_size * 4).to(torch.int32)
-        words = concat([self.word(block, word)[place] for word in range(_WORDS)])
-        codes = _from_words(words >> shift) & 0xF
-        size, table = 4 * self.target.lanes, tuple(level % 256 for level in INT4_LEVELS)
-        pieces = (codes[start : start + size] for start in range(0, BLOCK, size))
-        return concat([self.target.lookup(table, piece) for piece in pieces]).view(torch.int8)
-
-
-def _nearest(values: Value, results: Sequence[int], dtype: torch.dtype) -> Value:
-    """For each value, the entry of `results` that goes with the nearest int4 level."""
+def _nearest(
+    values: Value, levels: Sequence[int], results: Sequence[int], dtype: torch.dtype
+) -> Value:
+    """For each value, the entry of `results` that goes with the nearest level."""
+    if isinstance(levels, range):
+        level = nearest_int(minimum(maximum(values, levels[0]), levels[-1]))
+        return (level + (results[0] - levels[0])).to(dtype)
     nearest = constant(results[0], dtype, values.lanes)
-    for code in range(1, 16):
-        border = (INT4_LEVELS[code - 1] + INT4_LEVELS[code]) / 2
-        nearest = where(values > border, results[code], nearest)
+    for code in range(1, len(levels)):
+        nearest = where(values > (levels[code - 1] + levels[code]) / 2, results[code], nearest)
     return nearest
 
 
-def _search_scale(k: Kernel, group: Value) -> Value:
+def _search_scale(k: Kernel, format: WeightFormat, group: Value) -> Value:
     """Round at each trial scale, refit the scale by least squares, and keep the closest."""
     high, low = group.max(), group.min()
     largest = where(high > -low, high, low)
     relative = where(largest == 0.0, 0.0, group / largest)
-    trials = k.scratch(torch.float32, len(INT4_TRIALS))
-    trials[Lanes(0, len(INT4_TRIALS))] = constant(INT4_TRIALS, torch.float32) * INT4_LEVELS[0]
+    trials = k.scratch(torch.float32, len(format.trials))
+    trials[Lanes(0, len(format.trials))] = (
+        constant(format.trials, torch.float32) * format.integers[0]
+    )
 
     best_scale, best_fit = Var(0.0), Var(0.0)
-    with k.loop(len(INT4_TRIALS)) as trial:
-        levels = _nearest(relative * trials[trial], INT4_LEVELS, torch.float32)
+    with k.loop(len(format.trials)) as trial:
+        levels = _nearest(relative * trials[trial], format.integers, format.integers, torch.float32)
         overlap = (levels * relative).sum()
         scale = overlap / maximum((levels * levels).sum(), 1.0)
         best_scale.value = where(overlap * scale > best_fit.value, scale, best_scale.value)
