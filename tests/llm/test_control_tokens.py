@@ -2,6 +2,7 @@
 
 import json
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import pytest
 import tokenizers
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 
 from braze.errors import ArgumentError
 from braze.llm.sources.hub import locate
+from braze.llm.text.control_tokens import any_of
 from braze.llm.text.tokenizer import Tokenizer
 from braze.llm.text.tokenizer_files import TokenizerFiles
 from tests.llm.checkpoints import REAL_MODEL
@@ -18,6 +20,10 @@ from tests.llm.vocabularies import CHATML, KINDS, SPECIAL, library_tokenizer, lo
 CONTROL = (*SPECIAL, "<think>", "</think>")
 TOKENIZERS = {kind: tokenizer_of(kind) for kind in KINDS}
 FRAGMENTS = ("<", ">", "|", "im_end", "s", "/", " ", "\n", "the", "語", "\U00017003", *CONTROL)
+
+
+class Call(NamedTuple):
+    function: object
 
 
 def controls(tokenizer, token_ids):
@@ -59,6 +65,7 @@ def test_any_content_is_tokenised_as_plain_text(kind):
         ("{{ m.calls | tojson }}", {"calls": [{"arguments": {"</s>": ("<think>",)}}]}),
         ("{{ m.calls }}", {"calls": [{"a": "</s>"}]}),
         ("{{ m.call.name }}", {"call": SimpleNamespace(name="</s>")}),
+        ("{{ m.call.function.name }}", {"call": Call(SimpleNamespace(name="</s>"))}),
         ("{{ m.data }}", {"data": b"</s>"}),
         ("{{ m.parts | join }}", {"parts": ["a <|im", "_", "end|> b"]}),
         ("{{ m.a | trim }}{{ m.b | trim }}", {"a": "the </ \n", "b": " s> cat"}),
@@ -130,6 +137,13 @@ def test_neither_a_normaliser_nor_merges_make_a_control_token():
     files = TokenizerFiles("", library.to_str(), chat_template="<s>{{ messages[0].content }}")
     for content in ("<s>", "\uff1cs\uff1e"):
         assert Tokenizer(files).encode_chat([user(content)])[1] == [4, 0, 1, 2]
+
+
+@given(st.sets(st.text("<a.", min_size=1, max_size=4)), st.text("<a. "))
+def test_markers_are_found_where_the_library_finds_them(tokens, text):
+    library = tokenizers.Tokenizer(tokenizers.models.BPE())
+    library.add_special_tokens(sorted(tokens))
+    assert [each.span() for each in any_of(tokens).finditer(text)] == library.encode(text).offsets
 
 
 def test_a_message_that_holds_itself():

@@ -138,22 +138,28 @@ def _add_special_tokens(backend: tokenizers.Tokenizer, files: TokenizerFiles) ->
 
 def _set_prefix_space(backend: tokenizers.Tokenizer, config: Mapping[str, Any]) -> None:
     """Where a SentencePiece vocabulary puts a space before text: first, always or never."""
-    legacy, adds_space = config.get("legacy"), config.get("add_prefix_space")
-    normalizer, metaspace = backend.normalizer, backend.pre_tokenizer
-    steps = json.loads(normalizer.__getstate__()).get("normalizers", []) if normalizer else []
-    is_older_file = metaspace is None and [step["type"] for step in steps] == ["Prepend", "Replace"]
     if config.get("tokenizer_class") in _CLASSES_WITHOUT_SETTINGS:
         return
-    if is_older_file and (legacy is False or adds_space is False):
+    legacy, adds_space = config.get("legacy"), config.get("add_prefix_space")
+    if (legacy is False or adds_space is False) and _prepends_in_normalizer(backend):
         backend.normalizer = normalizers.Sequence([])
         backend.pre_tokenizer = pre_tokenizers.Metaspace(split=False)
-        metaspace = backend.pre_tokenizer
+    metaspace = backend.pre_tokenizer
     if not isinstance(metaspace, pre_tokenizers.Metaspace):
         return
+    has_space = metaspace.prepend_scheme != "never"
     if adds_space is False:
         metaspace.prepend_scheme = "never"
-    elif adds_space if metaspace.prepend_scheme == "never" else legacy is not None:
+    elif (has_space and legacy is not None) or (adds_space and not has_space):
         metaspace.prepend_scheme = "always" if legacy else "first"
     if adds_space is not None:
         spelling = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
         backend.decoder = decoders.Sequence([*spelling, decoders.Strip(" ", int(adds_space), 0)])
+
+
+def _prepends_in_normalizer(backend: tokenizers.Tokenizer) -> bool:
+    """Older files do, and so put a space after every special token too."""
+    if backend.normalizer is None or backend.pre_tokenizer is not None:
+        return False
+    steps = json.loads(backend.normalizer.__getstate__()).get("normalizers", [])
+    return [step["type"] for step in steps] == ["Prepend", "Replace"]

@@ -1,9 +1,12 @@
 """The tokens that give a chat its structure, which only the chat template may write."""
 
+import os
 import re
 import secrets
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import groupby
+from operator import itemgetter
 
 import tokenizers
 from tokenizers import AddedToken
@@ -15,7 +18,16 @@ _BRACKETED = re.compile(r"<.+>|\[.+\]")
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     """Matches as the library finds added tokens: the leftmost, and of those the longest."""
-    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
+    return re.compile(_trie(sorted(texts)) or "(?!)")
+
+
+def _trie(texts: list[str]) -> str:
+    """A flat list of a thousand reserved tokens would be tried in full at every bracket."""
+    branches = []
+    for _, group in groupby(filter(None, texts), key=itemgetter(0)):
+        prefix = os.path.commonprefix(alike := list(group))  # noqa: RUF071 - not paths
+        branches.append(re.escape(prefix) + _trie([text[len(prefix) :] for text in alike]))
+    return f"(?:{'|'.join(branches)}){'?' if '' in texts else ''}" if branches else ""
 
 
 class ControlTokens:
@@ -61,7 +73,7 @@ class ControlTokens:
 
     @cached_property
     def _aliased(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
-        """A tokenizer that knows control tokens only by secret names, and its added ids' own."""
+        """A tokenizer that knows control tokens only by secret names, and the real added ids."""
         aliased = tokenizers.Tokenizer(self._backend.model)  # The vocabulary is shared.
         for step in ("normalizer", "pre_tokenizer"):
             if (value := getattr(self._backend, step)) is not None:
@@ -71,7 +83,9 @@ class ControlTokens:
             strips = {"lstrip": tokens[token_id].lstrip, "rstrip": tokens[token_id].rstrip}
             tokens[token_id] = AddedToken(self._alias(content), normalized=False, **strips)
         aliased.add_tokens(list(tokens.values()))
-        return aliased, {aliased.token_to_id(each.content): id_ for id_, each in tokens.items()}
+        real_ids = {token.content: token_id for token_id, token in tokens.items()}
+        added = aliased.get_added_tokens_decoder()
+        return aliased, {token_id: real_ids[token.content] for token_id, token in added.items()}
 
     def _as_text(self, token_id: int) -> list[int]:
         """Merges can reach a control token that is in the vocabulary. Spell such a one out."""

@@ -98,14 +98,14 @@ class Detokenizer:
         return text[start - self._pieces[first][0] :]
 
     def _after_token(self, state: _State, token: int) -> _State:
-        state = state._replace(seen=state.seen + 1)
+        seen = state.seen + 1
         if token in self._tokenizer.special_ids:
-            return self._after_special(state, token)
+            return self._after_special(state._replace(seen=seen), token)
         data = self._tokenizer.bytes_after(state.previous, token)
-        # If the output does not finish the prompt's last character, that is not its fault.
+        # A character that the prompt began and the output does not go on with is left out.
         is_dropped = state.pending_is_prompt and not b"\x80" <= data < b"\xc0"
         text, pending = _decode_utf8(data if is_dropped else state.pending + data)
-        state = state._replace(previous=token, pending=pending, pending_is_prompt=False)
+        state = state._replace(seen=seen, previous=token, pending=pending, pending_is_prompt=False)
         return self._after_text(state, text)
 
     def _after_special(self, state: _State, token: int) -> _State:
@@ -122,6 +122,8 @@ class Detokenizer:
 
     def _after_text(self, state: _State, new: str, *, final: bool = False) -> _State:
         stops, text = self._stops, state.held + new
+        if not stops.matches:
+            return self._release(state, text)
         cursors, found = [], []
         for cursor in state.cursors:
             for end, character in enumerate(new, len(state.held) + 1):

@@ -42,11 +42,11 @@ class Mask:
             }
         if isinstance(value, list | tuple):
             items = [self.hide(item) for item in value]
-            return items if isinstance(value, list) else tuple(items)
-        if hasattr(value, "__dict__"):  # A client library's tool call, say.
-            fields = {name: item for name, item in vars(value).items() if name in self._names}
-            return SimpleNamespace(**self.hide(fields))
-        return self._hide_string(str(value))
+            return items if isinstance(value, list) else getattr(value, "_make", tuple)(items)
+        # Any other object, such as a client library's tool call, is read by name or printed.
+        fields = {name: getattr(value, name) for name in self._names if hasattr(value, name)}
+        data = {name: item for name, item in fields.items() if not callable(item)}
+        return SimpleNamespace(**self.hide(data)) if data else self._hide_string(str(value))
 
     def hide_edges(self, text: str) -> str:
         for character in self._edges:

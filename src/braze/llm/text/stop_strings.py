@@ -4,8 +4,6 @@ import re
 from collections import deque
 from collections.abc import Iterable, Mapping
 
-from braze.llm.text.control_tokens import any_of
-
 Symbol = str | int  # A character, or the id of a special token.
 
 
@@ -16,13 +14,15 @@ class StopStrings:
     adds no characters to the text. The automaton never changes, so completions share it.
     """
 
-    def __init__(self, stops: tuple[str, ...], special_ids: Mapping[str, int]) -> None:
+    def __init__(
+        self, stops: Iterable[str], special: re.Pattern[str], special_ids: Mapping[str, int]
+    ) -> None:
+        """`special` matches the texts in `special_ids`."""
         self._edges: list[dict[Symbol, int]] = [{}]
         self.lengths = [0]  # For each state, the characters that it spans.
         # For a state that completes stop strings, the longest one's characters and text.
         self.matches: dict[int, tuple[int, str]] = {}
         self.has_special_tokens = False
-        special = any_of(special_ids if stops else ())
         for stop in stops:
             self._add(stop, stop)
             if special.search(stop):

@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 from functools import cache, cached_property
+from itertools import chain
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
@@ -10,7 +11,7 @@ from tokenizers.decoders import DecodeStream
 
 from braze.errors import ContextLengthError
 from braze.llm.text.backend import build_backend, encode
-from braze.llm.text.control_tokens import ControlTokens
+from braze.llm.text.control_tokens import ControlTokens, any_of
 from braze.llm.text.stop_strings import StopStrings
 from braze.llm.text.tokenizer_files import TokenizerFiles
 
@@ -34,6 +35,7 @@ class Tokenizer:
         self._files = replace(files, tokenizer_json="")  # It takes tens of megabytes.
         self._added = self._backend.get_added_tokens_decoder()
         self._special = {each.content: id_ for id_, each in self._added.items() if each.special}
+        self._special_pattern = any_of(self._special)
         self.special_ids = frozenset(self._special.values())
         named = self._backend.token_to_id(files.named_tokens().get("eos_token", ""))
         self.eos_ids = files.eos_ids if named is None else files.eos_ids | {named}
@@ -97,7 +99,8 @@ class Tokenizer:
         """Prepared once for all the completions that have these `stops` at the same time."""
         prepared = self._stop_strings.get(stops)
         if prepared is None:
-            prepared = self._stop_strings[stops] = StopStrings(stops, self._special)
+            prepared = StopStrings(stops, self._special_pattern, self._special)
+            self._stop_strings[stops] = prepared
         return prepared
 
     def _stream(self, context: list[int], token_id: int) -> bytes:
@@ -138,7 +141,9 @@ class Tokenizer:
 
     @cached_property
     def _longest_token(self) -> int:
-        return max(map(len, self._backend.get_vocab()))
+        # `get_vocab` would hold the GIL throughout.
+        token_ids = chain(range(self._backend.get_vocab_size(with_added_tokens=False)), self._added)
+        return max(len(self._backend.id_to_token(token_id) or "") for token_id in token_ids)
 
     def _refuse_far_over(self, text: str, limit: int | None) -> None:
         """Counts piece by piece, so a refusal costs no more than a prompt that fits."""
