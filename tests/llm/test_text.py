@@ -6,7 +6,7 @@ from braze import LLM, SamplingParams
 from braze.errors import ArgumentError, ModelError
 from braze.llm.runner import Runner
 from tests.llm.checkpoints import BOS, EOS, byte_tokenizer, edit_json, write_checkpoint
-from tests.llm.vocabularies import load, write_tokenizer
+from tests.llm.vocabularies import library_tokenizer, load, write_tokenizer
 
 HELLO = [{"role": "user", "content": "Héllo <b>"}]
 
@@ -85,7 +85,7 @@ def test_the_template_is_read_at_load(tmp_path, llm, monkeypatch):
     with LLM("model", quantization="none", device="cpu") as loaded:
         (folder / "chat_template.jinja").write_text("written later")
         monkeypatch.chdir(folder)
-        assert loaded.prepare_chat(HELLO) == llm.prepare_chat(HELLO)
+        assert loaded.chat(HELLO)[0].prompt == llm.chat(HELLO)[0].prompt
 
 
 def test_a_message_cannot_end_its_turn(llm):
@@ -109,7 +109,7 @@ def test_a_prompt_that_ends_inside_a_character(llm, dictate):
 def test_a_chat_answer_begins_without_sentencepieces_space(tmp_path, monkeypatch):
     write_tokenizer(write_checkpoint(tmp_path, vocab_size=512), "metaspace")
     with LLM(tmp_path, quantization="none", device="cpu") as llm:
-        [word] = llm.tokenizer.encode("the", add_special_tokens=False)
+        word = library_tokenizer("metaspace").token_to_id("▁the")
         monkeypatch.setattr(Runner, "sample", lambda _, chunks: [word] * len(chunks))
         params = SamplingParams(max_tokens=2, ignore_eos=True)
         assert llm.chat(HELLO, params)[0].outputs[0].text == "the the"
