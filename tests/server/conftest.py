@@ -2,9 +2,8 @@ import warnings
 
 import pytest
 
-from braze import LLM
 from tests.llm.checkpoints import write_checkpoint
-from tests.server.serving import serving
+from tests.server.serving import load, serving
 
 
 @pytest.fixture(autouse=True)
@@ -21,7 +20,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def offline(folder):
-    with LLM(folder, quantization="none", device="cpu", enable_prefix_caching=False) as llm:
+    with load(folder, enable_prefix_caching=False) as llm:
         yield llm
 
 

@@ -2,23 +2,28 @@
 
 import http.client
 import json
+import re
 import threading
 import time
 from contextlib import closing, contextmanager
-from socket import SO_SNDBUF, SOL_SOCKET
+from socket import MSG_WAITALL, SO_SNDBUF, SOL_SOCKET
 
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from braze import LLM
+from braze import LLM, settings
 from braze.server import listener
+from braze.server.access import Access
 from braze.server.app import create_app
 
 NAME = "org/tiny"
 HELLO = [{"role": "user", "content": "Héllo"}]
+CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+ENDLESS = {"prompt": "a", "max_tokens": 99_000, "ignore_eos": True}
 
 
 def wait_for(condition):
+    """The deadline only turns a hang into a failure."""
     deadline = time.monotonic() + 30
     while not condition():
         assert time.monotonic() < deadline
@@ -39,8 +44,8 @@ class Server:
     def chat(self, messages=HELLO, **fields):
         return self.client.chat.completions.create(model=NAME, messages=messages, **fields)
 
-    def complete(self, prompt, *, ignore_eos=True, **fields):
-        extra = {"ignore_eos": ignore_eos}
+    def complete(self, prompt, *, ignore_eos=True, cache_salt=None, **fields):
+        extra = {"ignore_eos": ignore_eos, "cache_salt": cache_salt}
         return self.client.completions.create(model=NAME, prompt=prompt, extra_body=extra, **fields)
 
     def connect(self):
@@ -54,6 +59,16 @@ class Server:
             response = connection.getresponse()
             return response.status, response.read().decode()
 
+    @contextmanager
+    def announcing(self, length, headers=None):
+        """A connection whose request is admitted, and whose body of `length` is still to come."""
+        fields = {"Content-Length": str(length), "Expect": "100-continue"} | (headers or {})
+        with closing(self.connect()) as connection:
+            connection.request("POST", TEXT, headers=fields)
+            expected = b"HTTP/1.1 100 Continue\r\n\r\n"
+            assert connection.sock.recv(len(expected), MSG_WAITALL) == expected
+            yield connection
+
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self.send("/metrics")[1])
         samples = (sample for family in families for sample in family.samples)
@@ -63,19 +78,26 @@ class Server:
             if sample.name == f"braze_{name}" and labels.items() <= sample.labels.items()
         )
 
+    def aborted(self):
+        return self.metric("completions_total", finish_reason="abort")
+
     def sequences(self):
         return self.metric("sequences_running") + self.metric("sequences_waiting")
 
 
+def load(folder, **options):
+    """On one thread, since the clients need a core too."""
+    with settings.override(compute_units=1):
+        return LLM(folder, quantization="none", device="cpu", **options)
+
+
 @contextmanager
-def serving(folder, *, api_key=None, max_requests=256, **options):
-    with (
-        LLM(folder, quantization="none", device="cpu", **options) as llm,
-        listener.bind("127.0.0.1", 0) as socket,
-    ):
+def serving(folder, *, keys=(), allowed_hosts=(), max_requests=256, **options):
+    access = Access.for_address("127.0.0.1", keys, allowed_hosts=allowed_hosts)
+    with load(folder, **options) as llm, listener.bind("127.0.0.1", 0) as socket:
         socket.setsockopt(SOL_SOCKET, SO_SNDBUF, 1 << 16)  # A client that lags soon fills it.
-        app = create_app(llm, NAME, api_key=api_key, max_requests=max_requests)
-        uvicorn, server = listener.server_for(app), Server(socket.getsockname()[1], llm, api_key)
+        app = create_app(llm, NAME, access=access, max_requests=max_requests)
+        uvicorn, server = listener.server_for(app), Server(socket.getsockname()[1], llm, *keys[:1])
         thread = threading.Thread(target=uvicorn.run, args=([socket],), daemon=True)
         thread.start()
         try:
@@ -86,3 +108,11 @@ def serving(folder, *, api_key=None, max_requests=256, **options):
             uvicorn.should_exit = True
             thread.join(30)
         assert not thread.is_alive()
+
+
+def assert_refused(reply, status, message):
+    error = json.loads(reply[1])["error"]
+    assert error.keys() == {"message", "type", "param", "code"}
+    assert reply[0] == status, error
+    assert re.search(message, error["message"])
+    return error

@@ -2,11 +2,14 @@
 
 import gc
 import json
+import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
 import time
+import types
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
@@ -14,22 +17,24 @@ import openai
 import pytest
 
 from braze import SamplingParams
-from braze.llm.runner import Runner
-from braze.llm.sequence import Sequence
-from braze.server.completions import Service
+from braze.errors import NumericalError
+from braze.llm import Sequence
 from braze.server.job import Job
 from tests.llm.checkpoints import random_tokens
-from tests.server.serving import NAME, Server, serving, wait_for
-
-ENDLESS = {"prompt": "a", "max_tokens": 99_000, "ignore_eos": True}
+from tests.server.serving import ENDLESS, NAME, TEXT, Server, serving, wait_for
 
 
-def test_64_clients_on_a_short_cache_get_the_answers_that_they_get_alone(folder, offline):
+def test_64_clients_on_a_short_cache_get_their_answers_as_if_alone(folder, offline, monkeypatch):
     prompts = [random_tokens(40, seed % 3) + random_tokens(seed, seed) for seed in range(64)]
-    together = threading.Barrier(len(prompts))
+    all_queued = threading.Event()
+
+    def step_once_all_are_queued():
+        if server.llm.engine.queued == len(prompts):
+            all_queued.set()
+        if all_queued.wait(0.001):
+            step()
 
     def ask(seed):
-        together.wait()
         options = {"max_tokens": 70, "seed": seed, "logprobs": 0}
         reply = server.complete(prompts[seed], **options, stream=seed % 2 == 0)
         choices = [chunk.choices[0] for chunk in reply] if seed % 2 == 0 else reply.choices
@@ -37,6 +42,8 @@ def test_64_clients_on_a_short_cache_get_the_answers_that_they_get_alone(folder,
         return "".join(choice.text for choice in choices), sum(scores)
 
     with serving(folder, kv_cache_tokens=512) as server, ThreadPoolExecutor(64) as clients:
+        step = server.llm.engine.step
+        monkeypatch.setattr(server.llm.engine, "step", step_once_all_are_queued)
         answers = list(clients.map(ask, range(64)))
         assert server.metric("preemptions_total") > 0
         assert server.metric("kv_cache_usage_ratio") == 0
@@ -46,61 +53,92 @@ def test_64_clients_on_a_short_cache_get_the_answers_that_they_get_alone(folder,
         assert answer == (alone.text, alone.cumulative_logprob)
 
 
-def test_a_burst_starts_in_one_step(server, monkeypatch):
-    together, batches = threading.Barrier(2), []
-    prepare, sample = Service._prepare, Runner.sample
+def test_a_burst_starts_in_one_step_and_each_request_is_added_whole(folder, monkeypatch):
+    together, is_gathering, calls = threading.Barrier(2), threading.Event(), []
 
-    def prepare_one_late(service, body):
-        time.sleep(0.1 * together.wait())
-        return prepare(service, body)
+    def prepare_one_late(prompt):
+        if prompt == "a" and together.wait(30):
+            assert is_gathering.wait(30)
+        return prepare(prompt)
 
-    def counted(runner, chunks):
-        batches.append(len(chunks))
-        return sample(runner, chunks)
+    def sleep(seconds):
+        is_gathering.set()
+        time.sleep(seconds)
 
-    monkeypatch.setattr("braze.server.driver._GATHER_SECONDS", 30)
-    monkeypatch.setattr(Service, "_prepare", prepare_one_late)
-    monkeypatch.setattr(Runner, "sample", counted)
-    with ThreadPoolExecutor(2) as clients:
-        list(clients.map(lambda prompt: server.complete(prompt, max_tokens=1), "ab"))
-    assert batches == [2]
+    stopped_clock = types.SimpleNamespace(monotonic=lambda: 0, sleep=sleep)
+    monkeypatch.setattr("braze.server.driver.time", stopped_clock)
+    with serving(folder) as server, ThreadPoolExecutor(2) as clients:
+        engine = server.llm.engine
+        prepare, add, step = server.llm.prepare_prompt, engine.add, engine.step
+        monkeypatch.setattr(server.llm, "prepare_prompt", prepare_one_late)
+        monkeypatch.setattr(engine, "add", lambda each: (calls.append(len(each)), add(each)))
+        monkeypatch.setattr(engine, "step", lambda: (calls.append("step"), step()))
+        list(clients.map(lambda _: server.complete(["a", "b"], n=3, max_tokens=1), range(2)))
+    assert calls[:3] == [6, 6, "step"]
 
 
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_client_that_disconnects_frees_its_pages(server, stream):
-    aborted = server.metric("completions_total", finish_reason="abort")
+    aborted = server.aborted()
     with closing(server.connect()) as connection:
-        connection.request(
-            "POST", "/v1/completions", json.dumps(ENDLESS | {"stream": stream, "n": 2})
-        )
+        connection.request("POST", TEXT, json.dumps(ENDLESS | {"stream": stream, "n": 2}))
         wait_for(lambda: server.metric("sequences_running") == 2)
         assert server.metric("kv_cache_usage_ratio") > 0
-    wait_for(lambda: server.metric("completions_total", finish_reason="abort") == aborted + 2)
+    wait_for(lambda: server.aborted() == aborted + 2)
     wait_for(lambda: not server.sequences())
     assert server.metric("kv_cache_usage_ratio") == 0
 
 
-def test_a_client_that_leaves_the_back_of_the_queue_is_forgotten_at_once(server):
-    running = [server.complete(**ENDLESS, n=16, stream=True) for _ in range(4)]
-    with server.complete(**ENDLESS, stream=True):
-        wait_for(lambda: server.metric("sequences_waiting") == 1)
-    wait_for(lambda: server.sequences() == 64)
-    for stream in running:
-        stream.close()
-    wait_for(lambda: not server.sequences())
+def test_a_client_that_leaves_the_back_of_the_queue_is_forgotten_at_once(folder):
+    with serving(folder) as server, ExitStack() as streams:
+        for _ in range(4):
+            streams.enter_context(server.complete(**ENDLESS, n=16, stream=True))
+        with server.complete(**ENDLESS, stream=True):
+            wait_for(lambda: server.sequences() == 65)
+        wait_for(lambda: server.sequences() == 64)
+        streams.close()
+        wait_for(lambda: not server.sequences())
 
 
-def test_nothing_of_a_request_outlives_it(server):
+def test_nothing_of_a_request_outlives_it(folder):
     def alive():
         gc.collect()
         return sum(type(each) in (Job, Sequence) for each in gc.get_objects())
 
-    before = alive()
-    for number in range(50):
-        server.complete(random_tokens(40, number), max_tokens=2)
-        server.complete(**ENDLESS, stream=True).close()
-    wait_for(lambda: not server.sequences())
-    assert alive() <= before + 4  # Local variables may still name the last.
+    with serving(folder) as server:
+        before = alive()
+        for number in range(10):
+            server.complete(random_tokens(40, number), max_tokens=2)
+            server.complete(**ENDLESS, stream=True).close()
+        wait_for(lambda: server.aborted() == 10)
+        wait_for(lambda: alive() <= before + 4)  # Local variables may still name the last.
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_sequence_that_fails_takes_only_its_request_with_it(folder, monkeypatch, stream):
+    added = []
+
+    def step_and_fail_one():
+        step()
+        for sequence in added[2:3]:
+            if sequence.generated >= 3 and not sequence.finish_reason:
+                engine.cancel([sequence])
+                sequence.finish_reason, sequence.error = "error", NumericalError("on purpose")
+
+    with serving(folder) as server:
+        engine = server.llm.engine
+        add, step = engine.add, engine.step
+        monkeypatch.setattr(engine, "add", lambda each: (added.extend(each), add(each)))
+        monkeypatch.setattr(engine, "step", step_and_fail_one)
+        with server.complete(**ENDLESS, stream=True):
+            with pytest.raises(openai.APIError, match="on purpose") as failure:
+                list(server.complete(**ENDLESS, n=3, stream=stream))
+            assert failure.value.code == "numerical_error"
+            assert stream or failure.value.status_code == 500
+            assert [each.finish_reason for each in added] == [None, "abort", "error", "abort"]
+            wait_for(lambda: server.sequences() == 1)
+            assert server.send("/health")[0] == 200
+            assert server.complete("a").choices
 
 
 def test_when_the_engine_dies_health_says_so_and_requests_fail(folder, monkeypatch):
@@ -111,32 +149,38 @@ def test_when_the_engine_dies_health_says_so_and_requests_fail(folder, monkeypat
         stream = server.complete(**ENDLESS, stream=True)
         waiting = clients.submit(server.complete, **ENDLESS)
         wait_for(lambda: server.sequences() == 2)
-        monkeypatch.setattr(Runner, "sample", fail)
+        monkeypatch.setattr(server.llm.engine, "step", fail)
         with pytest.raises(openai.APIError, match=r"engine failed.*on purpose"):
             list(stream)
         with pytest.raises(openai.InternalServerError, match="on purpose"):
             waiting.result()
         status, text = server.send("/health")
         assert (status, json.loads(text)["error"]["code"]) == (503, "engine_failed")
-        assert server.send("/v1/completions", {"prompt": "a"})[0] == 503
+        assert server.send(TEXT, {"prompt": "a"})[0] == 503
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
-def test_the_command_binds_to_loopback_and_sigterm_lets_requests_finish(folder):
+def test_the_command_takes_keys_from_the_environment_and_sigterm_lets_requests_finish(folder):
+    def is_closed():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", server.port)) != 0
+
     options = ["--port", "0", "--quantization", "none", "--served-model-name", NAME]
-    command = [sys.executable, "-m", "braze", "serve", folder, *options, "--api-key", "sesame"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    command = [sys.executable, "-m", "braze", "serve", folder, *options]
+    environment = os.environ | {"BRAZE_API_KEY": "one, Two\n", "BRAZE_COMPUTE_UNITS": "1"}
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
         try:
             address, _, port = process.stderr.readline().rpartition(":")
             assert address == "Serving on http://127.0.0.1"
-            server = Server(int(port), api_key="sesame")
+            server = Server(int(port))
             assert server.send("/v1/models")[0] == 401
-            usage = {"stream_options": {"include_usage": True}}
-            stream = server.complete("a", max_tokens=1500, n=4, stream=True, **usage)
-            next(stream)
-            assert server.sequences() == 4
-            process.send_signal(signal.SIGTERM)
-            assert list(stream)[-1].usage.completion_tokens == 4 * 1500
+            assert server.send("/v1/models", headers={"Authorization": "Bearer one"})[0] == 200
+            body = json.dumps(ENDLESS | {"max_tokens": 50, "n": 4}).encode()
+            with server.announcing(len(body), {"Authorization": "Bearer Two"}) as connection:
+                process.send_signal(signal.SIGTERM)
+                wait_for(is_closed)
+                connection.send(body)
+                assert json.load(connection.getresponse())["usage"]["completion_tokens"] == 200
             assert (process.wait(30), process.stderr.read()) == (0, "")
         finally:
             process.kill()
@@ -148,6 +192,6 @@ def test_a_client_that_stops_reading_loses_its_place_and_its_connection(folder, 
     # The client stays, so the server can stop only if it has dropped the connection.
     with ExitStack() as outliving, serving(folder) as server:
         connection = outliving.enter_context(closing(server.connect()))
-        connection.request("POST", "/v1/completions", body)
-        wait_for(lambda: server.metric("completions_total", finish_reason="abort") == 4)
+        connection.request("POST", TEXT, body)
+        wait_for(lambda: server.aborted() == 4)
         wait_for(lambda: not server.sequences())

@@ -1,19 +1,17 @@
 """A bad request gets a 4xx in OpenAI's shape, and harms no other."""
 
-import json
-import re
 from contextlib import closing
 
 import openai
 import pytest
 
-from braze import BrazeError, SamplingParams
+from braze import BrazeError, SamplingParams, errors
 from braze.server import limits, listener
 from tests.llm.families import asking, image_part, picture
-from tests.server.serving import HELLO, serving, wait_for
+from tests.server.serving import CHAT, ENDLESS, HELLO, TEXT, assert_refused, serving, wait_for
 
-CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 TOOL = {"type": "function", "function": {"name": "f"}}
+NUMBERS = "n", "max_tokens", "seed", "top_k", "logprobs", "best_of", "temperature", "top_p"
 
 
 def chat(**fields):
@@ -56,8 +54,15 @@ BAD = [
     (text(prompt=[1, 261]), 400, "outside the vocabulary"),
     (text(prompt=[1, "a"]), 400, "list of integers"),
     (text(prompt={"prompt_token_ids": [1]}), 400, "prompt must be"),
+    (text(prompt=[True, False]), 400, "list of integers"),
+    (text(prompt=[[1], [2, True]]), 400, "list of integers"),
+    (text(prompt=[1.0]), 400, "list of integers"),
+    (text(stop_token_ids=[True]), 400, "stop_token_ids.0"),
+    *((text(**{name: True}), 400, name) for name in NUMBERS),
+    *((chat(**{name: True}), 400, name) for name in ("top_logprobs", "max_completion_tokens")),
+    (text(cache_salt=""), 400, "cache_salt"),
     (text(prompt=[]), 400, "empty"),
-    (text(prompt="a" * 4_000_000), 400, "far more than the context"),
+    (text(prompt="a" * 1_000_000), 400, "far more than the context"),
     (text(prompt="\ud800"), 400, "not valid JSON"),
     ((TEXT, '{"prompt": "a", "temperature": NaN}'), 400, "not valid JSON"),
     ((TEXT, "[" * 100_000), 400, "not valid JSON"),
@@ -75,27 +80,44 @@ EXTREME = [
 ]
 
 
-def assert_refused(reply, status, message):
-    error = json.loads(reply[1])["error"]
-    assert error.keys() == {"message", "type", "param", "code"}
-    assert reply[0] == status, error
-    assert re.search(message, error["message"])
-
-
 @pytest.mark.parametrize(("sent", "status", "message"), BAD, ids=[case[2] for case in BAD])
 def test_a_bad_request(server, sent, status, message):
     assert_refused(server.send(*sent), status, message)
 
 
-def test_bad_and_extreme_requests_leave_a_running_one_as_it_is(server, offline):
-    params = SamplingParams(max_tokens=1500, seed=0, ignore_eos=True)
-    stream = server.complete("Hi", max_tokens=1500, seed=0, stream=True)
-    for fields in EXTREME:
-        assert server.send(*text(**fields))[0] == 200
-    for sent, status, _ in BAD:
-        assert server.send(*sent)[0] == status
-    answer = "".join(chunk.choices[0].text for chunk in stream)
-    assert answer == offline.generate("Hi", params)[0].outputs[0].text
+@pytest.mark.parametrize(
+    ("kind", "status", "code"),
+    [
+        (errors.ArgumentError, 400, None),
+        (errors.ModelError, 400, None),
+        (errors.ContextLengthError, 400, "context_length_exceeded"),
+        (errors.NumericalError, 500, "numerical_error"),
+        (errors.OutOfMemoryError, 503, "out_of_memory"),
+        (errors.StateError, 503, "engine_failed"),
+    ],
+)
+def test_the_type_of_an_error_picks_the_status(server, monkeypatch, kind, status, code):
+    def fail(_):
+        raise kind("words about max_model_len")
+
+    monkeypatch.setattr(server.llm, "prepare_prompt", fail)
+    assert assert_refused(server.send(*text()), status, "words")["code"] == code
+
+
+def test_bad_and_extreme_requests_leave_a_running_one_as_it_is(folder, offline, monkeypatch):
+    running = []
+    with serving(folder) as server:
+        add = server.llm.engine.add
+        monkeypatch.setattr(server.llm.engine, "add", lambda s: (running.extend(s), add(s)))
+        with server.complete(**ENDLESS, seed=0, stream=True):
+            for fields in EXTREME:
+                assert server.send(*text(**fields))[0] == 200
+            for sent, status, _ in BAD:
+                assert server.send(*sent)[0] == status
+            assert not running[0].finish_reason
+    tokens = running[0].token_ids[running[0].prompt_length :]
+    params = SamplingParams(max_tokens=len(tokens), seed=0, ignore_eos=True)
+    assert tokens == offline.generate("a", params)[0].outputs[0].token_ids
 
 
 def test_a_large_body_is_refused_before_it_is_sent(server):
@@ -125,7 +147,7 @@ def test_a_full_queue_refuses_until_there_is_room(folder):
         assert server.metric("errors_total", status="429") == 1
         for stream in streams:
             stream.close()
-        wait_for(lambda: not server.sequences())
+        wait_for(lambda: server.aborted() == 2)
         assert server.complete("a").choices
 
 
@@ -136,7 +158,7 @@ def test_a_body_of_too_many_values_is_not_parsed(server):
 
 
 def test_a_web_page_cannot_post_plain_text(server):
-    body, page = {"prompt": "a", "max_tokens": 1}, {"Origin": "https://example.com"}
+    body, page = {"prompt": "a", "max_tokens": 1}, {"Origin": "http://localhost:3000"}
     assert server.send("/v1/completions", body, page | {"Content-Type": "text/plain"})[0] == 415
     assert (
         server.send("/v1/completions", body, page | {"Content-Type": "application/json"})[0] == 200

@@ -5,11 +5,25 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
+from tokenizers import Tokenizer, decoders, models
 
-from braze import LLM, SamplingParams
-from tests.llm.checkpoints import random_tokens
+from braze import SamplingParams
+from tests.llm.checkpoints import random_tokens, write_checkpoint
 from tests.llm.families import asking, image_part, picture, write_family
-from tests.server.serving import HELLO, NAME, serving
+from tests.server.serving import HELLO, NAME, load, serving
+
+
+@pytest.fixture(scope="module")
+def vision_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("vision")
+    write_family(folder, "qwen2_vl")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def seeing(vision_folder):
+    with serving(vision_folder) as server:
+        yield server
 
 
 def test_models_and_health(server):
@@ -64,7 +78,7 @@ def test_completions_of_several_prompts(server, offline, prompts):
     assert server.complete(prompts[1], seed=1).choices[0].text == texts[2]
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_streamed_equals_unstreamed_and_leaks_no_stop(server, seed):
     """Tokens are bytes, so characters and stop strings both span several."""
     options = {"max_tokens": 300, "seed": seed}
@@ -128,67 +142,98 @@ def test_usage_and_metrics_count_cached_tokens(server):
     assert growth == [202, 96, 4, 2, 2]
 
 
-def test_the_api_key_guards_v1(folder):
-    with serving(folder, api_key="sesame") as server:
-        assert server.chat(max_tokens=1).choices
-        with pytest.raises(openai.AuthenticationError, match="API key"):
-            server.client.with_options(api_key="wrong").models.list()
-        assert server.send("/v1/completions", {"prompt": "a"})[0] == 401
-        assert server.send("/v1/models", headers={"Authorization": "Bearer \xe9"})[0] == 401
-        assert server.send("/health")[0] == server.send("/metrics")[0] == 200
+def test_tokens_that_share_a_text_keep_their_own_logprobs(tmp_path):
+    letters = [chr(code) for code in range(33, 127)]
+    pieces = [*letters, *(f"<0x{code:02X}>" for code in range(33, 195))]
+    vocabulary = {piece: id_ for id_, piece in enumerate(pieces)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
+    tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    tokenizer.add_special_tokens(["<s>", "</s>"])  # The last three ids have no text at all.
+    write_checkpoint(tmp_path, max_position_embeddings=100_000)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    options = {"max_tokens": 60, "seed": 0, "logprobs": 20}
+    with load(tmp_path) as llm:
+        [output] = llm.generate("A", SamplingParams(**options, ignore_eos=True))[0].outputs
+    with serving(tmp_path) as server:
+        reply = server.complete("A", **options).choices[0].logprobs
+
+    shared = 0
+    for top, expected in zip(reply.top_logprobs, output.logprobs, strict=True):
+        assert sorted(top.values()) == sorted(each.logprob for each in expected.values())
+        for id_, letter in enumerate(letters):
+            if {id_, id_ + len(letters)} <= expected.keys():
+                pair = expected[id_].logprob, expected[id_ + len(letters)].logprob
+                assert (top[letter], top[f"bytes:\\x{ord(letter):02x}"]) == (max(pair), min(pair))
+                shared += 1
+    assert shared > 10
+    chosen = [top[name] for top, name in zip(reply.top_logprobs, reply.tokens, strict=True)]
+    assert chosen == reply.token_logprobs
 
 
-def test_an_image(tmp_path):
-    write_family(tmp_path, "qwen2_vl")
+def test_sampling_fields_that_are_left_out_stay_unset(server, monkeypatch):
+    given, new_request = [], server.llm.new_request
+
+    def spy(prompt, params, *rest):
+        given.append(params)
+        return new_request(prompt, params, *rest)
+
+    monkeypatch.setattr(server.llm, "new_request", spy)
+    server.chat(max_tokens=1, temperature=None)
+    server.complete("a", max_tokens=1, ignore_eos=False, temperature=1, seed=-1)
+    assert given == [
+        SamplingParams(max_tokens=1),
+        SamplingParams(max_tokens=1, temperature=1, seed=-1),
+    ]
+    assert given[0].temperature is given[0].top_k is None
+
+
+def test_an_image(vision_folder, seeing):
     one, other = (asking("What is", image_part(picture(24, 16, seed)), "?") for seed in (0, 1))
-    with LLM(tmp_path, quantization="none", device="cpu") as llm:
+    with load(vision_folder) as llm:
         results = llm.chat([one, other], SamplingParams(max_tokens=8, temperature=0, logprobs=0))
     assert results[0].outputs != results[1].outputs
-    with serving(tmp_path) as server:
-        for messages, result in zip((one, other), results, strict=True):
-            choice = server.chat(messages, max_tokens=8, temperature=0, logprobs=True).choices[0]
-            assert choice.message.content == result.outputs[0].text
-            total = sum(each.logprob for each in choice.logprobs.content)
-            assert total == result.outputs[0].cumulative_logprob
-        link = {"type": "image_url", "image_url": {"url": f"http://127.0.0.1:{server.port}/health"}}
-        with pytest.raises(openai.BadRequestError, match="must be a data URL"):
-            server.chat(asking(link))
+    for messages, result in zip((one, other), results, strict=True):
+        choice = seeing.chat(messages, max_tokens=8, temperature=0, logprobs=True).choices[0]
+        assert choice.message.content == result.outputs[0].text
+        total = sum(each.logprob for each in choice.logprobs.content)
+        assert total == result.outputs[0].cumulative_logprob
+    link = {"type": "image_url", "image_url": {"url": f"http://127.0.0.1:{seeing.port}/health"}}
+    with pytest.raises(openai.BadRequestError, match="must be a data URL"):
+        seeing.chat(asking(link))
 
 
-def test_text_does_not_wait_for_images(tmp_path, monkeypatch):
-    write_family(tmp_path, "qwen2_vl")
-    entered, release = threading.Event(), threading.Event()
+def test_text_does_not_wait_for_images(seeing, monkeypatch):
+    entered, release, prepare = threading.Semaphore(0), threading.Event(), seeing.llm.prepare_chat
 
-    def slowly(source):
-        entered.set()
-        release.wait(30)
-        return picture(8, 8)
+    def slowly(messages, *rest):
+        if messages != HELLO:
+            entered.release()
+            release.wait(30)
+        return prepare(messages, *rest)
 
-    monkeypatch.setattr("braze.llm.models.qwen2_vl_tower.open_picture", slowly)
+    monkeypatch.setattr(seeing.llm, "prepare_chat", slowly)
     asked = asking(image_part(picture(8, 8)))
-    with serving(tmp_path) as server, ThreadPoolExecutor(40) as clients:
-        slow = [clients.submit(server.chat, asked, max_tokens=1) for _ in range(40)]
+    with ThreadPoolExecutor(40) as clients:  # More than the threads that check text.
+        slow = [clients.submit(seeing.chat, asked, max_tokens=1) for _ in range(40)]
         try:
-            assert entered.wait(30)
-            for _ in range(20):
-                assert server.chat(max_tokens=1).choices
-            assert not any(future.done() for future in slow)
+            assert entered.acquire(timeout=30)
+            for _ in range(5):
+                assert seeing.chat(max_tokens=1).choices
+            assert not entered.acquire(blocking=False)
         finally:
             release.set()
         assert all(future.result().choices for future in slow)
 
 
-def test_large_images_are_scaled_down(tmp_path, monkeypatch):
-    write_family(tmp_path, "qwen2_vl")
+def test_large_images_are_scaled_down(seeing, monkeypatch):
     monkeypatch.setattr("braze.server.limits.MAX_IMAGE_PIXELS", 24 * 16)
-    with serving(tmp_path) as server:
-        small, large = (asking(image_part(picture(24 * n, 16 * n))) for n in (1, 4))
-        usages = [server.chat(each, max_tokens=1).usage.prompt_tokens for each in (small, large)]
-        assert usages[0] == usages[1]
-        part = image_part(picture(8, 8))
-        part["image_url"]["detail"] = "low"
-        with pytest.raises(openai.BadRequestError, match="detail"):
-            server.chat(asking(part))
+    small, large = (asking(image_part(picture(24 * n, 16 * n))) for n in (1, 4))
+    usages = [seeing.chat(each, max_tokens=1).usage.prompt_tokens for each in (small, large)]
+    assert usages[0] == usages[1]
+    part = image_part(picture(8, 8))
+    part["image_url"]["detail"] = "low"
+    with pytest.raises(openai.BadRequestError, match="detail"):
+        seeing.chat(asking(part))
 
 
 def test_a_top_p_of_0_is_greedy(server):

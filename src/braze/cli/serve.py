@@ -1,5 +1,7 @@
 """`braze serve`. The server is imported when it runs, so that --help is quick."""
 
+import os
+import sys
 from functools import partial
 from typing import Annotated
 
@@ -16,14 +18,27 @@ from braze.cli.options import (
     TensorParallel,
 )
 from braze.cli.startup import import_engine, works_for_rank_zero
-from braze.errors import ArgumentError, StateError, warn_once
+from braze.errors import StateError
 
 
 def serve(
     model: Model,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
-    api_key: Annotated[str | None, typer.Option(help="The bearer token that /v1 requires.")] = None,
+    api_key: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="A bearer token for /v1, with its own prefix cache. May be repeated. By default, "
+            "those in BRAZE_API_KEY. Beyond loopback, one is made if there is none."
+        ),
+    ] = None,
+    allow_unauthenticated: Annotated[
+        bool, typer.Option("--allow-unauthenticated", help="Ask for no key, even beyond loopback.")
+    ] = False,
+    allowed_host: Annotated[
+        list[str] | None,
+        typer.Option(help="A name that Host and Origin may give, as a proxy's. May be repeated."),
+    ] = None,
     served_model_name: Annotated[
         str | None, typer.Option(help="The name that clients use. By default, MODEL.")
     ] = None,
@@ -47,11 +62,12 @@ def serve(
     enable_expert_parallel: ExpertParallel = None,
 ) -> None:
     """Serve OpenAI's completion routes. SIGTERM lets running requests finish."""
-    if api_key is not None and not api_key.strip():
-        raise ArgumentError("--api-key is empty")
+    # Taken out, so that the ranks that we start do not inherit the keys.
+    environment_keys = os.environ.pop("BRAZE_API_KEY", "").replace(",", " ").split()
     import_engine()
     try:
         from braze.server import listener
+        from braze.server.access import Access
         from braze.server.app import create_app
     except ImportError as error:
         raise StateError(
@@ -74,8 +90,15 @@ def serve(
     if works_for_rank_zero(load):
         return
     with listener.bind(host, port) as socket:
-        if api_key is None and not listener.is_loopback(socket):
-            warn_once(f"anyone who can reach {host} can use this server; see --api-key")
+        access = Access.for_address(
+            socket.getsockname()[0],
+            api_key or environment_keys,
+            given_host=host,
+            allowed_hosts=allowed_host or (),
+            allow_unauthenticated=allow_unauthenticated,
+        )
         with load() as llm:
+            if access.is_key_generated:
+                print(f"API key, made for this run: {access.keys[0]}", file=sys.stderr)
             name = served_model_name or model
-            listener.run(create_app(llm, name, api_key=api_key, max_requests=max_requests), socket)
+            listener.run(create_app(llm, name, access=access, max_requests=max_requests), socket)

@@ -1,6 +1,5 @@
 """The routes."""
 
-import secrets
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -9,23 +8,23 @@ from typing import Any
 from fastapi import FastAPI, Request
 from fastapi.responses import Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from braze.llm import LLM
-from braze.server.bodies import ChatBody, CompletionBody
-from braze.server.completions import Endpoint, Service
+from braze.server.access import Access
 from braze.server.driver import Driver
 from braze.server.errors import ApiError
 from braze.server.metrics import Metrics
+from braze.server.protocols import PROTOCOLS
+from braze.server.service import Endpoint, Service
 
-_OPEN_PATHS = ("/health", "/metrics")
 
-
-def create_app(llm: LLM, name: str, *, api_key: str | None, max_requests: int) -> FastAPI:
+def create_app(llm: LLM, name: str, *, access: Access, max_requests: int) -> FastAPI:
     """The app has `llm` to itself for as long as it runs."""
-    metrics = Metrics(llm.engine.schedulers)
+    metrics = Metrics(llm.engine)
     driver = Driver(llm.engine, metrics)
     service = Service(llm, name, driver, max_requests)
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "braze"}
@@ -45,10 +44,11 @@ def create_app(llm: LLM, name: str, *, api_key: str | None, max_requests: int) -
     app = FastAPI(lifespan=lifespan, openapi_url=None)
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, refuse)
-    if api_key is not None:
-        app.add_middleware(_Guard, api_key, metrics)
-    for path, body in (("/v1/chat/completions", ChatBody), ("/v1/completions", CompletionBody)):
-        app.router.routes.append(Route(path, Endpoint(service, body), methods=["POST"]))
+    app.add_middleware(_Guard, access, metrics)
+    for protocol in PROTOCOLS:
+        app.router.routes.append(
+            Route(protocol.path, Endpoint(service, protocol), methods=["POST"])
+        )
 
     @app.get("/v1/models")
     async def list_models() -> dict[str, Any]:
@@ -80,17 +80,18 @@ def _as_api_error(request: Request, error: Exception) -> ApiError:
 
 
 class _Guard:
-    """Asks for the key on every path but those listed as open, before the body is read."""
+    """Applies `Access` before the body is read, and leaves the key's index in `request.state`."""
 
-    def __init__(self, app: ASGIApp, key: str, metrics: Metrics) -> None:
-        self._app, self._key, self._metrics = app, key.strip().encode(), metrics
+    def __init__(self, app: ASGIApp, access: Access, metrics: Metrics) -> None:
+        self._app, self._access, self._metrics = app, access, metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         handler = self._app
-        if scope["type"] != "lifespan" and scope["path"] not in _OPEN_PATHS:
-            scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-            if not (secrets.compare_digest(key.strip(), self._key) and scheme.lower() == b"bearer"):
-                self._metrics.errors.labels(401).inc()
-                message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
-                handler = ApiError(401, message, code="invalid_api_key").response()
+        if scope["type"] != "lifespan":
+            try:
+                key_index = self._access.admit(scope["path"], Headers(scope=scope))
+                scope.setdefault("state", {})["key_index"] = key_index
+            except ApiError as refusal:
+                self._metrics.errors.labels(refusal.status).inc()
+                handler = refusal.response()
         await handler(scope, receive, send)

@@ -9,9 +9,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from braze.errors import BrazeError
-from braze.llm.engine import Engine
+from braze.llm import Engine
+from braze.server import limits
 from braze.server.errors import ApiError
-from braze.server.job import Delta, Job
+from braze.server.events import Event
+from braze.server.job import Job
 from braze.server.metrics import Metrics
 
 # Sending a chunk takes a core from the kernels, and then the whole team waits. So streams report
@@ -30,7 +32,7 @@ class Driver:
         self._engine, self._metrics = engine, metrics
         self._arrivals: queue.SimpleQueue[Job | None] = queue.SimpleQueue()  # None stops it.
         self._awaited: set[Job] = set()  # by handlers
-        self._next_report = 0.0
+        self._last_report = 0.0
         self._expected = 0
         self._thread = threading.Thread(target=self._run, name="braze-engine", daemon=True)
 
@@ -87,7 +89,7 @@ class Driver:
             job = self._arrivals.get()
             if job is None:
                 return False
-            self._engine.add(job.sequences)
+            self._engine.add(job.sequences)  # In one call, so that they share one fair turn.
             jobs.append(job)
             while (
                 was_idle and self._expected and time.monotonic() < jobs[0].arrival + _GATHER_SECONDS
@@ -96,21 +98,43 @@ class Driver:
         return True
 
     def _report(self, jobs: list[Job]) -> None:
-        news, now = [], time.monotonic()
-        if is_due := now >= self._next_report:
-            others = max(self._engine.queued - 1, 0)
-            self._next_report = now + min(others * _SECONDS_PER_SEQUENCE, _LONGEST_SILENCE)
+        news: list[tuple[Job, list[Event] | ApiError]] = []
+        now, others = time.monotonic(), max(self._engine.queued - 1, 0)
+        silence = min(others * _SECONDS_PER_SEQUENCE, _LONGEST_SILENCE)
+        if is_due := now >= self._last_report + silence:
+            self._last_report = now
+        self._enforce_answer_budget(jobs)
         for job in jobs:
-            if begins := not job.has_begun and job.sequences[0].generated > 0:
-                job.has_begun = True
+            had_begun = job.generated > 0
+            events = job.collect(is_due=is_due)
+            if job.generated and not had_begun:
                 self._metrics.first_token.observe(now - job.arrival)
-            if deltas := job.collect(is_due=is_due or begins):
-                news.append((job, deltas))
-                if job.is_done:
-                    self._metrics.count_job(job)
+            if job.error is not None:
+                self._engine.cancel(job.sequences)  # It fails as a whole, and alone.
+                job.collect(is_due=False)
+                news.append((job, ApiError.of(job.error)))
+            elif events:
+                news.append((job, events))
+            if job.is_done:
+                self._metrics.count_job(job)
         jobs[:] = [job for job in jobs if not job.is_done]
         if news:
             self._loop.call_soon_threadsafe(_deliver, news)
+
+    def _enforce_answer_budget(self, jobs: list[Job]) -> None:
+        """An answer takes memory until it is sent. Past the budget, the largest stops growing.
+
+        Most answers end far short of `max_tokens`, so reserving that would refuse them for nothing.
+        """
+        held = sum(job.generated for job in list(self._awaited) if job.error is None)
+        if jobs and held > limits.ANSWER_BUDGET_TOKENS:
+            largest = max(jobs, key=lambda job: job.generated)
+            if largest.generated > limits.SMALL_ANSWER_TOKENS:
+                message = (
+                    f"answers may hold {limits.ANSWER_BUDGET_TOKENS:,} tokens together, and this "
+                    "was the largest when they passed that; lower n or max_tokens"
+                )
+                largest.error = ApiError(429, message, code="answer_budget_full")
 
     def _fail(self, reason: str) -> None:
         self.failure = reason
@@ -118,6 +142,6 @@ class Driver:
             job.deliver(ApiError(500, reason, code="engine_failed"))
 
 
-def _deliver(news: list[tuple[Job, list[Delta]]]) -> None:
-    for job, deltas in news:
-        job.deliver(deltas)
+def _deliver(news: list[tuple[Job, list[Event] | ApiError]]) -> None:
+    for job, events in news:
+        job.deliver(events)

@@ -1,8 +1,21 @@
 """Refusals and failures, in OpenAI's shape."""
 
-from typing import Any
+from typing import Any, Self
 
 from fastapi.responses import JSONResponse
+
+from braze import errors
+
+# The status and code of each kind of error. The nearest base class decides.
+_STATUSES: dict[type, tuple[int, str | None]] = {
+    errors.BrazeError: (400, None),
+    errors.ContextLengthError: (400, "context_length_exceeded"),
+    errors.NumericalError: (500, "numerical_error"),
+    errors.DeviceError: (500, None),
+    errors.OutOfMemoryError: (503, "out_of_memory"),
+    errors.RankError: (503, "engine_failed"),
+    errors.StateError: (503, "engine_failed"),
+}
 
 
 class ApiError(Exception):
@@ -12,8 +25,17 @@ class ApiError(Exception):
         super().__init__(message)
         self.status, self.code, self.param = status, code, param
 
+    @classmethod
+    def of(cls, error: "errors.BrazeError | ApiError") -> Self:
+        """What the client is told. It has no traceback, which would keep a large body alive."""
+        if isinstance(error, ApiError):
+            return cls(error.status, str(error), code=error.code, param=error.param)
+        status, code = next(_STATUSES[kind] for kind in type(error).__mro__ if kind in _STATUSES)
+        return cls(status, str(error), code=code)
+
     def body(self) -> dict[str, Any]:
-        kind = {401: "authentication_error", 429: "rate_limit_error"}.get(
+        kinds = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+        kind = kinds.get(
             self.status, "server_error" if self.status >= 500 else "invalid_request_error"
         )
         return {

@@ -2,84 +2,85 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
-from typing import NamedTuple
+from collections.abc import AsyncIterator, Callable
 
-from braze.llm.outputs import FinishReason, Logprob
-from braze.llm.request import Request
-
-
-class Scored(NamedTuple):
-    token: int
-    logprobs: dict[int, Logprob]
-
-
-class Delta(NamedTuple):
-    """What one choice has added since it last reported."""
-
-    choice: int
-    text: str
-    scored: list[Scored]
-    finish_reason: FinishReason | None
+from braze.llm import Request
+from braze.server.errors import ApiError
+from braze.server.events import End, Event, Logprobs, Text, Usage
 
 
 class Job:
-    def __init__(self, requests: list[Request], *, streams: bool) -> None:
-        self.requests = requests
+    def __init__(
+        self, requests: list[Request], token_bytes: Callable[[int], bytes], *, streams: bool
+    ) -> None:
         self.sequences = [sequence for request in requests for sequence in request.sequences]
+        self.streams = streams
+        self.has_logprobs = self.sequences[0].params.logprobs is not None
         self.arrival = time.monotonic()
-        self.has_begun = False
-        self._streams = streams
+        self.generated = 0  # over all choices, as of the last `collect`
+        self.error: ApiError | None = None  # why the engine's thread has given it up
+        self._first_choices = [request.sequences[0] for request in requests]
+        self._token_bytes = token_bytes
         # For each unfinished choice, the characters and tokens that it has reported.
         self._reported = dict.fromkeys(range(len(self.sequences)), (0, 0))
-        self._inbox: asyncio.Queue[list[Delta] | Exception] = asyncio.Queue()
+        self._inbox: asyncio.Queue[list[Event] | Exception] = asyncio.Queue()
 
     @property
     def is_done(self) -> bool:
         return not self._reported
 
-    def collect(self, *, is_due: bool) -> list[Delta]:
-        """On the engine's thread, between steps. Choices report as they end, and streams if due."""
-        deltas, is_due = [], is_due and self._streams
+    def collect(self, *, is_due: bool) -> list[Event]:
+        """On the engine's thread, between steps.
+
+        Choices report as they end. Streams also report their first token, and then when due.
+        """
+        events: list[Event] = []
+        is_due = self.streams and (is_due or not self.generated)
+        self.generated = sum(sequence.generated for sequence in self.sequences)
         for choice, (characters, tokens) in list(self._reported.items()):
             sequence = self.sequences[choice]
             finish_reason = sequence.finish_reason
             if not finish_reason and (not is_due or sequence.generated == tokens):
                 continue
-            text = sequence.text()
-            if not finish_reason and len(text) == characters:
+            text = sequence.text()[characters:]
+            if not finish_reason and not text:
                 continue
             # While text is held back, so are logprobs, which would give it away.
             stop = sequence.generated if finish_reason or not sequence.holds_text() else tokens
-            ids = sequence.token_ids[
-                sequence.prompt_length + tokens : sequence.prompt_length + stop
-            ]
-            scored = list(map(Scored, ids, sequence.logprobs[tokens:stop]))
-            deltas.append(Delta(choice, text[characters:], scored, finish_reason))
-            self._reported[choice] = len(text), stop
+            logprobs = Logprobs(sequence, tokens, stop, self._token_bytes)
+            events.append(Text(choice, text, logprobs if self.has_logprobs else None))
+            self._reported[choice] = characters + len(text), stop
             if finish_reason:
+                events.append(End(choice, finish_reason))
                 del self._reported[choice]
-        return deltas
+            if sequence.error is not None:
+                self.error = self.error or ApiError.of(sequence.error)
+        if self.is_done:
+            events.append(self.usage())
+        return events
 
-    def deliver(self, news: list[Delta] | Exception) -> None:
-        """On the event loop."""
+    def usage(self) -> Usage:
+        return Usage(
+            sum(sequence.prompt_length for sequence in self._first_choices),
+            sum(sequence.cached_tokens or 0 for sequence in self._first_choices),
+            self.generated,
+        )
+
+    def deliver(self, news: list[Event] | Exception) -> None:
+        """On the event loop. An error does not wait for a slow client to read the rest."""
+        while isinstance(news, Exception) and not self._inbox.empty():
+            self._inbox.get_nowait()
         self._inbox.put_nowait(news)
 
-    async def deltas(self) -> AsyncIterator[list[Delta]]:
-        """Ends when every choice has finished, or raises what was delivered."""
-        unfinished = len(self.sequences)
-        while unfinished:
+    async def events(self) -> AsyncIterator[list[Event]]:
+        """Ends after the `Usage`, or raises what was delivered."""
+        while True:
             news = await self._inbox.get()
             if isinstance(news, Exception):
-                raise news
-            unfinished -= sum(delta.finish_reason is not None for delta in news)
+                try:
+                    raise news
+                finally:
+                    del news  # Or the error and this frame would keep each other, and the job.
             yield news
-
-    def usage(self) -> tuple[int, int, int]:
-        """Tokens in the prompts, those of them that were cached, and tokens generated."""
-        firsts = [request.sequences[0] for request in self.requests]
-        return (
-            sum(sequence.prompt_length for sequence in firsts),
-            sum(sequence.cached_tokens or 0 for sequence in firsts),
-            sum(sequence.generated for sequence in self.sequences),
-        )
+            if isinstance(news[-1], Usage):
+                return

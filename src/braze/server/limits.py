@@ -1,4 +1,4 @@
-"""What one request may ask for. docs/server.md states each of these."""
+"""What requests may ask for, alone and together. docs/server.md states each of these."""
 
 MAX_BODY_BYTES = 16 << 20
 MAX_BODY_VALUES = 1_000_000  # Parsed, each takes some 70 bytes.
@@ -10,3 +10,9 @@ MAX_MESSAGES = 4096  # and as many parts in each
 MAX_STOPS = 16
 MAX_STOP_LENGTH = 256
 MAX_LOGPROBS = 20
+
+# Large bodies share a budget, and so do large answers. Small ones never pay for them.
+SMALL_BODY_BYTES = 64 << 10
+BODY_BUDGET_BYTES = 64 << 20
+SMALL_ANSWER_TOKENS = 8192
+ANSWER_BUDGET_TOKENS = 1 << 21  # 16 choices that fill a context of 128K

@@ -1,7 +1,6 @@
 """The socket, and uvicorn on it."""
 
 import asyncio
-import ipaddress
 import os
 import signal
 import socket
@@ -36,10 +35,6 @@ def bind(host: str, port: int) -> socket.socket:
             listener.close()
         raise ArgumentError(f"cannot listen on {host} port {port}: {error}") from None
     return listener
-
-
-def is_loopback(listener: socket.socket) -> bool:
-    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
 
 
 def url_of(listener: socket.socket) -> str:

@@ -7,18 +7,17 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from braze.llm.kv_cache import PAGE_SIZE
-from braze.llm.scheduler import Scheduler
+from braze.llm import Engine
 from braze.server.job import Job
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 300)
 
 
 class Metrics:
-    def __init__(self, schedulers: list[Scheduler]) -> None:
+    def __init__(self, engine: Engine) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        registry.register(_SchedulerState(schedulers))
+        registry.register(_EngineState(engine))
 
         def counter(name: str, text: str, *labels: str) -> Counter:
             return Counter(f"braze_{name}", text, labels, registry=registry)
@@ -30,7 +29,7 @@ class Metrics:
         self.first_token = histogram("time_to_first_token", "From queueing to the first token.")
         self._duration = histogram("request_duration", "From queueing to the last token.")
         self._finished = counter("completions", "Completions that ended.", "finish_reason")
-        self._tokens = (  # In the order of `Job.usage`.
+        self._tokens = (  # In the order of `Usage`.
             counter("prompt_tokens", "Prompt tokens of requests that ended."),
             counter("cached_prompt_tokens", "Those of them that the prefix cache held."),
             counter("generation_tokens", "Tokens generated for requests that ended."),
@@ -44,24 +43,18 @@ class Metrics:
             self._finished.labels(sequence.finish_reason).inc()
 
 
-class _SchedulerState(Collector):
-    def __init__(self, schedulers: list[Scheduler]) -> None:
-        self._schedulers = schedulers
+class _EngineState(Collector):
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
 
     def collect(self) -> Iterator[Metric]:
-        schedulers = self._schedulers
-        sequences = [sequence for each in schedulers for sequence in list(each.queue)]
-        size = sum(each.pool.size for each in schedulers)
-        free = sum(each.pool.free for each in schedulers)
-        running = sum(bool(sequence.pages) for sequence in sequences)
+        stats = self._engine.stats()
         for name, text, value in (
-            ("sequences_running", "Sequences that hold pages.", running),
-            ("sequences_waiting", "Sequences that wait for pages.", len(sequences) - running),
-            ("kv_cache_tokens", "The size of the KV cache.", size * PAGE_SIZE),
-            ("kv_cache_usage_ratio", "The share that sequences hold.", 1 - free / size),
+            ("sequences_running", "Sequences that hold pages.", stats.running),
+            ("sequences_waiting", "Sequences that wait for pages.", stats.waiting),
+            ("kv_cache_tokens", "The size of the KV cache.", stats.cache_tokens),
+            ("kv_cache_usage_ratio", "The share that sequences hold.", stats.cache_usage),
         ):
             yield GaugeMetricFamily(f"braze_{name}", text, value)
-        text = "Times that a sequence gave up its pages to an older one."
-        yield CounterMetricFamily(
-            "braze_preemptions", text, sum(each.preemptions for each in schedulers)
-        )
+        text = "Times that a sequence gave up its pages to another."
+        yield CounterMetricFamily("braze_preemptions", text, stats.preemptions)

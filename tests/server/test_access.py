@@ -1,0 +1,126 @@
+"""Keys, the prefix cache of each, and which hosts and web pages may use the server."""
+
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import openai
+import pytest
+from starlette.datastructures import Headers
+from typer.testing import CliRunner
+
+from braze import BrazeError
+from braze.cli.commands import app
+from braze.server.access import Access
+from braze.server.errors import ApiError
+from tests.llm.checkpoints import random_tokens
+from tests.server.serving import NAME, TEXT, assert_refused, serving
+
+LOCAL = ["localhost", "LOCALHOST.:80", "app.localhost:1", "127.0.0.1:8000", "127.1.2.3", "[::1]:80"]
+FOREIGN = ["example.com", "localhost.example.com", "127.0.0.1.example.com:80", "192.0.2.1", "[", ""]
+
+
+@pytest.fixture(scope="module")
+def guarded(folder):
+    with serving(folder, keys=("first", "second"), allowed_hosts=["LLM.example.com"]) as server:
+        yield server
+
+
+def test_a_key_guards_v1(guarded):
+    assert guarded.chat(max_tokens=1).choices
+    assert guarded.client.with_options(api_key="second").models.list().data
+    for wrong in ("wrong", "firs", "first second"):
+        with pytest.raises(openai.AuthenticationError, match="API key"):
+            guarded.client.with_options(api_key=wrong).models.list()
+    assert guarded.send(TEXT, {"prompt": "a"})[0] == 401
+    assert guarded.send("/v1/models", headers={"Authorization": "Bearer \xe9"})[0] == 401
+    assert guarded.send("/health")[0] == guarded.send("/metrics")[0] == 200
+
+
+@pytest.mark.parametrize("route", ["chat", "completions"])
+def test_each_key_and_salt_has_its_own_prefix_cache(guarded, route):
+    def is_cached(key, salt):
+        client = guarded.client.with_options(api_key=key)
+        fields = {"model": NAME, "max_tokens": 1, "extra_body": {"cache_salt": salt}}
+        if route == "chat":
+            messages = [{"role": "user", "content": "a secret " * 10}]
+            reply = client.chat.completions.create(messages=messages, **fields)
+        else:
+            reply = client.completions.create(prompt=random_tokens(100), **fields)
+        return reply.usage.prompt_tokens_details.cached_tokens > 0
+
+    clients = [(key, salt) for key in ("first", "second") for salt in (None, "a", "first", "0:")]
+    assert not any(is_cached(*client) for client in clients)
+    assert all(is_cached(*client) for client in clients)
+
+
+def test_a_salt_divides_the_cache_with_no_key_too(server):
+    usages = [server.complete(random_tokens(100), cache_salt=salt).usage for salt in "aba"]
+    assert [usage.prompt_tokens_details.cached_tokens > 0 for usage in usages] == [0, 0, 1]
+
+
+@pytest.mark.parametrize("path", ["/v1/models", "/metrics", "/health"])
+def test_on_loopback_only_local_hosts_and_pages_are_served(server, path):
+    for host in LOCAL:
+        assert server.send(path, headers={"Host": host, "Origin": f"http://{host}"})[0] == 200
+    for host in FOREIGN:
+        assert_refused(server.send(path, headers={"Host": host}), 403, "Host .* not local")
+    for origin in ("null", *(f"https://{host}" for host in FOREIGN)):
+        assert_refused(server.send(path, headers={"Origin": origin}), 403, "Origin .* not local")
+
+
+def test_a_foreign_page_cannot_generate(server):
+    headers = {"Origin": "https://example.com", "Content-Type": "application/json"}
+    assert_refused(server.send(TEXT, {"prompt": "a"}, headers), 403, "--allowed-host")
+
+
+def test_a_proxys_name_can_be_allowed(guarded):
+    proxied = {"Host": "llm.example.com", "Origin": "https://llm.example.com:8443"}
+    assert guarded.send("/health", headers=proxied)[0] == 200
+    assert guarded.send("/health", headers={"Host": "other.example.com"})[0] == 403
+
+
+@pytest.mark.parametrize("address", ["0.0.0.0", "::", "192.0.2.1"])
+def test_beyond_loopback_a_key_is_made_unless_one_is_given_or_waived(address):
+    def admit(access, key):
+        return access.admit(TEXT, Headers({"Host": "gpu-box", "Authorization": f"Bearer {key}"}))
+
+    made, other = Access.for_address(address), Access.for_address(address)
+    assert admit(made, made.keys[0]) == 0
+    for key in ("", other.keys[0]):
+        with pytest.raises(ApiError, match="API key"):
+            admit(made, key)
+    assert Access.for_address(address, ["mine"]).keys == ("mine",)
+    assert admit(Access.for_address(address, allow_unauthenticated=True), "") is None
+
+
+def test_the_command_prints_the_key_that_it_made(folder, monkeypatch):
+    """Nothing listens: the socket is a stand-in that claims an outside address."""
+    served = []
+
+    @contextmanager
+    def bind(host, port):
+        yield SimpleNamespace(getsockname=lambda: (host, port))
+
+    monkeypatch.setattr("braze.cli.serve.import_engine", lambda: None)
+    monkeypatch.setattr("braze.server.listener.bind", bind)
+    monkeypatch.setattr("braze.server.listener.run", lambda access, _: served.append(access))
+    monkeypatch.setattr("braze.server.app.create_app", lambda *_, access, **__: access)
+    command = ["serve", str(folder), "--quantization", "none", "--host", "192.0.2.1"]
+    flags = [], ["--allow-unauthenticated"], ["--api-key", "a", "--api-key", "b"]
+    said = [CliRunner().invoke(app, command + each).stderr for each in flags]
+    assert said == [f"API key, made for this run: {served[0].keys[0]}\n", "", ""]
+    assert [access.keys for access in served[1:]] == [(), ("a", "b")]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"keys": ["a", " "]}, "is empty"),
+        ({"keys": ["a"], "allow_unauthenticated": True}, "so was an API key"),
+        ({"allowed_hosts": ["*"]}, "one name"),
+        ({"allowed_hosts": ["a.com,b.com"]}, "one name"),
+    ],
+)
+def test_options_that_make_no_sense(options, message):
+    with pytest.raises(BrazeError, match=message):
+        Access.for_address("127.0.0.1", **options)
