@@ -1,21 +1,26 @@
-"""`braze serve` against the offline engine, with and without a cached prefix, and over time."""
+"""`braze serve` against the offline engine, with a cached prefix, over time, and at its limits."""
 
 import argparse
 import asyncio
+import http.client
 import json
 import random
+import shutil
 import statistics
 import subprocess
 import sys
 import time
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
 from benchmarks.harness import describe_machine, interleave, medians, positive, table
-from benchmarks.llm.models import TITLES, TRAINED, checkpoint
+from benchmarks.llm.models import TITLES, TRAINED, cached, checkpoint
 from benchmarks.llm.worker import Worker
 from benchmarks.llm.workloads import text_tokens
 
@@ -23,6 +28,7 @@ CLIENTS, PROMPT_TOKENS, NEW_TOKENS = 16, 32, 64
 PREFIX_TOKENS, QUESTION_TOKENS = 1000, 16
 CROWD, SHORT_CACHE = 64, 1024
 REQUESTS, READINGS = 2000, 8
+LONG_ANSWER = 8000
 
 
 class Server(NamedTuple):
@@ -51,8 +57,9 @@ class Offline:
 
 
 @contextmanager
-def serving(model: str, *options: object) -> Iterator[Server]:
-    command = [sys.executable, "-m", "braze", "serve", checkpoint(model), "--port", 0, *options]
+def serving(model: str | Path, *options: object) -> Iterator[Server]:
+    folder = model if isinstance(model, Path) else checkpoint(model)
+    command = [sys.executable, "-m", "braze", "serve", folder, "--port", 0, *options]
     with subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True) as process:
         try:
             for line in process.stderr:
@@ -163,6 +170,72 @@ def memory(model: str, _rounds: int) -> list[list[str]]:
     return rows
 
 
+def status_of(server: Server, path: str, body: bytes | None = None) -> int:
+    """Reads the whole answer, and keeps none of it."""
+    with closing(http.client.HTTPConnection("127.0.0.1", server.port)) as connection:
+        connection.request("GET" if body is None else "POST", path, body)
+        response = connection.getresponse()
+        while response.read(1 << 20):
+            pass
+        return response.status
+
+
+def strain(server: Server, path: str, fields: dict, count: int = 1) -> str:
+    """Send `count` requests at once, and watch /health and the memory until they are answered."""
+    body = json.dumps(fields).encode()
+    start = peak = server.process.memory_info().rss
+    began, slowest = time.perf_counter(), 0.0
+    with ThreadPoolExecutor(count + 1) as pool:
+        calls = [pool.submit(status_of, server, path, body) for _ in range(count)]
+        while not all(call.done() for call in calls):
+            asked = time.perf_counter()
+            health = pool.submit(status_of, server, "/health")
+            while not health.done():
+                peak = max(peak, server.process.memory_info().rss)
+                time.sleep(0.005)
+            health.result()
+            slowest = max(slowest, time.perf_counter() - asked)
+            time.sleep(0.02)
+    statuses = sorted(Counter(call.result() for call in calls).items())
+    return (
+        f"{', '.join(f'{number} x {status}' for status, number in statuses)} in "
+        f"{time.perf_counter() - began:.1f} s; {(peak - start) / 1e6:.0f} MB more; "
+        f"/health within {slowest:.2f} s"
+    )
+
+
+def bodies(model: str, _rounds: int) -> list[list[str]]:
+    cases = {
+        "16 prompts of 16 MB": ({"prompt": "word " * 3_200_000}, 16),
+        "16 bodies of 16 MB in 990,000 strings": ({"prompt": ["twelve bytes"] * 990_000}, 16),
+        "16 bodies of 490,000 objects": ({"prompt": [{"a": 0}] * 490_000}, 16),
+        "A prompt of 2,700,000 control characters": ({"prompt": "\x04" * 2_700_000}, 1),
+        "A request with 16 prompts of 500,000 #": ({"prompt": ["#" * 500_000] * 16}, 1),
+    }
+    with serving(model) as server:
+        return [[name, strain(server, "/v1/completions", *case)] for name, case in cases.items()]
+
+
+def answers(model: str, _rounds: int) -> list[list[str]]:
+    """The model's tokenizer on one thin random layer, so that the time is the server's."""
+
+    def write(folder: Path) -> None:
+        from transformers import AutoConfig, AutoModelForCausalLM
+
+        vocabulary = AutoConfig.from_pretrained(checkpoint(model)).vocab_size
+        sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+        sizes |= {"num_attention_heads": 1, "max_position_embeddings": 8192}
+        config = AutoConfig.for_model("llama", vocab_size=vocabulary, **sizes)
+        AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+        for name in ("tokenizer.json", "tokenizer_config.json"):
+            shutil.copyfile(checkpoint(model) / name, folder / name)
+
+    fields = {"messages": [{"role": "user", "content": "Hi"}], "temperature": 0, "ignore_eos": True}
+    fields |= {"n": 16, "max_tokens": LONG_ANSWER, "logprobs": True, "top_logprobs": 20}
+    with serving(cached(model, "thin", write), "--kv-cache-tokens", 16 * 8192) as server:
+        return [["One chat", strain(server, "/v1/chat/completions", fields)]]
+
+
 PARTS = {
     "throughput": (
         f"{CLIENTS} clients, {PROMPT_TOKENS} tokens in and {NEW_TOKENS} out",
@@ -171,6 +244,8 @@ PARTS = {
     "prefix": (f"Time to first token after {PREFIX_TOKENS} + {QUESTION_TOKENS} tokens", prefix),
     "pressure": (f"{CROWD} clients on a KV cache of {SHORT_CACHE} tokens, unquantised", pressure),
     "memory": ("Resident memory", memory),
+    "bodies": ("Large bodies that are refused", bodies),
+    "answers": (f"16 choices of {LONG_ANSWER} tokens, with 20 logprobs each", answers),
 }
 
 

@@ -42,7 +42,7 @@ class Job:
             finish_reason = sequence.finish_reason
             if not finish_reason and (not is_due or sequence.generated == tokens):
                 continue
-            text = sequence.text()[characters:]
+            text = sequence.text(characters)
             if not finish_reason and not text:
                 continue
             # While text is held back, so are logprobs, which would give it away.

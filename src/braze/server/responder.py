@@ -10,7 +10,7 @@ from starlette.types import Receive, Send
 
 from braze.server.errors import ApiError
 from braze.server.job import Job
-from braze.server.protocols import Protocol
+from braze.server.protocols.base import Protocol
 
 _PIECE_BYTES = 64 << 10
 _STREAM_HEADERS = [

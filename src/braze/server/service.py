@@ -17,8 +17,7 @@ from braze.server.bodies import BodyReader, parse_json
 from braze.server.driver import Driver
 from braze.server.errors import ApiError
 from braze.server.job import Job
-from braze.server.protocols import Protocol
-from braze.server.protocols.base import GenerationRequest
+from braze.server.protocols.base import GenerationRequest, Protocol
 from braze.server.responder import Responder
 
 
