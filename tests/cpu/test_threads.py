@@ -10,10 +10,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from braze import ops, runtime, settings
-from braze.backends.cpu import contention, team
+from braze import LLM, SamplingParams, ops, runtime, settings
+from braze.backends.cpu import contention, openmp, team
 from braze.backends.cpu.launch import kernel
 from braze.runtime.processor import usable_cores
+from tests.llm.checkpoints import prompt_of, write_checkpoint
 
 needs_two_cores = pytest.mark.skipif(
     sys.platform != "linux" or usable_cores() < 2, reason="needs two cores, and Linux's affinity"
@@ -83,6 +84,21 @@ def test_a_graph_keeps_the_setting_that_it_was_recorded_under(two_threads, no_ba
     with settings.override(compute_units=units):
         step = recorded_step()
     assert step()[0] == units
+
+
+@needs_two_cores
+def test_a_loaded_model_follows_set_num_threads(two_threads, no_backoff, monkeypatch, tmp_path):
+    teams, answers, run = set(), [], openmp.Pool.run
+    monkeypatch.setattr(openmp.Pool, "run", lambda *args: (teams.add(args[-1]), run(*args)))
+    params = SamplingParams(max_tokens=4, temperature=0, logprobs=2, ignore_eos=True)
+    with LLM(write_checkpoint(tmp_path), device="cpu", enable_prefix_caching=False) as llm:
+        for threads in (2, 1, 2):
+            torch.set_num_threads(threads)
+            teams.clear()
+            answer = llm.generate(prompt_of(9, 9), params)[0].outputs[0]
+            answers.append((answer.token_ids, answer.logprobs))
+            assert teams == {threads}
+    assert answers[0] == answers[1] == answers[2]
 
 
 def test_a_graph_has_room_for_a_larger_team_than_recorded_it(monkeypatch):

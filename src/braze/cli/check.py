@@ -12,8 +12,8 @@ import torch
 from braze import settings
 from braze.conformance import CASES, Case, Outcome, collective, run_case
 from braze.conformance.runner import time_case
-from braze.errors import ArgumentError
-from braze.ops.selection import choose
+from braze.errors import ArgumentError, DeviceError
+from braze.ops.selection import choose, plugin_for
 from braze.runtime import properties, resolve_device
 
 _ROW = "{:<18}  {:<14}  {:>7}  {:>8}  {:>8}  {:>7}  {}"
@@ -32,6 +32,8 @@ def report(device_name: str | None, backend: str | None, operators: Sequence[str
     device = resolve_device(device_name)
     cases = _by_operator(operators, device)
     backend = (backend or settings.current().backend).strip().lower()
+    if backend == "auto" and _has_only_triton(device):
+        backend = "triton"  # "auto" would put the reference in the place of kernels that fail.
     choose(backend, device)  # A backend that cannot run here is one error, not one a case.
     name = properties(device).name or "unnamed"
     print(f"Backend {backend} on {device} ({name}), against the reference\n")
@@ -47,6 +49,16 @@ def report(device_name: str | None, backend: str | None, operators: Sequence[str
     for failure in failures:
         print(failure, file=sys.stderr)
     return not failed
+
+
+def _has_only_triton(device: torch.device) -> bool:
+    if device.type == "cpu" or plugin_for(device) is not None:
+        return False
+    try:
+        choose("triton", device)
+    except DeviceError:
+        return False
+    return True
 
 
 def _by_operator(wanted: Sequence[str], device: torch.device) -> dict[str, list[Case]]:

@@ -1,4 +1,4 @@
-"""Which backends exist, and which of them a name and a device mean."""
+"""Which backends exist, and which of them a name and a device mean, and where models run."""
 
 from collections.abc import Callable
 from functools import cache
@@ -7,11 +7,13 @@ from typing import NamedTuple
 
 import torch
 
-from braze.backends.base import Backend
+from braze import settings
+from braze.backends.base import Backend, calls
 from braze.backends.reference import ReferenceBackend
 from braze.errors import DeviceError, SettingError, warn_once
-from braze.ops import plugins
+from braze.ops import gpu_check, plugins
 from braze.ops.plugins import Broken, Overlay
+from braze.runtime.devices import DeviceLike, free_bytes, list_devices, resolve_device
 
 REFERENCE = ReferenceBackend()
 
@@ -50,12 +52,39 @@ class Choice(NamedTuple):
 @cache
 def choose(name: str, device: torch.device) -> Choice:
     """What the backend setting `name` means on a device."""
-    found = _plugin_for(device) if name == "auto" else _named(name)
+    found = plugin_for(device) if name == "auto" else _named(name)
     if found is None:
         return Choice(_built_in_for(device))
     if not found.serves(device):
         raise DeviceError(f"the {name} backend does not run on {device}")
     return Choice(_built_in_for(device), found) if isinstance(found, Overlay) else Choice(found)
+
+
+def select_device(name: DeviceLike = None) -> torch.device:
+    """Where a model runs. "auto" is the freest accelerator that has tuned kernels, else the CPU.
+
+    Plain PyTorch widens each whole matrix on each call, so the CPU's kernels come before it.
+    """
+    current = settings.current()
+    name = current.device if name is None else name
+    if str(name).strip().lower() != "auto":
+        return resolve_device(name)
+    cpu, *accelerators = list_devices()
+    usable = [device for device in accelerators if _is_fast(current.backend, device)]
+    return max(usable, key=free_bytes, default=cpu)
+
+
+def _is_fast(name: str, device: torch.device) -> bool:
+    found = plugin_for(device) if name == "auto" else _named(name)
+    if found is not None and not found.serves(device):
+        return False
+    if isinstance(found, Backend) or (found and calls.Linear in found.plugin.kernels):
+        return True
+    if device.type == "mps":  # No Triton drives it, so there is nothing for the user to mend.
+        return False
+    if problem := _triton_problem(device):
+        warn_once(f'device "auto" passes over {device.type}: {problem}')
+    return not problem
 
 
 def backend_names() -> list[str]:
@@ -84,7 +113,8 @@ def _named(name: str) -> Backend | Overlay:
     return found
 
 
-def _plugin_for(device: torch.device) -> Backend | Overlay | None:
+def plugin_for(device: torch.device) -> Backend | Overlay | None:
+    """The installed plugin that "auto" takes for a device, if any."""
     loaded = [each for each in plugins.installed().values() if not isinstance(each, Broken)]
     serving = [each for each in loaded if each.serves(device)]
     if len(serving) > 1:
@@ -94,9 +124,23 @@ def _plugin_for(device: torch.device) -> Backend | Overlay | None:
 
 
 def _built_in_for(device: torch.device) -> Backend:
-    try:
-        return choose("cpu" if device.type == "cpu" else "triton", device).backend
-    except DeviceError as error:
-        reason = str(error).replace(str(device), device.type)  # One warning for all of a kind.
+    if device.type == "cpu":
+        return choose("cpu", device).backend
+    if reason := _triton_problem(device):
         warn_once(f"Braze has no tuned kernels for {device.type}, and uses plain PyTorch: {reason}")
         return REFERENCE
+    return choose("triton", device).backend
+
+
+def _triton_problem(device: torch.device) -> str:
+    """Why the Triton kernels are not chosen for `device`, or "". Its index is left out."""
+    try:
+        choose("triton", device)
+    except DeviceError as error:
+        return str(error).replace(str(device), device.type)  # One warning for all of a kind.
+    if failure := gpu_check.failure_on(device):
+        return (
+            f"the Triton kernels did not pass their check ({failure}). "
+            "`braze check` shows more, and BRAZE_BACKEND=triton uses them unchecked"
+        )
+    return ""

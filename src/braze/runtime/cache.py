@@ -195,6 +195,16 @@ def kernel_cache() -> KernelCache:
     return KernelCache(fixed.cache_dir, fixed.cache_size)
 
 
+@functools.cache
+def source_digest(*packages: str) -> str:
+    """Identify the source of some of Braze's folders, for the key of what was made from it."""
+    digest = hashlib.sha256()
+    for package in packages:
+        for path in sorted((Path(__file__).parents[1] / package).rglob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
 def is_sound(file_name: str, entry: bytes) -> bool:
     """Whether this is an entry's name, and `entry` is whole and was written under it."""
     match = _OURS.fullmatch(file_name)

@@ -1,12 +1,15 @@
 """What a device says of itself."""
 
 import functools
+import platform
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
 
+from braze.runtime.cgroups import read_text
 from braze.runtime.memory import ALIGNMENT
 from braze.runtime.modules import module_of, on_device
 from braze.runtime.processor import compute_units, processor, total_memory
@@ -48,6 +51,8 @@ _SPELLINGS = {
     "bf16": ("has_bfloat16_conversions",),
     "int8_dot": ("has_subgroup_matrix_multiply_accumulate",),
 }
+_KERNEL_MODULES = Path("/sys/module")
+_DRIVERS = "nvidia", "amdgpu"
 _NVIDIA_64_LANES = {(6, 0), (7, 0), (7, 2), (7, 5), (8, 0)}  # The rest have 128 to a unit.
 
 
@@ -82,6 +87,15 @@ def probe_accelerator(device: torch.device) -> DeviceProperties:
         figures["capability"] = (report.major, report.minor)
     found = DeviceProperties(**figures)
     return _with_nvidia_facts(found, report) if _is_nvidia(device, found) else found
+
+
+def driver_version(device: torch.device) -> str:
+    """Return text that changes with a device's driver. One that ships with Linux has its number."""
+    module = module_of(device)
+    describe = getattr(module, "get_device_properties", lambda _: None)
+    reported = getattr(describe(device.index), "driver_version", "")
+    loaded = [read_text(_KERNEL_MODULES / name / "version") for name in (*_DRIVERS, device.type)]
+    return " ".join([str(reported), *loaded, platform.release()])
 
 
 def _first(report: object, names: tuple[str, ...]) -> Any:

@@ -26,7 +26,8 @@ class Settings(Schema):
     device: Annotated[
         str,
         About(
-            "Where models run. auto takes the accelerator with most free memory, else the CPU.",
+            "Where models run. auto takes the freest accelerator that has tuned kernels which "
+            "pass their check, else the CPU.",
             allowed="auto, or a PyTorch device such as cpu or cuda:1",
         ),
     ] = "auto"

@@ -10,6 +10,11 @@ _LISTING_SECONDS = 0.001
 _ALIASES = {alias for name in Settings.model_fields for alias in Settings.about(name).aliases}
 
 
+def is_setting(variable: str) -> bool:
+    """Whether an environment variable is one of ours, or an alias of one."""
+    return variable.startswith(PREFIX) or variable in _ALIASES
+
+
 class EnvironmentSnapshot:
     """The environment's names, and the values of those that settings depend on."""
 
@@ -18,7 +23,7 @@ class EnvironmentSnapshot:
         self._values = [
             (name, os.environ.get(name))
             for name in self._names
-            if name.startswith(PREFIX) or name in _ALIASES or name == "XDG_CACHE_HOME"
+            if is_setting(name) or name == "XDG_CACHE_HOME"
         ]
         self._listed_at = time.monotonic()
 

@@ -21,7 +21,7 @@ from llvmlite import ir
 from braze.backends.cpu.language.tracing import Trace, tracing
 from braze.backends.cpu.language.values import Value, constant, llvm_type
 from braze.backends.cpu.target import Target
-from braze.runtime.cache import kernel_cache
+from braze.runtime.cache import kernel_cache, source_digest
 from braze.runtime.compiles import note_compile
 from braze.runtime.processor import processor
 
@@ -122,13 +122,8 @@ def _initialize() -> None:
 @cache
 def toolchain() -> str:
     """Identifies LLVM and Braze's kernel source, for cache keys."""
-    root = Path(__file__).parents[2]
-    digest = hashlib.sha256()
-    for package in _SOURCE_PACKAGES:
-        for path in sorted((root / package).rglob("*.py")):
-            digest.update(path.read_bytes())
     versions = llvmlite.__version__, llvm.llvm_version_info, llvm.get_process_triple()
-    return f"{versions} {digest.hexdigest()}"
+    return f"{versions} {source_digest(*_SOURCE_PACKAGES)}"
 
 
 @cache
