@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from braze import settings
 from braze.backends.base import Backend, PackedWeight
@@ -19,6 +20,7 @@ from braze.ops.plugins import Overlay
 from braze.ops.selection import REFERENCE, backend_names, choose, describe
 from braze.runtime.graph import is_recording
 from braze.runtime.memory import prefer_huge_pages
+from braze.runtime.tracing import is_tracing, is_transforming, refuse_tracing
 
 _log = logging.getLogger("braze")
 
@@ -27,6 +29,7 @@ _watchers: ContextVar[set[str] | None] = ContextVar("watchers", default=None)
 
 def packer_for(weight: Tensor) -> Backend:
     """The backend that lays out this matrix."""
+    refuse_tracing()
     return REFERENCE if weight.dtype == torch.float64 else backend_for(weight.device)
 
 
@@ -66,6 +69,8 @@ class Output(NamedTuple):
 
 def run(call: Call, outputs: Sequence[Output], in_place: Sequence[Tensor] = ()) -> list[Tensor]:
     """Carry out `call`. A backend may write straight over the inputs listed as `in_place`."""
+    if is_tracing():
+        return _run_untraced(call, outputs, in_place)
     inputs, buffers = list(call.tensors()), []
     for output in outputs:
         if output.buffer is not None:
@@ -74,6 +79,8 @@ def run(call: Call, outputs: Sequence[Output], in_place: Sequence[Tensor] = ()) 
     tensors = inputs + buffers
     device = _common_device([*tensors, *call.packed_weights()])
     if torch.is_grad_enabled() and True in [tensor.requires_grad for tensor in tensors]:
+        return _run_with_gradients(call, outputs)
+    if is_transforming() and any(map(_is_transformed, tensors)):
         return _run_with_gradients(call, outputs)
 
     current = settings.current()
@@ -157,6 +164,20 @@ def _direct(
         ):
             return None
     return target
+
+
+def _run_untraced(
+    call: Call, outputs: Sequence[Output], in_place: Sequence[Tensor]
+) -> list[Tensor]:
+    """For operators that are not registered. Only `torch.compile` can leave a gap in its graph."""
+    if not torch.compiler.is_dynamo_compiling():
+        refuse_tracing()
+    return torch.compiler.disable(run)(call, outputs, in_place)  # type: ignore[no-any-return,no-untyped-call]
+
+
+def _is_transformed(tensor: Tensor) -> bool:
+    is_wrapped: bool = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    return is_wrapped or forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
 
 
 def _run_with_gradients(call: Call, outputs: Sequence[Output]) -> list[Tensor]:

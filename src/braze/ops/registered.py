@@ -1,0 +1,67 @@
+"""The public operators in their traceable form, with the shapes and dtypes of their results."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from braze.ops import attention, experts, matmul, norms, sampling, sparse, tables
+from braze.ops.library import Results, register
+
+
+def _like_x(x: Tensor, **_: Any) -> Results:
+    return [(x.shape, x.dtype)]
+
+
+def _linear(x: Tensor, weight: Any, gated: bool, **_: Any) -> Results:
+    return [((*x.shape[:-1], weight.shape[0] // (1 + gated)), x.dtype)]
+
+
+def _embedding(ids: Tensor, table: Any, **_: Any) -> Results:
+    return [((*ids.shape, table.shape[1]), table.dtype)]
+
+
+def _norm(x: Tensor, residual: Tensor | None, **_: Any) -> Results:
+    return _like_x(x) * (1 if residual is None else 2)
+
+
+def _attention(query: Tensor, value: Tensor, **_: Any) -> Results:
+    return [((*query.shape[:2], value.shape[-1]), query.dtype)]
+
+
+def _paged_attention(query: Tensor, value_cache: Tensor, **_: Any) -> Results:
+    return _attention(query, value_cache)
+
+
+def _sample(logits: Tensor, **_: Any) -> Results:
+    return [(logits.shape[:1], torch.int64)]
+
+
+def _route(logits: Tensor, top_k: int, **_: Any) -> Results:
+    shape = logits.shape[0], top_k
+    return [(shape, logits.dtype), (shape, torch.int64)]
+
+
+def _neighbour_map(sites: Tensor, offsets: Tensor, **_: Any) -> Results:
+    return [((offsets.shape[0], sites.shape[0]), torch.int32)]
+
+
+def _sparse_conv(x: Tensor, weight: Tensor, neighbours: Tensor, **_: Any) -> Results:
+    return [((neighbours.shape[1], weight.shape[0]), x.dtype)]
+
+
+linear = register(matmul.linear, _linear)
+embedding = register(tables.embedding, _embedding)
+rotary = register(tables.rotary, _like_x)
+rms_norm = register(norms.rms_norm, _norm)
+layer_norm = register(norms.layer_norm, _norm)
+write_kv = register(attention.write_kv, lambda **_: [], writes=("key_cache", "value_cache"))
+paged_attention = register(attention.paged_attention, _paged_attention)
+varlen_attention = register(attention.varlen_attention, _attention)
+sample = register(sampling.sample, _sample)
+route = register(experts.route, _route)
+moe = register(experts.moe, _like_x)
+neighbour_map = register(sparse.neighbour_map, _neighbour_map)
+sparse_conv = register(sparse.sparse_conv, _sparse_conv)
+indexed_attention = register(sparse.indexed_attention, _attention)
+group_norm = register(sparse.group_norm, _like_x)
