@@ -2,6 +2,9 @@
 
 import copy
 import io
+import mmap
+import warnings
+import weakref
 
 import pytest
 import torch
@@ -9,21 +12,9 @@ from torch import nn
 
 import braze
 from braze import settings
-from braze.errors import ArgumentError, ArgumentTypeError, BrazeWarning, StateError
-from braze.nn import Linear
-
-
-def make_model():
-    torch.manual_seed(0)
-    shared = nn.Linear(70, 70)
-    return nn.Sequential(shared, nn.GELU(), nn.Sequential(shared), nn.Linear(70, 9, bias=False))
-
-
-def error(actual, expected):
-    return ((actual - expected).norm() / expected.norm()).item()
-
-
-X = torch.randn(3, 11, 70, generator=torch.Generator().manual_seed(1))
+from braze.errors import ArgumentError, ArgumentTypeError, BrazeWarning
+from braze.nn import Linear, quantization_report
+from tests.nn.models import IDS, X, error, make_gpt2, make_model
 
 
 @pytest.mark.parametrize(("format", "limit"), [("int8", 0.03), ("int4", 0.2)])
@@ -79,17 +70,122 @@ def test_a_parent_that_reads_weights_itself_still_works():
         braze.quantize(layer)
     assert error(layer(X), expected) < 0.03
     with pytest.warns(BrazeWarning, match="unpacks"):
-        assert layer.linear1.weight.T.shape == (70, 70)
-    with pytest.raises(StateError, match="cannot be changed"):
-        layer.linear1.weight.zero_()
+        assert error(X @ layer.linear1.weight.T + layer.linear1.bias, layer.linear1(X)) < 0.03
 
 
 def test_bad_arguments_leave_the_model_as_it_was():
     model = make_model()
-    with pytest.raises(ArgumentError, match="format is 'int3'"):
-        braze.quantize(model, "int3")
+    with pytest.raises(ArgumentError, match="format is 'int0'"):
+        braze.quantize(model, "int0")
+    with pytest.raises(ArgumentError, match="format is 'none'"):
+        braze.quantize(model, "none")
     with pytest.raises(ArgumentTypeError, match="not str"):
         braze.quantize("model")
+    with pytest.raises(ArgumentTypeError, match="filter_fn must be a function"):
+        braze.quantize(model, "int8", ["0"])
     with pytest.raises(ArgumentError, match=r"4\.weight has no values"):
         braze.quantize(model.append(nn.Linear(2, 2, device="meta")))
     assert type(model[0]) is nn.Linear
+
+
+def test_a_quantised_layer_is_a_linear_layer_with_the_same_parameters():
+    model = make_model()
+    model[3].weight.requires_grad = False
+    before = [(name, x.shape, x.requires_grad) for name, x in model.named_parameters()]
+    braze.quantize(model)
+    assert isinstance(model[0], nn.Linear)
+    assert isinstance(model[0].weight, nn.Parameter)
+    assert [(name, x.shape, x.requires_grad) for name, x in model.named_parameters()] == before
+
+
+@torch.no_grad()
+def test_gpt2_is_converted_whole_and_frees_its_weights():
+    model = make_gpt2()
+    expected, nbytes = model(IDS).logits, sum(x.nbytes for x in model.parameters())
+    attention = model.transformer.h[0].attn.c_attn
+    kind, old = type(attention), weakref.ref(attention.weight)
+    with warnings.catch_warnings(action="error", category=BrazeWarning):
+        braze.quantize(model)
+    assert 0 < error(model(IDS).logits, expected) < 0.03
+    assert old() is None
+    assert isinstance(attention, kind)
+    assert attention.weight.shape == (70, 210)
+    assert repr(model).count("format=int8") == 5
+    report = quantization_report(model)
+    assert len(report.converted) == 5
+    assert list(report.skipped) == ["transformer.wte", "transformer.wpe"]
+    assert report.nbytes < nbytes
+    with settings.override(fusion_min_elements=0), braze.fuse() as fused:
+        result = attention(X).relu()
+    torch.testing.assert_close(result, attention(X).relu())
+    assert list(fused.fused) == [("matmul", ("linear", "relu"))]
+
+
+def test_the_pages_of_a_mapped_weight_are_given_back_unless_it_is_in_use(tmp_path, monkeypatch):
+    from safetensors.torch import load_file, save_file
+
+    model, given_back = nn.Sequential(nn.Linear(70, 700), nn.Linear(70, 700)), []
+    save_file(model.state_dict(), tmp_path / "model.safetensors")
+    model.load_state_dict(load_file(tmp_path / "model.safetensors"), assign=True)
+    start, kept = model[0].weight.data_ptr(), model[1].weight
+    monkeypatch.setattr("braze.nn.convert.page_out", given_back.append)
+    braze.quantize(model)
+    (pages,) = given_back
+    assert start <= pages.start < pages.stop <= start + kept.nbytes
+    assert len(pages) > kept.nbytes - 2 * mmap.PAGESIZE
+
+
+def test_layers_that_share_a_weight_share_the_packed_one():
+    model = nn.Sequential(nn.Linear(70, 70), nn.Linear(70, 70))
+    model[1].weight = model[0].weight
+    for each in (braze.quantize(model), copy.deepcopy(model), model.half()):
+        assert each[0].weight is each[1].weight
+
+
+def test_a_filter_chooses_layers():
+    model = make_model()
+    with warnings.catch_warnings(action="error", category=BrazeWarning):
+        braze.quantize(model, "int4", filter_fn=lambda layer, name: name == "3")
+        assert quantization_report(model).skipped == {"0": "not chosen"}
+        braze.quantize(model, "int8", lambda layer, name: layer.out_features == 70)
+    assert quantization_report(model).converted == {"0": "int8", "3": "int4"}
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (nn.GELU, "0 of 0 layers"),
+        (lambda: nn.Sequential(nn.Conv2d(9, 9, 3), nn.Linear(9, 2)), "Conv2d is not a linear.*: 0"),
+        (lambda: nn.utils.spectral_norm(nn.Linear(4, 4)), "not a plain parameter"),
+        (lambda: nn.LazyLinear(4), "LazyLinear is a subclass"),
+        (lambda: braze.quantize(nn.Linear(4, 4), "int4"), "int4: the model itself"),
+    ],
+)
+def test_what_is_left_is_reported_each_time(make, message):
+    for model in (make(), make()):
+        with pytest.warns(BrazeWarning, match=message):
+            braze.quantize(model)
+
+
+@torch.no_grad()
+def test_tying_weights_again_gives_the_head_the_embedding():
+    model = braze.quantize(make_gpt2())
+    quantised = model(IDS).logits
+    model.tie_weights()
+    assert model.lm_head.weight is model.transformer.wte.weight
+    assert repr(model).count("format=int8") == 4
+    assert "replaced" in quantization_report(model).skipped["lm_head"]
+    tied = model(IDS).logits
+    model.load_state_dict(model.state_dict())
+    assert torch.equal(copy.deepcopy(model).float()(IDS).logits, tied)
+    assert torch.equal(braze.quantize(model)(IDS).logits, quantised)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+def test_autocast_is_honoured(dtype, mode):
+    model, plain = braze.quantize(make_model()), make_model()
+    with mode(), torch.autocast("cpu", dtype):
+        actual, expected = model(X), plain(X)
+    assert actual.dtype == expected.dtype == dtype
+    assert error(actual.float(), expected.float()) < 0.03

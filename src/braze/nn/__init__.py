@@ -1,6 +1,7 @@
-"""Modules over the operators."""
+"""Quantised layers, and swapping them into a model."""
 
-from braze.nn.linear import Linear, quantize
+from braze.nn.convert import QuantizationReport, quantization_report, quantize
+from braze.nn.linear import Linear
 from braze.nn.weight import PackedTensor
 
-__all__ = ["Linear", "PackedTensor", "quantize"]
+__all__ = ["Linear", "PackedTensor", "QuantizationReport", "quantization_report", "quantize"]

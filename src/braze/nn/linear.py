@@ -1,105 +1,129 @@
-"""The quantised linear layer, and swapping it into a model."""
+"""Layers whose weight is quantised: how they print, move, save and load."""
 
 from collections.abc import Callable
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, ClassVar, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from braze import ops
-from braze.errors import ArgumentError, ArgumentTypeError, warn_once
-from braze.nn.weight import PackedTensor
-from braze.ops import checks
+from braze.nn.weight import PackedTensor, WeightView
 
-Model = TypeVar("Model", bound=nn.Module)
-Format = Literal["int8", "int4"]
+# The attribute of a state dict's weight that holds its codes, or None for exact, written values.
+# An attribute, not a key, so that the model that was not quantised can load the same dict.
+_CODES = "braze_codes"
 
 
-class Linear(nn.Module):
-    """An `nn.Linear` whose weight is quantised. Its state dict holds the unpacked weight."""
+class QuantizedLayer(nn.Module):
+    """A layer with a quantised `weight`. It also works with any other parameter put there."""
 
-    in_features: int
-    out_features: int
-    weight: PackedTensor
-    bias: nn.Parameter | None
+    is_transposed: ClassVar[bool] = False
+    """Whether the weight is [in, out]."""
+
+    weight: Tensor
 
     @classmethod
-    def convert(cls, layer: nn.Linear, format: Format) -> None:
-        """Turn `layer` into one. It stays the same object, so it keeps its hooks and owners."""
-        weight = PackedTensor(ops.pack_weight(layer.weight, format), layer.weight.dtype)
-        del layer.weight
-        layer.__class__ = cls  # type: ignore[assignment]
-        vars(layer)["weight"] = weight
+    def wrap(cls, packed: ops.PackedWeight, dtype: torch.dtype) -> Tensor:
+        """`packed` as this kind of layer holds its weight."""
+        weight: Tensor = PackedTensor(packed, dtype)
+        return weight.t() if cls.is_transposed else weight
 
-    def _pack(self, matrix: Tensor, format: Any, dtype: torch.dtype) -> None:
-        self.weight = PackedTensor(ops.pack_weight(matrix, format), dtype)
+    @classmethod
+    def pack(cls, weight: Tensor, format: ops.WeightFormat) -> ops.PackedWeight:
+        """Quantise a weight of this kind of layer."""
+        weight = weight.unpack() if isinstance(weight, WeightView) else weight
+        return ops.pack_weight(weight.t() if cls.is_transposed else weight, format)
 
-    def forward(self, input: Tensor) -> Tensor:
-        if torch.compiler.is_compiling():  # Dynamo cannot trace a kernel's launch.
-            return torch.compiler.disable(self._multiply)(input)  # type: ignore[no-any-return,no-untyped-call]
-        return self._multiply(input)
+    @property
+    def packed(self) -> ops.PackedWeight | None:
+        """The packed weight, unless it has been written or replaced."""
+        weight = self._parameters.get("weight")
+        if isinstance(weight, WeightView) and not isinstance(weight.matrix, Tensor):
+            return weight.matrix
+        return None
 
-    def _multiply(self, input: Tensor) -> Tensor:
-        return F.linear(input, self.weight, self.bias)
-
-    def extra_repr(self) -> str:
-        sizes = f"in_features={self.in_features}, out_features={self.out_features}"
-        return f"{sizes}, bias={self.bias is not None}, format={self.weight.packed.format}"
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "weight": (self.weight.packed, self.weight.dtype)}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, weight=PackedTensor(*state["weight"]))
+    def _describe_format(self) -> str:
+        return "" if self.packed is None else f", format={self.packed.format}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        packed = self.weight.packed
-        moved = fn(torch.empty(0, dtype=self.weight.dtype, device=packed.device))
-        if moved.device == packed.device:
-            self.weight = PackedTensor(packed, moved.dtype)
-        else:
-            self._pack(packed.unpack().to(moved.device), packed.format, moved.dtype)
-        return super()._apply(fn, recurse)  # type: ignore[no-any-return,no-untyped-call]
+        parameters = self._parameters.items()
+        views: dict[str, Any] = {name: x for name, x in parameters if isinstance(x, WeightView)}
+        self._parameters.update(dict.fromkeys(views))  # PyTorch would unpack them.
+        try:
+            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+            views = {name: _converted(weight, fn) for name, weight in views.items()}
+        finally:
+            self._parameters.update(views)
+        return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        destination[f"{prefix}weight"] = self.weight.unpack()
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name, weight in self._parameters.items():
+            if isinstance(weight, WeightView) and not keep_vars:
+                values = destination[prefix + name] = weight.unpack().contiguous().detach()
+                codes = None if isinstance(weight.matrix, Tensor) else tuple(weight.matrix.stored())
+                setattr(values, _CODES, codes)
 
-    def _load_from_state_dict(  # type: ignore[no-untyped-def]
-        self, state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-    ) -> None:
-        key, old = f"{prefix}weight", self.weight
-        matrix = state_dict.pop(key, None)
-        if matrix is None:
-            missing_keys.append(key)
-        elif matrix.shape != old.shape:
-            error_msgs.append(f"{key} has shape {list(matrix.shape)}, not {list(old.shape)}")
-        else:
-            self._pack(matrix.to(old.device), old.packed.format, old.dtype)
-        super()._load_from_state_dict(
-            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        )
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        values, weight = state_dict.get(f"{prefix}weight"), self._parameters.get("weight")
+        is_plain = isinstance(values, Tensor) and not isinstance(values, WeightView)
+        if isinstance(weight, WeightView) and is_plain and values.shape == weight.shape:
+            packed = self._packed_form(values.to(weight.device), vars(values))
+            if packed is not None:  # `copy_` takes a packed weight's codes as they are.
+                state_dict[f"{prefix}weight"] = self.wrap(packed, weight.dtype)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def _packed_form(self, values: Tensor, attributes: dict[str, Any]) -> ops.PackedWeight | None:
+        """What to load for `values`. Quantising values that were unpacked would move them again."""
+        current = self.packed
+        if _CODES in attributes:
+            if attributes[_CODES] is None:
+                return None
+            saved = _restored(attributes[_CODES], values.device)
+            is_wanted = current is None or current.format == saved.format
+            if is_wanted and self._unpacks_to(saved, values):
+                return saved
+        if current is None or self._unpacks_to(current, values):
+            return current
+        return self.pack(values, current.format)
+
+    def _unpacks_to(self, packed: ops.PackedWeight, values: Tensor) -> bool:
+        matrix = packed.unpack().t() if self.is_transposed else packed.unpack()
+        if matrix.shape != values.shape or not values.is_floating_point():
+            return False
+        # Backends sum the rotation in different orders, and the values have been rounded since.
+        rounding = 0.51 * max(torch.finfo(dtype).eps for dtype in (values.dtype, self.weight.dtype))
+        noise = 1e-5 * matrix.abs().nan_to_num_(0, 0).mean().nan_to_num_().item()
+        noise += torch.finfo(values.dtype).smallest_normal * rounding
+        return torch.allclose(values.to(matrix.dtype), matrix, rounding, noise, equal_nan=True)
 
 
-def quantize(model: Model, format: Format = "int8") -> Model:
-    """Swap each `nn.Linear` of `model` for a quantised one, in place, and return the model."""
-    if not isinstance(model, nn.Module):
-        raise ArgumentTypeError(f"model must be an nn.Module, not {type(model).__name__}")
-    checks.choice("format", format, ("int8", "int4"))
-    layers = [(name, x) for name, x in model.named_modules() if isinstance(x, nn.Linear)]
-    chosen = [(name, layer) for name, layer in layers if _is_plain(layer)]
-    for name, layer in chosen:
-        checks.floats(f"{name}.weight", layer.weight)
-        if layer.weight.is_meta:
-            raise ArgumentError(f"{name}.weight has no values yet; load the model first")
-    if others := sorted({type(x).__name__ for _, x in layers if not _is_plain(x)}):
-        warn_once(f"quantize left layers of type {', '.join(others)} as they are: not plain linear")
-    for _, layer in chosen:
-        Linear.convert(layer, format)
-    return model
+class Linear(QuantizedLayer, nn.Linear):
+    """An `nn.Linear` whose weight is quantised."""
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + self._describe_format()
 
 
-def _is_plain(layer: nn.Linear) -> bool:
-    """Subclasses and reparametrised layers compute something else, or are read by their parent."""
-    return type(layer) is nn.Linear and type(layer.weight) is nn.Parameter
+def _restored(stored: tuple[Any, dict[str, Tensor]], device: torch.device) -> ops.PackedWeight:
+    description, tensors = stored
+    return ops.restore_weight(description, {name: x.to(device) for name, x in tensors.items()})
+
+
+@torch.no_grad()
+def _converted(weight: WeightView, fn: Callable[[Tensor], Tensor]) -> Tensor:
+    """`weight` after `to` or its like, with the same codes, and the same object if it can be."""
+    matrix, like = weight.matrix, fn(torch.empty(0, dtype=weight.dtype, device=weight.device))
+    if isinstance(matrix, Tensor) or like.is_meta:
+        moved = fn(weight.unpack())
+    elif like.device == weight.device:
+        moved = weight if like.dtype == weight.dtype else weight.over(matrix, like.dtype)
+    else:
+        moved = weight.over(_restored(matrix.stored(), like.device), like.dtype)
+    grad = None if weight.grad is None else fn(weight.grad)
+    if like.device != weight.device:
+        weight = nn.Parameter(moved, weight.requires_grad)  # type: ignore[assignment]
+    elif moved is not weight:
+        weight.data = moved
+    weight.grad = grad
+    return weight
