@@ -56,6 +56,7 @@ def model_cases():
     yield case(sparse.group_norm, lengths=(99,), width=128, groups=32, dtype=F16)
     yield case(sparse.head_norm, rows=9, size=64)
     yield case(fused.fused, program="softmax", rows=2, width=8192, dtype=BF16)
+    yield case(fused.fused, program="std", rows=2, width=8192)
     yield case(fused.fused, program="functions", rows=2, width=64)
 
 

@@ -25,6 +25,13 @@ def _softmax() -> tuple[Expr, ...]:
     return weights / Reduce("sum", weights), Reduce("amin", _X)
 
 
+def _std() -> tuple[Expr, ...]:
+    """In float64, as fusion computes it."""
+    x, count = Cast(_X, torch.float64), Reduce("sum", Cast(Constant(1.0), torch.float64))
+    deviation = x - Reduce("sum", x) / count
+    return (Cast(_apply("sqrt", Reduce("sum", deviation * deviation) / count), torch.float32),)
+
+
 _PROGRAMS: dict[str, tuple[Expr, ...]] = {
     "arithmetic": (
         _apply("fma", _X, _ROW, _COLUMN) / _SCALE,
@@ -36,6 +43,7 @@ _PROGRAMS: dict[str, tuple[Expr, ...]] = {
         *(_apply(name, _apply("abs", _X)) for name in ("log", "log1p", "sqrt")),
     ),
     "softmax": _softmax(),
+    "std": _std(),
 }
 
 
@@ -64,6 +72,7 @@ CASES: tuple[Case, ...] = (
         {"program": "softmax", "rows": 7, "width": 4133},
         {"program": "softmax", "rows": 300, "width": 45},
         {"program": "softmax", "rows": 3, "width": 7, "dtype": torch.bfloat16},
+        {"program": "std", "rows": 3, "width": 4133},
         {"program": "arithmetic", "rows": 3, "width": 20001},
         {"program": "arithmetic", "rows": 1, "width": 1, "dtype": torch.float16},
         {"program": "arithmetic", "rows": 5, "width": 131},

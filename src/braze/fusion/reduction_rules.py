@@ -1,4 +1,4 @@
-"""Operators that reduce rows. Like PyTorch's, they work in float32 and round once."""
+"""Operators that reduce rows. They round once, and are at least as precise as PyTorch's."""
 
 import math
 from collections.abc import Sequence
@@ -15,8 +15,8 @@ from braze.runtime.processor import compute_units
 
 Dims = int | Sequence[int] | None
 
-# A row stays on one thread, which a fused pass repays only up to this many idle threads a row.
-_IDLE_THREADS = 4
+# One thread reduces a whole row, so long rows are left to PyTorch above this many threads a row.
+_MAX_THREADS_PER_ROW = 4
 _LONG_ROW = 1 << 16
 
 
@@ -29,7 +29,7 @@ def _choose_rows(s: Sketch, input: Arg, dim: Dims, keepdim: bool) -> int:
     width = math.prod(shape[each] for each in dims)
     is_dense = width == 1 or merged_stride(input.layout, dims) == 1
     require(is_dense, "it reduces across strided memory")
-    is_serial = input.layout.numel // width * _IDLE_THREADS < compute_units()
+    is_serial = input.layout.numel // width * _MAX_THREADS_PER_ROW < compute_units()
     require(width < _LONG_ROW or not is_serial, "it has too few rows for the threads")
     s.kind, s.dims = "reduction", tuple(dims)
     kept = (1 if each in dims else n for each, n in enumerate(shape) if keepdim or each not in dims)
@@ -66,11 +66,12 @@ def _extreme_or_pairwise(
     return _extreme(f"a{name}", s, input, dim, keepdim)
 
 
-def _centred(x: Expr, width: Expr) -> Expr:
-    return x - Reduce("sum", x) / width
+def _mean64(x: Expr, count: Expr) -> Expr:
+    """The mean in float64, which cannot overflow, and is exact for a constant row of float32."""
+    return Reduce("sum", x) / Cast(count, torch.float64)
 
 
-def _spread(
+def _variance(
     takes_root: bool,
     s: Sketch,
     input: Arg,
@@ -85,13 +86,9 @@ def _spread(
     freedom = width - (unbiased if correction is None else correction)
     require(freedom > 0)
     s.options["is_composite"] = True
-    # Centring twice removes the rounding of the mean, which matters when it dwarfs the spread.
-    count = s.unrounded(width)
-    deviation = _centred(_centred(s.value(input), count), count)
-    # As in PyTorch, squares of float32 have the range of float64.
-    wide = torch.float64 if s.dtype == torch.float32 else torch.float32
-    deviation = Cast(deviation, wide)
-    variance = Reduce("sum", deviation * deviation) / Cast(s.unrounded(freedom), wide)
+    x = Cast(s.value(input), torch.float64)  # As in PyTorch: squares can leave float32's range.
+    deviation = x - _mean64(x, s.value(width, torch.int64))
+    variance = _mean64(deviation * deviation, s.unrounded(freedom))
     return Cast(apply("sqrt", variance) if takes_root else variance, torch.float32)
 
 
@@ -113,6 +110,13 @@ def _log_softmax(s: Sketch, input: Arg, dim: int | None = None, *_: object, **__
     return x - apply("log", Reduce("sum", apply("exp", x)))
 
 
+def _centred(x: Expr, count: Expr) -> Expr:
+    """The mean is subtracted in two float32 parts, since its rounding can dwarf the spread."""
+    mean = _mean64(Cast(x, torch.float64), count)
+    high = Cast(mean, torch.float32)
+    return x - high - Cast(mean - Cast(high, torch.float64), torch.float32)
+
+
 def _norm(
     centred: bool,
     s: Sketch,
@@ -126,11 +130,11 @@ def _norm(
     sides = [input.shape[-len(shape) :], *(x.shape for x in (weight, bias) if x is not None)]
     require(all(side == shape for side in sides))
     require(eps is not None or s.dtype == torch.float32)
-    width = s.unrounded(_choose_rows(s, input, range(-len(shape), 0), keepdim=True))
+    width = _choose_rows(s, input, range(-len(shape), 0), keepdim=True)
     s.shape, s.options["is_composite"] = input.shape, True
-    x = _centred(s.value(input), width) if centred else s.value(input)
-    least = s.unrounded(torch.finfo(torch.float32).eps if eps is None else eps)
-    x *= ONE / apply("sqrt", Reduce("sum", x * x) / width + least)
+    x = _centred(s.value(input), s.value(width, torch.int64)) if centred else s.value(input)
+    epsilon = s.unrounded(torch.finfo(torch.float32).eps if eps is None else eps)
+    x *= ONE / apply("sqrt", Reduce("sum", x * x) / s.unrounded(width) + epsilon)
     if weight is not None:
         x *= s.value(weight, torch.float32)
     return x if bias is None else x + s.value(bias, torch.float32)
@@ -141,8 +145,8 @@ RULES: dict[str, Rule] = {
     **{name: partial(_extreme_or_pairwise, name) for name in ("max", "min")},
     "sum": _sum,
     "mean": _mean,
-    "var": partial(_spread, False),
-    "std": partial(_spread, True),
+    "var": partial(_variance, False),
+    "std": partial(_variance, True),
     "softmax": _softmax,
     "log_softmax": _log_softmax,
     "layer_norm": partial(_norm, True),

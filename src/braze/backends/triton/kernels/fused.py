@@ -137,14 +137,15 @@ class _Writer:
         """The first tile is peeled off, which gives the running value its dtype."""
         known = self.values.copy()
         self._columns("0")
-        total = self._reduced(step)
+        first = self._reduced(step)
+        total = self.source.let(f"maths.accumulator({first})" if step.operator == "sum" else first)
         self.values = known.copy()
         self._open_loop(1)
         operator = {"sum": "add", "amax": "maximum", "amin": "minimum"}[step.operator]
         both = expr.Apply(operator, (expr.Input(0), expr.Input(1)))
         self.source.line(f"{total} = {self.source.lower(both, [total, self._reduced(step)])}")
         self.source.depth -= 1
-        self.values = known | {number: total}
+        self.values = known | {number: self.source.let(f"{total}.to({first}.dtype)")}
 
     def _reduced(self, step: expr.Reduce) -> str:
         value = self._value(expr.operands_of(step)[0])

@@ -19,15 +19,14 @@ _INFIX = (
     _ARITHMETIC | _BITWISE | {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 )
 _IN_TRITON = ("abs", "ceil", "cos", "erf", "exp", "floor", "log", "sin")
-_IN_MATHS = ("expm1", "gelu", "gelu_tanh", "log1p", "sigmoid", "tanh", "trunc")
+_IN_MATHS = ("expm1", "gelu", "gelu_tanh", "log1p", "sigmoid", "sqrt", "tanh", "trunc")
 _TEMPLATES = {
     **{name: f"{{0}} {symbol} {{1}}" for name, symbol in _INFIX.items()},
     **{name: f"tl.{name}({{0}})" for name in _IN_TRITON},
     **{name: f"maths.{name}({{0}})" for name in _IN_MATHS},
     "neg": "-{0}",
     "bitwise_not": "~{0}",
-    "div": "tl.div_rn({0}, {1})",
-    "sqrt": "tl.sqrt_rn({0})",
+    "div": "maths.divide({0}, {1})",
     "round": "maths.rint({0})",
     "fma": "maths.fma({0}, {1}, {2})",
     "where": "tl.where({0}, {1}, {2})",

@@ -10,6 +10,24 @@ def copysign(magnitude, x):
 
 
 @triton.jit
+def divide(a, b):
+    """Correctly rounded. `div_rn` takes only float32, and `/` is approximate only there."""
+    if a.dtype == tl.float64:
+        return a / b
+    else:
+        return tl.div_rn(a, b)
+
+
+@triton.jit
+def sqrt(x):
+    """Correctly rounded, as `divide` is."""
+    if x.dtype == tl.float64:
+        return tl.sqrt(x)
+    else:
+        return tl.sqrt_rn(x)
+
+
+@triton.jit
 def trunc(x):
     return tl.where(x < 0, tl.ceil(x), tl.floor(x))
 
@@ -62,6 +80,15 @@ def fma(a, b, c):
     b, c = tl.broadcast(b, c)
     a, c = tl.broadcast(a, c)
     return tl.fma(a, b, c)
+
+
+@triton.jit
+def accumulator(x):
+    """Floats as float64, so that the error of a running sum does not grow with its length."""
+    if x.dtype.is_floating():
+        return x.to(tl.float64)
+    else:
+        return x
 
 
 @triton.jit

@@ -16,8 +16,8 @@ from braze.backends.cpu.language.tracing import builder
 from braze.backends.cpu.language.values import as_value, call_intrinsic, cast, mangled
 from braze.backends.cpu.lowering import OPERATORS, lower
 
-# A float32 sum moves into float64 after this many elements, so long rows lose no precision.
-_SUM_BLOCK = 2048
+# Each lane of a float32 sum adds this many elements, as PyTorch's does, and then moves to float64.
+_SUM_DEPTH = 16
 # Registers of elements in flight, to hide the latency of a long chain of steps.
 _UNROLL = 4
 _COMBINERS = {"sum": "add", "amax": "maximum", "amin": "minimum"}
@@ -133,10 +133,11 @@ class RowWriter:
             step = self._steps[n]
             assert isinstance(step, expr.Reduce)
             totals[n] = _Total(self._k, step.operator, sample[expr.operands_of(step)[0]].dtype)
-        with self._k.loop(0, width, _SUM_BLOCK) as first:
+        block = _SUM_DEPTH * _UNROLL * self._k.lanes
+        with self._k.loop(0, width, block) as first:
             for total in totals.values():
                 total.open_block()
-            self._sweep(current, first, minimum(first + _SUM_BLOCK, width), totals)
+            self._sweep(current, first, minimum(first + block, width), totals)
             for total in totals.values():
                 total.close_block()
         self._uniform.update({n: total.value for n, total in totals.items()})
