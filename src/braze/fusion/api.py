@@ -1,7 +1,6 @@
 """`braze.fuse`, as a block and as a wrapper."""
 
 import functools
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar, overload
@@ -10,20 +9,13 @@ from torch import nn
 
 from braze.errors import ArgumentTypeError, warn_once
 from braze.fusion import internals
-from braze.fusion.capture import Capture
+from braze.fusion.capture import Capture, active
+from braze.fusion.patches import patched
 from braze.fusion.protocol import Builder
 from braze.fusion.report import Report
-from braze.fusion.stance import without_compiling
 from braze.fusion.stream import Stream
 
 Target = TypeVar("Target", bound=Callable[..., Any])
-
-
-class _Active(threading.local):
-    capture: Capture | None = None
-
-
-_active = _Active()
 
 
 @overload
@@ -76,7 +68,7 @@ class FusedModule(nn.Module):
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
     ) -> None:
-        """A parent looks for keys by its children's names, and `state_dict` left one out."""
+        """Put back the `module.` prefix that `state_dict` omits, for a parent's load."""
         keys = [key for key in state_dict if key.startswith(prefix)]
         state_dict.update({f"{prefix}module.{x[len(prefix) :]}": state_dict.pop(x) for x in keys})
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
@@ -97,7 +89,7 @@ class FusedModule(nn.Module):
 
 @contextmanager
 def _eager_block(builders: Sequence[Builder]) -> Iterator[Report]:
-    with without_compiling(), block(builders) as report:
+    with patched(), block(builders) as report:
         yield report
 
 
@@ -107,20 +99,20 @@ def block(builders: Sequence[Builder]) -> Iterator[Report]:
     if missing := internals.missing():
         warn_once(f"this PyTorch lacks {', '.join(missing)}, so braze.fuse runs code unfused")
         yield report
-    elif (capture := _active.capture) is not None:
+    elif (capture := active.capture) is not None:
         # A second mode would see each call twice, so the one in force changes streams.
         outer = capture.stream
         outer.drain("a block began")
         try:
-            with capture.feeding(Stream(report, (*outer.builders, *builders))):
+            with capture.using(Stream(report, (*outer.builders, *builders))):
                 yield report
         finally:
             outer.report.include(report)
     else:
         stream = Stream(report, builders)
-        _active.capture = capture = Capture(stream)
+        active.capture = capture = Capture(stream)
         try:
-            with capture, capture.feeding(stream):
+            with capture, capture.using(stream):
                 yield report
         finally:
-            _active.capture = None
+            active.capture = None

@@ -1,5 +1,6 @@
 """The mode that sees each PyTorch call, and queues it, lets it pass, or drains the queue first."""
 
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -12,56 +13,58 @@ from torch.overrides import TorchFunctionMode
 from braze import settings
 from braze.errors import warn_once
 from braze.fusion import internals, layout
+from braze.fusion.bypass import ModuleBypass
 from braze.fusion.client import can_fuse_on
-from braze.fusion.dormancy import Dormancy
 from braze.fusion.pending import Pending
 from braze.fusion.recipes import Signature, describe, freeze
 from braze.fusion.report import name_of
-from braze.fusion.sharing import is_shared, lend
+from braze.fusion.sharing import is_shared, mark_exported
 from braze.fusion.sketch import Arg, Unfusable, require
 from braze.fusion.stream import Stream
-from braze.fusion.table import HARMLESS, LENDING, METADATA, ROWS, VIEWS, Function, Row
+from braze.fusion.table import EXPORTS, METADATA, READ_ONLY, ROWS, VIEWS, Function, Row
 from braze.fusion.views import describe_view
 from braze.nn import PackedTensor
 
 # Shared memory up to this size is copied into the queue. Buffers mapped from a file are such.
-_MOST_COPIED_BYTES = 1 << 15
-# After this many calls in a row with nothing to fuse, the mode starts to step aside.
+_MAX_COPIED_BYTES = 1 << 15
+# After this many calls in a row with nothing to fuse, modules start to bypass the mode.
 _IDLE_CALLS = 1000
 
 
 class Capture(TorchFunctionMode):
-    """Every call of the program pays for this, so the path for an empty queue is short."""
+    """Runs on every PyTorch call in a block, so the path for an empty queue is kept short."""
 
     def __init__(self, stream: Stream) -> None:
-        self._dormancy: Dormancy | None = None
-        self._use(stream)
+        self._bypass: ModuleBypass | None = None
+        self._set_stream(stream)
 
-    def _wake(self) -> None:
+    def _end_bypass(self) -> None:
         self._idle_calls = 0
-        if self._dormancy is not None:
-            self._dormancy.wake()
-            self._dormancy = None
+        if self._bypass is not None:
+            self._bypass.remove()
+            self._bypass = None
 
-    def _use(self, stream: Stream) -> None:
-        self._wake()
-        self.stream, self._least = stream, stream.min_elements
+    def _set_stream(self, stream: Stream) -> None:
+        self._end_bypass()
+        self.stream, self._min_elements = stream, stream.min_elements
         self._queue, self._passed = stream.recipes, stream.report.passed
 
     @contextmanager
-    def feeding(self, stream: Stream) -> Iterator[None]:
+    def using(self, stream: Stream) -> Iterator[None]:
         """Queue on `stream` within a block. However that ends, nothing is left pending."""
         before = self.stream
-        self._use(stream)
+        self._set_stream(stream)
         try:
             yield
         finally:
             latest = self.stream
-            self._use(before)
+            self._set_stream(before)
             stream.report.close()
-            if latest is not stream:  # The blocks of generators and tasks can end out of order.
-                latest.drain("a block ended")
-            stream.drain("the block ended")
+            try:
+                if latest is not stream:  # The blocks of generators and tasks can end out of order.
+                    latest.drain("a block ended")
+            finally:
+                stream.drain("the block ended")
 
     def __torch_function__(
         self,
@@ -71,19 +74,21 @@ class Capture(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         row = ROWS.get(func)
-        is_large = row is not None and (not self._least or (args and row.gate(args, self._least)))
-        if is_large or self._queue or func in LENDING:
-            self._wake()
-            return self._consider(
+        is_large = row is not None and (
+            not self._min_elements or (args and row.gate(args, self._min_elements))
+        )
+        if is_large or self._queue or func in EXPORTS:
+            self._end_bypass()
+            return self._intercept(
                 func, row, is_large or Pending in types, types, args, kwargs or {}
             )
         self._passed[func] += 1
         self._idle_calls += 1
-        if self._idle_calls == _IDLE_CALLS and self._least:
-            self._dormancy = Dormancy(self, self._queue, self._least)
+        if self._idle_calls == _IDLE_CALLS and self._min_elements:
+            self._bypass = ModuleBypass(self, self._queue, self._min_elements)
         return func(*args, **kwargs) if kwargs else func(*args)
 
-    def _consider(
+    def _intercept(
         self,
         func: Function,
         row: Row | None,
@@ -112,11 +117,11 @@ class Capture(TorchFunctionMode):
             self.stream.report.unfused[name_of(func), "it writes to memory that exists"] += 1
         else:
             self._passed[func] += 1
-        if Pending in types or writes or is_in_place or (row is None and func not in HARMLESS):
+        if Pending in types or writes or is_in_place or (row is None and func not in READ_ONLY):
             self.stream.drain(name_of(func))
         result = func(*args, **kwargs)
-        if func in LENDING:
-            lend(args[0])
+        if func in EXPORTS:
+            mark_exported(args[0])
         return result
 
     def _signature(
@@ -149,7 +154,7 @@ class Capture(TorchFunctionMode):
     def _queue_call(self, func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         stream = self.stream
         signature, tensors = self._signature(func, args, kwargs)
-        outcome = describe(signature, stream.device, self._least, torch.get_default_dtype())
+        outcome = describe(signature, stream.device, self._min_elements, torch.get_default_dtype())
         if isinstance(outcome, str):
             raise Unfusable(outcome)
         if not outcome.recipes:
@@ -169,7 +174,7 @@ class Capture(TorchFunctionMode):
         require(promise is not None, "it writes to memory that exists")
         assert promise is not None
         require(not stream.has_views(promise.source), "it writes to a tensor that has views")
-        outcome = describe(signature, stream.device, self._least, torch.get_default_dtype())
+        outcome = describe(signature, stream.device, self._min_elements, torch.get_default_dtype())
         if isinstance(outcome, str):
             raise Unfusable(outcome)
         (recipe,) = outcome.recipes
@@ -196,8 +201,16 @@ class Capture(TorchFunctionMode):
         return results if views.is_tuple else results[0]
 
 
+class _Active(threading.local):
+    capture: Capture | None = None
+
+
+active = _Active()
+"""The mode of this thread's outermost block."""
+
+
 def _check_input(tensor: Tensor, device: torch.device) -> None:
-    """Whether the tensor can be read later, with the same result as now."""
+    """Raise `Unfusable` unless reading the tensor later gives the same values as now."""
     kind = type(tensor)
     require(tensor.device == device, "its tensors are on different devices")
     if kind is PackedTensor:
@@ -208,5 +221,5 @@ def _check_input(tensor: Tensor, device: torch.device) -> None:
         raise Unfusable("it needs gradients")
     is_plain = tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_neg()
     require(is_plain and tensor.numel() and tensor.data_ptr(), "a tensor is empty or not dense")
-    is_copyable = tensor.nbytes <= _MOST_COPIED_BYTES and tensor.is_contiguous()
+    is_copyable = tensor.nbytes <= _MAX_COPIED_BYTES and tensor.is_contiguous()
     require(is_copyable or not is_shared(tensor), "its memory is shared, as by NumPy")

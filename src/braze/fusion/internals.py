@@ -4,7 +4,7 @@ from functools import cache, reduce
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch.autograd import forward_ad
 
 from braze.fusion.layout import Layout
@@ -14,6 +14,7 @@ T = TypeVar("T", bound=Tensor)
 _C: Any = torch._C
 _NEEDED = (
     "Tensor._make_wrapper_subclass",
+    "Tensor._use_count",
     "_C.DisableTorchFunction",
     "_C.DisableTorchFunctionSubclass",
     "_C._DisableAutocast",
@@ -29,6 +30,7 @@ _NEEDED = (
     "_C._pop_torch_function_stack",
     "_C._push_on_torch_function_stack",
     "_C._set_throw_on_mutable_data_ptr",
+    "_C._storage_Use_Count",
     "_C._swap_tensor_impl",
     "autograd.forward_ad._current_level",
 )
@@ -65,6 +67,16 @@ def swap(first: Tensor, second: Tensor) -> None:
     first.__class__, second.__class__ = second.__class__, first.__class__
 
 
+def storage_holders(storage: UntypedStorage) -> int:
+    """How many tensors use the storage."""
+    return int(_C._storage_Use_Count(storage._cdata)) - 1
+
+
+def is_held_by_cpp(tensor: Tensor) -> bool:
+    """Whether anything besides its Python object refers to the tensor."""
+    return bool(tensor._use_count() > 1)  # type: ignore[attr-defined]
+
+
 def without_overrides() -> Any:
     """A context in which no mode or subclass sees calls."""
     return _C.DisableTorchFunction()
@@ -75,7 +87,7 @@ def without_subclasses() -> Any:
 
 
 def interceptors() -> list[Any]:
-    """Contexts that switch off whatever has come into force since the queue was filled."""
+    """Contexts that disable any autocast, transform or dispatch mode entered since queueing."""
     if obstacle() is None:
         return []
     return [_C._DisableAutocast, _C._DisableFuncTorch, _C._DisableTorchDispatch]

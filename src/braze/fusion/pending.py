@@ -22,15 +22,15 @@ class Promise(NamedTuple):
 class Pending(Tensor):
     """It has a layout but no memory, and turns into a plain tensor when its queue is drained.
 
-    C++ code may still hold what it was before. That husk is pending for good, and its
-    `_braze_promise` is the plain tensor.
+    C++ code may still hold the old `TensorImpl`. That stays a `Pending`, whose `_braze_promise`
+    is the plain tensor.
     """
 
     _braze_promise: Promise | Tensor
 
     def as_subclass(self, cls: Any) -> Any:
         """PyTorch hides this call from overrides, and cannot retype what dispatch returns."""
-        return Tensor.as_subclass(_settled(self), cls)
+        return Tensor.as_subclass(_materialized(self), cls)
 
     @classmethod
     def __torch_function__(
@@ -43,7 +43,7 @@ class Pending(Tensor):
         if func in METADATA:
             with internals.without_subclasses():
                 return func(*args, **kwargs or {})
-        return func(*_settled(args), **_settled(kwargs or {}))
+        return func(*_materialized(args), **_materialized(kwargs or {}))
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -53,29 +53,29 @@ class Pending(Tensor):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        return func(*_settled(args), **_settled(kwargs or {}))
+        return func(*_materialized(args), **_materialized(kwargs or {}))
 
 
-def settle(pending: Pending, value: Tensor) -> None:
+def materialize(pending: Pending, value: Tensor) -> None:
     """Make `pending` be `value`, an object that must not be used again."""
     internals.swap(pending, value)
     del pending._braze_promise
     vars(value)["_braze_promise"] = pending
 
 
-def _settled(value: Any) -> Any:
+def _materialized(value: Any) -> Any:
     """`value` with every tensor in it computed."""
     if type(value) is Pending:
-        promise = vars(value).get("_braze_promise", value)  # Another thread may be settling it.
+        promise = vars(value).get("_braze_promise", value)  # Another thread may be in a drain.
         if isinstance(promise, Tensor):
             return promise
         promise.drain("a pending tensor was read from outside")
     elif isinstance(value, list | tuple):
-        parts = [_settled(each) for each in value]
+        parts = [_materialized(each) for each in value]
         if any(new is not old for new, old in zip(parts, value, strict=True)):
             return parts if isinstance(value, list) else tuple(parts)
     elif isinstance(value, dict):
-        return {name: _settled(each) for name, each in value.items()}
+        return {name: _materialized(each) for name, each in value.items()}
     elif isinstance(value, slice):
-        _settled((value.start, value.stop, value.step))
+        _materialized((value.start, value.stop, value.step))
     return value

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from braze.fusion.table import HARMLESS, ROWS, Function
+from braze.fusion.table import READ_ONLY, ROWS, Function
 
 
 def name_of(function: Any) -> str:
@@ -42,7 +42,7 @@ class Report:
         for function, count in self.passed.items():
             if function in ROWS:
                 self.unfused[name_of(function), "its tensors are small"] += count
-            elif function not in HARMLESS:
+            elif function not in READ_ONLY:
                 self.unfused[name_of(function), "it has no fused form"] += count
         self.passed.clear()
 

@@ -1,20 +1,47 @@
-"""Memory that may be written behind PyTorch's back, so that reading it cannot be put off."""
+"""Memory that something other than PyTorch can write to, so that reading it cannot be deferred."""
 
-from torch import Tensor, nn
+import re
+from pathlib import Path
 
-# On the storage, which every view shares and whose attributes last as long as its memory.
-_LENT = "_braze_is_lent"
+from torch import Tensor, UntypedStorage, nn
+
+# Attributes of the storage, which every view shares and which lasts as long as its memory.
+_IS_EXPORTED = "_braze_is_exported"
+_IS_MAPPED = "_braze_is_mapped"
+# A line of /proc/self/maps that is private, and has an inode.
+_PRIVATE_FILE = re.compile(rb"^(\w+)-(\w+) ...p \w+ \S+ [1-9]", re.MULTILINE)
 
 
-def lend(tensor: Tensor) -> None:
-    """Note that the program now has another way to the tensor's memory."""
-    if type(tensor) is Tensor:
-        setattr(tensor.untyped_storage(), _LENT, True)
+def mark_exported(tensor: Tensor) -> None:
+    """Note that the program has taken the tensor's pointer, storage or DLPack capsule."""
+    if type(tensor) in (Tensor, nn.Parameter):
+        setattr(tensor.untyped_storage(), _IS_EXPORTED, True)
+
+
+def is_parameter(tensor: Tensor) -> bool:
+    """Whether it is a parameter, or a view of one."""
+    return type(tensor) is nn.Parameter or type(tensor._base) is nn.Parameter
 
 
 def is_shared(tensor: Tensor) -> bool:
-    """Whether something other than PyTorch may write to the tensor. Parameters are trusted."""
+    """Whether NumPy, another process or the holder of a pointer may write to the tensor."""
     storage = tensor.untyped_storage()
-    if storage.resizable() and not hasattr(storage, _LENT):
-        return False
-    return type(tensor) is not nn.Parameter and type(tensor._base) is not nn.Parameter
+    if hasattr(storage, _IS_EXPORTED) or (tensor.is_cpu and storage.is_shared()):
+        return True
+    # A storage is not resizable if it is borrowed, or has been given to NumPy. Weights that were
+    # mapped from a checkpoint are borrowed too, but from nothing that writes.
+    return not storage.resizable() and not (is_parameter(tensor) and _is_mapped(storage))
+
+
+def _is_mapped(storage: UntypedStorage) -> bool:
+    """Whether the memory is a private mapping of a file. Only Linux can tell that it is not."""
+    if not hasattr(storage, _IS_MAPPED):
+        try:
+            spans = _PRIVATE_FILE.findall(Path("/proc/self/maps").read_bytes())
+        except OSError:
+            is_mapped = True
+        else:
+            address = storage.data_ptr()
+            is_mapped = any(int(start, 16) <= address < int(end, 16) for start, end in spans)
+        setattr(storage, _IS_MAPPED, is_mapped)
+    return bool(getattr(storage, _IS_MAPPED))

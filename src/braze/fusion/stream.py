@@ -4,15 +4,18 @@ import threading
 import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack
+from typing import NoReturn
 
 import torch
 from torch import Tensor
 
 from braze import settings
+from braze.errors import StateError
 from braze.fusion import internals, layout
 from braze.fusion.client import Queue, client_for
+from braze.fusion.guards import Guard
 from braze.fusion.layout import Layout
-from braze.fusion.pending import Pending, Promise, settle
+from braze.fusion.pending import Pending, Promise, materialize
 from braze.fusion.protocol import Builder
 from braze.fusion.recipes import Recipe
 from braze.fusion.report import Report
@@ -41,6 +44,7 @@ class Stream:
         self._sources: list[tuple[int, ...]] = []
         self._inputs: list[Tensor] = []
         self._input_numbers: dict[object, int] = {}
+        self._guards: dict[int, Guard] = {}
         self._held_bytes = 0
         self._pending: weakref.WeakValueDictionary[int, Pending] = weakref.WeakValueDictionary()
         self.device = torch.device("cpu")
@@ -89,9 +93,11 @@ class Stream:
             tensor = tensor.clone()
         key = id(tensor) if is_packed else (tensor.data_ptr(), place)
         if key not in self._input_numbers:
-            # An alias keeps this memory and layout, even if the program changes the tensor's.
-            self._inputs.append(tensor if is_packed else tensor.detach())
-            self._input_numbers[key] = -len(self._inputs)
+            number = ~len(self._inputs)
+            if not is_packed:
+                self._guards[number] = Guard(tensor, place)
+            self._inputs.append(tensor if is_packed else self._guards[number].alias)
+            self._input_numbers[key] = number
             if type(tensor) is Tensor:
                 self._held_bytes += tensor.untyped_storage().nbytes()
         return self._input_numbers[key]
@@ -126,13 +132,38 @@ class Stream:
     def _finish(
         self, waiting: Sequence[tuple[Pending, Promise]], results: dict[int, Tensor]
     ) -> None:
+        """Hand out the results. A tensor that depends on an overwritten input raises instead."""
+        stale = self._stale_sources()
+        failed = [(tensor, each) for tensor, each in waiting if each.source in stale]
+        waiting = [(tensor, each) for tensor, each in waiting if each.source not in stale]
         values = [
             layout.view(results[each.source], each.layout) if each.is_view else results[each.source]
             for _, each in waiting
         ]
         for (tensor, _), value in zip(waiting, values, strict=True):
-            settle(tensor, value)
-        for collection in (self._sources, self._inputs, self._input_numbers, self._pending):
+            materialize(tensor, value)
+        for tensor, promise in failed:
+            tensor._braze_promise = promise._replace(drain=_raise_overwritten)
+        for collection in (self._sources, self._inputs, self._input_numbers, self._guards):
             collection.clear()
+        self._pending.clear()
         self.recipes.clear()
         self._held_bytes = 0
+        if failed:
+            _raise_overwritten()
+
+    def _stale_sources(self) -> set[int]:
+        """The inputs that changed while queued, and the operations that depend on them."""
+        stale = {number for number, guard in self._guards.items() if not guard.is_intact()}
+        for id, sources in enumerate(self._sources if stale else ()):
+            if not stale.isdisjoint(sources):
+                stale.add(id)
+        return stale
+
+
+def _raise_overwritten(_reason: str = "") -> NoReturn:
+    raise StateError(
+        "an input was overwritten while braze.fuse was deferring an operation on it (by another "
+        "thread, NumPy or native code), so the result is lost. Call "
+        "braze.runtime.synchronize() or leave the block before the input is written"
+    )

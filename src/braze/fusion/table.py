@@ -124,8 +124,8 @@ VIEWS = frozenset(_functions(_VIEWS))
 METADATA = frozenset(_functions(_METADATA))
 """These read no element."""
 
-LENDING = frozenset(_functions("__dlpack__ data_ptr storage untyped_storage"))
+EXPORTS = frozenset(_functions("__dlpack__ data_ptr storage untyped_storage"))
 """Through what these return, a tensor can be written with no call that a mode would see."""
 
-HARMLESS = frozenset((*VIEWS, *METADATA, *_functions(_FACTORIES), torch._C._set_grad_enabled))
+READ_ONLY = frozenset((*VIEWS, *METADATA, *_functions(_FACTORIES), torch._C._set_grad_enabled))
 """These write to no tensor, unless they are given `out`."""

@@ -14,12 +14,39 @@ from braze.fusion.operation import Operation
 from braze.fusion.protocol import Optimization
 from braze.ops import layout
 
+# Safely inside float32's range, and that of the attention kernel's scores.
+_MAX_SUM = 1e36
+
 
 class Attention(Optimization):
     def prepare(self, operations: Sequence[Operation]) -> Callable[[Frame], None]:
-        launch = partial(_attend, operations[0])
-        is_masked = len(operations[0].operands) > 3
-        return launch if is_masked else Repeated(launch, operations, operations)
+        (operation,) = operations
+        launch = partial(_attend, operation)
+        is_masked = len(operation.operands) > 3
+        attend = launch if is_masked else Repeated(launch, operations, operations)
+
+        def run(frame: Frame) -> None:
+            if _stays_finite(operation, frame):
+                attend(frame)
+            else:
+                frame.run_eagerly(operation)
+
+        return run
+
+
+def _stays_finite(operation: Operation, frame: Frame) -> bool:
+    """Whether every score and weighted sum is sure to be finite, the masked ones included.
+
+    PyTorch computes masked scores and weighs masked values by 0, so NaN and infinity among them
+    spread. Our kernel never reads them.
+    """
+    query, key, value = map(frame.read, operation.operands[:3])
+    (scale,) = frame.scalars(operation)
+    # In the order of memory, since `aminmax` copies what is not contiguous.
+    ordered = (x.permute(sorted(range(4), key=x.stride, reverse=True)) for x in (query, key, value))
+    ranges = [(low.item(), high.item()) for low, high in map(torch.aminmax, ordered)]
+    q, k, v = (1 + abs(low) + abs(high) for low, high in ranges)
+    return q * k * (1 + scale) * key.shape[3] < _MAX_SUM and v * key.shape[2] < _MAX_SUM
 
 
 def _attend(operation: Operation, frame: Frame) -> None:

@@ -1,4 +1,4 @@
-"""Stepping aside in models whose tensors stay small, where seeing each call costs microseconds."""
+"""Skipping the capture mode in models whose tensors stay small, as each call costs microseconds."""
 
 import threading
 from collections.abc import Sequence
@@ -14,45 +14,45 @@ from braze.fusion import internals
 _MARGIN = 32
 
 
-class Dormancy:
+class ModuleBypass:
     """Takes `mode` off the stack during each module's call, until one gets a large input.
 
-    Nothing is queued meanwhile, so nothing needs the mode.
+    The mode is only ever off while the queue is empty.
     """
 
-    def __init__(self, mode: TorchFunctionMode, queue: Sequence[object], least: int) -> None:
-        self._mode, self._queue, self._least = mode, queue, least // _MARGIN
+    def __init__(self, mode: TorchFunctionMode, queue: Sequence[object], min_elements: int) -> None:
+        self._mode, self._queue, self._min_elements = mode, queue, min_elements // _MARGIN
         self._thread = threading.get_ident()
-        self._within: nn.Module | None = None
-        self._is_drowsy = True
+        self._bypassed: nn.Module | None = None
+        self._is_enabled = True
         self._hooks = (
             register_module_forward_pre_hook(self._before),
             register_module_forward_hook(self._after, always_call=True),
         )
 
     def _before(self, module: nn.Module, args: Sequence[Any]) -> None:
-        if threading.get_ident() != self._thread or not self._is_drowsy:
+        if threading.get_ident() != self._thread or not self._is_enabled:
             return
-        if args and type(args[0]) is Tensor and args[0].numel() >= self._least:
+        if args and type(args[0]) is Tensor and args[0].numel() >= self._min_elements:
             # A mode that a module entered since, such as `torch.device`'s, checks its place.
-            if self._within is None or not internals.modes():
-                self.wake()
-        elif self._within is None and not self._queue and internals.modes() == [self._mode]:
+            if self._bypassed is None or not internals.modes():
+                self.remove()
+        elif self._bypassed is None and not self._queue and internals.modes() == [self._mode]:
             internals.pop_mode()
-            self._within = module
+            self._bypassed = module
 
     def _after(self, module: nn.Module, args: object, result: object) -> None:
-        if module is self._within and threading.get_ident() == self._thread:
+        if module is self._bypassed and threading.get_ident() == self._thread:
             self._restore()
 
     def _restore(self) -> None:
-        if self._within is not None:
+        if self._bypassed is not None:
             internals.insert_mode(self._mode)
-            self._within = None
+            self._bypassed = None
 
-    def wake(self) -> None:
-        """Put the mode back for good."""
-        self._is_drowsy = False
+    def remove(self) -> None:
+        """Restore the mode, and remove the hooks."""
+        self._is_enabled = False
         self._restore()
         for hook in self._hooks:
             hook.remove()

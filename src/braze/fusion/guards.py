@@ -1,0 +1,93 @@
+"""Detecting that a queued input was written before the queue ran.
+
+The mode drains the queue before each write that it sees. A guard catches the others, by taking a
+fingerprint when the input is queued and again when the queue has run:
+
+- a small tensor's bytes;
+- a checksum of every element, if another thread or another holder of the memory could write;
+- otherwise its version counter and a sample of its bytes, which cost nothing per element.
+"""
+
+import ctypes
+import threading
+import weakref
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from braze.fusion import internals
+from braze.fusion.checksum import checksum
+from braze.fusion.layout import Layout
+from braze.fusion.sharing import is_parameter
+
+_MAX_COMPARED_BYTES = 1 << 15
+_SAMPLES = 64
+_Memory = ctypes.c_ubyte * (1 << 46)
+# On a mapped storage: the guards of all threads, each of which holds one alias of it.
+_GUARDS = "_braze_guards"
+# The threads of these packages run in most programs, and never touch a tensor.
+_HOUSEKEEPING = ("tqdm.", "ipykernel.", "IPython.")
+
+
+class Guard:
+    """Holds `alias`, which keeps the tensor's memory and layout even if the program changes its."""
+
+    def __init__(self, tensor: Tensor, layout: Layout) -> None:
+        self._dense_bytes = _dense_bytes(layout) if tensor.is_cpu else 0
+        self._is_small = self._dense_bytes == layout.nbytes <= _MAX_COMPARED_BYTES
+        needs_checksum = not self._is_small and self._has_other_writers(tensor)
+        self.alias = tensor.detach()
+        self._checksum = checksum(self.alias) if needs_checksum else None
+        self._place = self._current_place()
+        self._fingerprint = self._current_fingerprint()
+
+    def is_intact(self) -> bool:
+        if self._current_place() != self._place:  # Its memory may have been freed.
+            return False
+        if self._checksum is not None:
+            return torch.equal(checksum(self.alias), self._checksum)
+        return self._current_fingerprint() == self._fingerprint
+
+    def _has_other_writers(self, tensor: Tensor) -> bool:
+        storage = tensor.untyped_storage()
+        if not storage.resizable():  # Mapped weights: only a count of holders shows a NumPy array.
+            guards = vars(storage).setdefault(_GUARDS, weakref.WeakSet())
+            guards.add(self)
+            if internals.storage_holders(storage) > len(guards) + (tensor._base is not None):
+                return True
+        if internals.is_held_by_cpp(tensor):  # As by a DLPack capsule.
+            return True
+        # Weights are too large to read twice more, and their version counter shows a write.
+        return (tensor.is_inference() or not is_parameter(tensor)) and _has_other_threads()
+
+    def _current_place(self) -> tuple[int, int]:
+        return self.alias.data_ptr(), self.alias.untyped_storage().nbytes()
+
+    def _current_fingerprint(self) -> tuple[int, bytes]:
+        memory = memoryview(_Memory.from_address(self._place[0]))
+        if self._is_small:
+            return 0, memory[: self._dense_bytes].tobytes()
+        step = self._dense_bytes // _SAMPLES | 1  # Odd, so that it meets each byte of an element.
+        version = 0 if self.alias.is_inference() else self.alias._version
+        return version, memory[: self._dense_bytes : step].tobytes()
+
+
+@lru_cache(maxsize=4096)
+def _dense_bytes(layout: Layout) -> int:
+    """How many bytes from the first element on are all the tensor's own."""
+    reach = 1
+    for stride, size in sorted(zip(layout.strides, layout.shape, strict=True)):
+        if stride == reach:
+            reach *= size
+    return reach * layout.dtype.itemsize
+
+
+def _has_other_threads() -> bool:
+    current = threading.current_thread()
+    return any(x is not current and not _is_housekeeping(x) for x in threading.enumerate())
+
+
+def _is_housekeeping(thread: threading.Thread) -> bool:
+    code = getattr(thread, "_target", None) or type(thread)
+    return (getattr(code, "__module__", None) or "").startswith(_HOUSEKEEPING)

@@ -1,0 +1,117 @@
+"""Process-wide patches, in force while any thread is in a block, for what a function mode misses.
+
+In a thread that is not in a block, a patched method only calls the original.
+"""
+
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import has_torch_function
+
+from braze.fusion import internals
+from braze.fusion.capture import active
+
+Method = Callable[..., Any]
+
+
+def _draining_first(method: Method, reason: str) -> Method:
+    """For code that can write to a pending operation's inputs with no call that the mode sees."""
+
+    @functools.wraps(method)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        # Overrides are off while the stream itself is at work, which must not drain it again.
+        if active.capture is not None and has_torch_function((None,)):
+            active.capture.stream.drain(reason)
+        return method(*args, **kwargs)
+
+    return patched
+
+
+def _keeping_fast_path(forward: Method, reason: str) -> Method:
+    """Under any function mode, these modules leave their native path, which masks differently.
+
+    It gives zeros for padded rows, for one. So a call with a mask runs without the mode.
+    """
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        capture = active.capture
+        tensors = sum(isinstance(each, Tensor) for each in (*args, *kwargs.values()))
+        if capture is None or tensors < 2 or internals.modes() != [capture]:
+            return forward(*args, **kwargs)
+        capture.stream.drain(reason)
+        capture.stream.report.unfused[reason, "it has a native path of its own"] += 1
+        internals.pop_mode()
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            internals.insert_mode(capture)
+
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        return run(*args, **kwargs)
+
+    # TorchScript compiles the original's source, but looks its names up in the wrapper's globals.
+    scriptable = FunctionType(patched.__code__, forward.__globals__, closure=patched.__closure__)
+    return functools.update_wrapper(scriptable, forward)
+
+
+_PATCHES: list[tuple[type, str, Callable[[Method, str], Method]]] = [
+    (torch.jit.ScriptFunction, "__call__", _draining_first),
+    (torch.ScriptMethod, "__call__", _draining_first),
+    (threading.Thread, "start", _draining_first),
+    (nn.TransformerEncoder, "forward", _keeping_fast_path),
+    (nn.TransformerEncoderLayer, "forward", _keeping_fast_path),
+    (nn.MultiheadAttention, "forward", _keeping_fast_path),
+]
+
+
+def _unpatch(owner: type, name: str, ours: Method, original: object) -> None:
+    if vars(owner)[name] is ours:  # Or someone has patched it since, and theirs stays.
+        setattr(owner, name, original)
+
+
+class _Patches:
+    """The first block to begin applies them, and the last to end undoes them."""
+
+    def __init__(self) -> None:
+        self._lock, self._blocks, self._undo = threading.Lock(), 0, ExitStack()
+        self._has_stance = False
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        try:
+            with self._lock:
+                self._blocks += 1
+                if self._blocks == 1:
+                    self._patch_methods()
+                self._force_eager()
+            yield
+        finally:
+            with self._lock:
+                self._blocks -= 1
+                if not self._blocks:
+                    self._has_stance = False
+                    self._undo.close()
+
+    def _patch_methods(self) -> None:
+        for owner, name, wrap in _PATCHES:
+            ours = wrap(getattr(owner, name), owner.__name__)
+            self._undo.callback(_unpatch, owner, name, ours, vars(owner)[name])
+            setattr(owner, name, ours)
+
+    def _force_eager(self) -> None:
+        """Run compiled functions as plain Python: their kernels would bypass the queue."""
+        # Without Dynamo nothing is compiled, and importing it takes a second.
+        if not self._has_stance and "torch._dynamo" in sys.modules:
+            self._has_stance = True
+            with suppress(RuntimeError):  # Refused inside a compiled function.
+                self._undo.enter_context(torch.compiler.set_stance("force_eager"))
+
+
+patched = _Patches().applied
