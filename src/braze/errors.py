@@ -1,6 +1,7 @@
 """Every error that a user can cause: a `BrazeError`, and also the fitting built-in."""
 
 import warnings
+from collections.abc import Sequence
 
 
 class BrazeError(Exception):
@@ -40,7 +41,14 @@ class OutOfMemoryError(BrazeError, MemoryError):
 
 
 class NumericalError(BrazeError, FloatingPointError):
-    """A model's numbers stopped being finite, so the request has no right answer."""
+    """A model's numbers stopped being finite, so the request has no right answer.
+
+    `results` holds what the call would have returned, so its other prompts' answers are not lost.
+    """
+
+    def __init__(self, message: str, results: Sequence[object] = ()) -> None:
+        super().__init__(message)
+        self.results = list(results)
 
 
 class StateError(BrazeError, RuntimeError):

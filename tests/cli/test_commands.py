@@ -14,7 +14,7 @@ import pytest
 from braze import LLM, SamplingParams
 from braze.cli import main
 from braze.errors import BrazeWarning
-from braze.llm.request import Stream
+from braze.llm.engine.request import Stream
 from braze.llm.sources.hub import locate
 from tests.llm.checkpoints import REAL_MODEL, write_checkpoint
 

@@ -16,7 +16,7 @@ from braze import LLM, SamplingParams, ops, runtime, settings
 from braze.backends.reference import backend as reference
 from braze.cli import check
 from braze.errors import ArgumentError, BrazeWarning, DeviceError, OutOfMemoryError
-from braze.llm.runner import Runner
+from braze.llm.engine.runner import Runner
 from braze.ops import selection
 from braze.settings import scope
 from tests.devices import musa
@@ -160,16 +160,16 @@ def test_check_runs_on_the_device_and_leaves_out_the_hosts_all_reduce(capsys):
 @pytest.fixture
 def decode_reads(monkeypatch):
     """For each decode step, how many sequences it had and what it read back."""
-    steps, sample = [], Runner.sample
+    steps, run = [], Runner.run
 
-    def watched(runner, chunks):
+    def watched(runner, plan):
         MUSA.reads.clear()
-        tokens = sample(runner, chunks)
-        if all(chunk.end - chunk.start == 1 for chunk in chunks):
-            steps.append((len(chunks), [count for _, count in MUSA.reads]))
-        return tokens
+        result = run(runner, plan)
+        if all(len(chunk.token_ids) == 1 for chunk in plan.chunks):
+            steps.append((len(plan.chunks), [count for _, count in MUSA.reads]))
+        return result
 
-    monkeypatch.setattr(Runner, "sample", watched)
+    monkeypatch.setattr(Runner, "run", watched)
     return steps
 
 

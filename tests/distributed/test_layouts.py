@@ -13,8 +13,8 @@ import torch.distributed as dist
 
 from braze import LLM, SamplingParams, errors, settings
 from braze.distributed import groups, topology
-from braze.llm.parallel import engine, layers, worker
-from braze.llm.parallel.messages import Step
+from braze.llm.parallel import engine, layers, messages, worker
+from braze.runtime.graph import HostStep
 from tests.distributed.answers import EXACT, answers, assert_same, sizes
 from tests.distributed.crew import Crew
 from tests.llm.checkpoints import REAL_MODEL, mean_kl, prompt_of, write_checkpoint
@@ -102,7 +102,7 @@ def run_observed(folder, layout, values):
         "backends": {call.args[2] for call in new_group.call_args_list},
         "torch multiplies": addmm.called,
         "most rows": max((len(call.args[1]) for call in multiply.call_args_list), default=0),
-        "head rows": stage.model.head.out_features,
+        "head rows": stage.model.head.weight.out_features,
     }
 
 
@@ -171,17 +171,17 @@ def test_tensor_groups_follow_the_topology(on_ranks, model, expected, on, teams)
     assert_same(actual, expected)
 
 
-def steps_taken(folder, layout, prompts, values):
-    """On rank 0, each step sent, with the steps then in flight."""
+def steps_taken(folder, layout, prompts, values, length=5, params=GREEDY):
+    """On rank 0, each plan sent, with the steps then in flight."""
     steps = []
 
     def note(*fields):
-        steps.append((Step(*fields), len(llm.engine._flights)))
-        return steps[-1][0]
+        steps.append((fields[1], len(llm.engine._in_flight) - 1))
+        return messages.Run(*fields)
 
     with settings.override(**values), LLM(folder, **EXACT | sizes(*layout)) as llm:
-        with mock.patch.object(engine, "Step", note):
-            results = llm.generate([prompt_of(5, seed) for seed in range(prompts)], GREEDY)
+        with mock.patch.object(engine, "Run", note):
+            results = llm.generate([prompt_of(length, seed) for seed in range(prompts)], params)
     return [result.outputs[0].token_ids for result in results], steps
 
 
@@ -195,17 +195,41 @@ def test_replicas_get_equal_shares(on_ranks, model):
     assert [len(step.chunks) for step, _ in steps] == [3] * 12
 
 
-def test_an_idle_replica_steps_with_dummy_inputs(on_ranks, family):
+def test_an_idle_replica_steps_with_no_tokens_or_a_random_one(on_ranks, family):
     folder, outcomes = family("mixtral", save_original_format=False), []
     for randomize in (False, True):
         values = {"randomize_dummy_inputs": randomize}
         tokens, steps = on_ranks(2, steps_taken, folder, (1, 1, 2), 1, values)[0]
-        fillers = [step.chunks[0].sequence.token_ids for step, _ in steps[1::2]]
-        assert len(fillers) == 6
-        assert (fillers == [[0]] * 6) != randomize
+        fillers = [chunk.token_ids[0] for step, _ in steps[1::2] for chunk in step.chunks]
+        assert len(steps) == 12
+        assert len(fillers) == 6 * randomize
+        assert (len(set(fillers)) > 1) == randomize
         outcomes.append(tokens[0])
     with LLM(folder, **EXACT) as llm:
         assert outcomes == [llm.generate(prompt_of(5), GREEDY)[0].outputs[0].token_ids] * 2
+
+
+def test_a_step_holds_only_what_is_new(on_ranks, model):
+    params = SamplingParams(max_tokens=40, repetition_penalty=1.2, ignore_eos=True, seed=0)
+    _, steps = on_ranks(2, steps_taken, model, (2, 1, 1), 1, {}, 1100, params)[0]
+    sent = [messages.encode(messages.Run(0, plan)) for plan, _ in steps]
+    assert [messages.decode(each).plan for each in sent] == [plan for plan, _ in steps]
+    assert len(sent) == 3 + 39
+    assert max(map(len, sent[3:])) < 40
+
+
+def host_steps_in_decode_graphs(folder, prompts):
+    with spy(worker.Runner, "_replay") as replay:
+        with LLM(folder, **EXACT, data_parallel_size=2) as llm:
+            llm.generate([prompt_of(5, seed) for seed in range(prompts)], GREEDY)
+    runner, shape = replay.call_args.args
+    segments = runner._graphs[shape]._segments
+    return len(segments), sum(isinstance(each, HostStep) for each in segments)
+
+
+@pytest.mark.parametrize("prompts", [1, 3])
+def test_a_step_with_shared_experts_is_one_native_call(on_ranks, family, prompts):
+    assert on_ranks(2, host_steps_in_decode_graphs, family("granitemoe"), prompts) == [(1, 0)] * 2
 
 
 def experts_held(folder, split):

@@ -11,8 +11,7 @@ from braze.llm.parallel import mesh
 from braze.llm.parallel.layers import overlap_chunks
 from braze.llm.parallel.layout import split, split_heads
 from braze.llm.parallel.processes import Processes
-from braze.llm.sources.config import ModelConfig
-from tests.llm.checkpoints import CONFIG, edit_json, write_checkpoint
+from tests.llm.checkpoints import edit_json, write_checkpoint
 
 
 @given(st.integers(1, 3000), st.integers(1, 16))
@@ -26,9 +25,8 @@ def test_runs_cover_a_width_in_whole_blocks(size, parts):
 
 @given(st.integers(1, 8), st.integers(1, 7), st.data())
 def test_every_head_is_on_one_rank_with_its_keys(keys, group, data):
-    heads = {"num_attention_heads": keys * group, "num_key_value_heads": keys, "head_dim": 8}
     parts = data.draw(st.integers(1, keys * group))
-    shares = split_heads(ModelConfig.model_validate(CONFIG | heads), parts)
+    shares = split_heads(keys * group, keys, parts)
     assert len(shares) == parts
     assert [head for queries, _ in shares for head in queries] == list(range(keys * group))
     for queries, own_keys in shares:

@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from braze import LLM, SamplingParams
-from braze.llm.runner import Runner
+from braze.llm.engine.runner import Runner
+from braze.llm.sampling.logprobs import TopLogprobs
 from tests.llm.checkpoints import load_oracle, write_checkpoint
 
 
@@ -27,18 +28,29 @@ def dictate():
     """Make an LLM generate the given tokens. Returns its result, and its logits at each step."""
 
     def dictate(llm, prompt, tokens, **options):
-        sample, remaining, logits = Runner.sample, iter(tokens), []
+        run, remaining, logits = Runner.run, iter(tokens), []
 
-        def dictated(runner, chunks):
-            if not sample(runner, chunks):
-                return []
-            logits.append(runner.logits[0].clone())
-            return [next(remaining)]
+        def dictated(runner, plan):
+            result = run(runner, plan)
+            for each in result.chunks:
+                logits.append(runner.logits[0].clone())
+                each.token = next(remaining)
+                if each.logprobs is not None:
+                    each.logprobs = TopLogprobs.of(logits[-1], each.token, options["logprobs"])
+            return result
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(Runner, "sample", dictated)
+            patch.setattr(Runner, "run", dictated)
             params = SamplingParams(max_tokens=len(tokens), **options)
             [result] = llm.generate({"prompt_token_ids": prompt}, params)
         return result.outputs[0], torch.stack(logits)
 
     return dictate
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    """The plan of each step that is run in this process."""
+    run, seen = Runner.run, []
+    monkeypatch.setattr(Runner, "run", lambda runner, plan: seen.append(plan) or run(runner, plan))
+    return seen

@@ -47,7 +47,7 @@ def test_tied_embeddings_under_either_name_or_both(tmp_path, names):
     with warnings.catch_warnings(action="error"):
         llm = load(tmp_path)
     torch.testing.assert_close(llm.logits(TOKENS), expected, atol=0.01, rtol=0)
-    assert llm.engine._runner._model.head is llm.engine._runner._model.embedding
+    assert llm.engine._runner._model.head.weight is llm.engine._runner._model.embedding.table
 
 
 def test_a_stored_head_that_differs_is_used_as_transformers_uses_it(tmp_path):

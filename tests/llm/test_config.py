@@ -4,11 +4,11 @@ import json
 
 import pytest
 import torch
+from braze.llm.rope import amplitude, frequencies
 
 from braze import LLM
 from braze.errors import BrazeWarning, ModelError
 from braze.llm.models import read_config
-from braze.llm.rope import amplitude, frequencies
 from tests.llm.checkpoints import load_oracle, oracle_logits, random_tokens, write_checkpoint
 
 SIZES = {

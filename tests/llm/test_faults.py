@@ -22,8 +22,7 @@ LONG = SamplingParams(max_tokens=None, n=500, ignore_eos=True)
 def assert_idle(llm):
     llm.generate("a", SamplingParams(max_tokens=1))
     scheduler = llm.engine.scheduler
-    assert not scheduler.queue
-    assert scheduler.pool.free == len(scheduler.pool._states)
+    assert (scheduler.requests, scheduler.cache.usage, scheduler.cache.admitted) == ([], 0, 0)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
@@ -56,7 +55,8 @@ def test_each_decode_step_is_one_replay(llm, monkeypatch):
 def interrupt_at(target):
     """A trace function that raises at the `target`th line of the engine's bookkeeping."""
     lines = count()
-    files = ("engine.py", "scheduler.py", "page_pool.py", "sequence.py", "detokenizer.py")
+    modules = "loop scheduler sequence manager page_pool prefix_index logprobs detokenizer"
+    files = tuple(f"{os.sep}{name}.py" for name in modules.split())
 
     def trace(frame, event, _):
         name = frame.f_code.co_name
@@ -123,12 +123,12 @@ def test_a_child_forked_in_the_middle_of_a_step_works(llm, monkeypatch):
     inside, forked, scheduler = threading.Event(), threading.Event(), llm.engine.scheduler
     schedule = scheduler.schedule
 
-    def stall_once():
-        chunks = schedule()
+    def stall_once(**options):
+        step = schedule(**options)
         if not inside.is_set():
             inside.set()
             forked.wait(60)
-        return chunks
+        return step
 
     def check():
         assert llm.generate("Hi", PARAMS)[0].outputs[0].text == expected[0].outputs[0].text

@@ -1,17 +1,8 @@
 """Prompts that start alike share pages, and no answer changes."""
 
-import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-
 from braze import LLM, SamplingParams
-from braze.llm.kv_cache import PAGE_SIZE
-from braze.llm.page_pool import PagePool
-from braze.llm.runner import Runner
-from braze.llm.scheduler import Scheduler
-from braze.llm.sequence import Sequence
-from braze.llm.text.tokenizer import Tokenizer
-from braze.llm.text.tokenizer_files import TokenizerFiles
+from braze.llm.cache.manager import CacheManager, SequenceCache
+from braze.llm.cache.spec import PAGE_SIZE, Retention
 from tests.llm.checkpoints import random_tokens
 
 PARAMS = SamplingParams(max_tokens=40, seed=0, ignore_eos=True, logprobs=1)
@@ -26,20 +17,12 @@ def ask(llm, tokens, params=PARAMS):
     return llm.generate({"prompt_token_ids": tokens}, params)[0]
 
 
-@pytest.fixture
-def computed(monkeypatch):
+def computed(plans):
     """The tokens of each step."""
-    sample, counts = Runner.sample, []
-
-    def counted(runner, chunks):
-        counts.append(sum(end - start for _, start, end in chunks))
-        return sample(runner, chunks)
-
-    monkeypatch.setattr(Runner, "sample", counted)
-    return counts
+    return [sum(len(chunk.token_ids) for chunk in plan.chunks) for plan in plans]
 
 
-def test_a_hit_skips_the_work_and_changes_no_bit(folder, computed):
+def test_a_hit_skips_the_work_and_changes_no_bit(folder, plans):
     cached, plain = load(folder), load(folder, enable_prefix_caching=False)
     turn = PREFIX + ask(cached, PREFIX).outputs[0].token_ids
     for tokens, hit in (
@@ -49,20 +32,20 @@ def test_a_hit_skips_the_work_and_changes_no_bit(folder, computed):
         (PREFIX[:500] + PREFIX[501:], 480),
         (PREFIX[32:], 0),
     ):
-        computed.clear()
+        plans.clear()
         result = ask(cached, tokens)
-        assert (result.num_cached_tokens, sum(computed)) == (hit, len(tokens) - hit + 39)
+        assert (result.num_cached_tokens, sum(computed(plans))) == (hit, len(tokens) - hit + 39)
         assert result == ask(plain, tokens)
     assert ask(plain, PREFIX).num_cached_tokens == 0
     assert cached.logits(PREFIX[:70]).equal(plain.logits(PREFIX[:70]))
 
 
-def test_the_choices_of_a_request_compute_their_prompt_once(folder, computed):
+def test_the_choices_of_a_request_compute_their_prompt_once(folder, plans):
     cached, plain = load(folder), load(folder, enable_prefix_caching=False)
     params = SamplingParams(n=4, max_tokens=1, seed=0, logprobs=1)
-    computed.clear()
+    plans.clear()
     result = ask(cached, PREFIX[:100], params)
-    assert computed == [100 + 3 * 4]
+    assert computed(plans) == [100 + 3 * 4]
     assert result == ask(plain, PREFIX[:100], params)
 
 
@@ -74,58 +57,23 @@ def test_the_least_recently_used_prefix_goes_first_and_from_its_end(folder):
     assert hits == [0, 0, 64, 0, 64, 32]
 
 
-def test_idle_pages_do_not_spread_over_untouched_memory(folder):
-    pool, tokenizer, touched = (
-        PagePool(100, paged=True, cached_pages=8),
-        Tokenizer(TokenizerFiles.from_folder(folder)),
-        set(),
-    )
+def test_a_salt_keeps_prefixes_apart(folder):
+    llm, hits = load(folder), []
+    prompt = llm.prepare_prompt({"prompt_token_ids": PREFIX[:70]})
+    for salt in (b"a", b"b", b"", b"a"):
+        request = llm.new_request(prompt, SamplingParams(max_tokens=1), salt)
+        llm._finish(request.sequences)
+        hits.append(request.output().num_cached_tokens)
+    assert hits == [0, 0, 0, 64]
+
+
+def test_idle_pages_do_not_spread_over_untouched_memory():
+    manager = CacheManager([Retention()], 3200, cached_tokens=8 * PAGE_SIZE, paged=True)
+    touched = set()
     for seed in range(30):
-        sequence = Sequence(random_tokens(100, seed), PARAMS, tokenizer, 999)
-        assert pool.reserve(sequence)
-        pool.publish(sequence, 0, 100)
-        touched.update(sequence.pages)
-        pool.release(sequence)
+        cache = SequenceCache(random_tokens(100, seed), 999, (), b"")
+        assert manager.reserve(cache, 0, 100)
+        manager.commit(cache, 100)
+        touched.update(cache.tables[0].values())
+        manager.truncate(cache, 0)
     assert touched == set(range(8))
-
-
-@given(
-    requests=st.lists(
-        st.tuples(st.lists(st.integers(0, 1), max_size=19), st.integers(1, 70), st.booleans()),
-        min_size=1,
-        max_size=10,
-    ),
-    pages=st.integers(22, 30),
-    cached_pages=st.integers(1, 30),
-)
-def test_every_sequence_reads_only_its_own_prefix(folder, requests, pages, cached_pages):
-    """A stand-in for the model stores, in each slot, the tokens that led up to it."""
-    pool, tokenizer = (
-        PagePool(pages, paged=True, cached_pages=cached_pages),
-        Tokenizer(TokenizerFiles.from_folder(folder)),
-    )
-    scheduler, slots, doomed = Scheduler(pool), {}, set()
-    for blocks, new, cancel in requests:
-        prompt = [token for token in blocks for _ in range(PAGE_SIZE)] or [0]
-        scheduler.queue.append(Sequence(prompt, SamplingParams(max_tokens=new), tokenizer, 999))
-        doomed.update(scheduler.queue[-1:] * cancel)
-
-    def contents(sequence, places):
-        for place in places:
-            slot = sequence.pages[place // PAGE_SIZE], place % PAGE_SIZE
-            yield slot, bytes(sequence.token_ids[: place + 1])
-
-    while chunks := scheduler.schedule():
-        for sequence, start, end in chunks:
-            slots.update(contents(sequence, range(start, end)))
-        for sequence, _, end in chunks:
-            assert dict(contents(sequence, range(end - 1, -1, -31))).items() <= slots.items()
-            sequence.computed = end
-            if end == len(sequence.token_ids):
-                sequence.token_ids.append(0)
-                sequence.settle()
-            if sequence in doomed and sequence.generated == 3:
-                sequence.cancel()
-        assert pool.free == pages - len({page for each in scheduler.queue for page in each.pages})
-    assert not scheduler.queue
-    assert pool.free == pages

@@ -1,9 +1,11 @@
+import pickle
 from collections import Counter
 
 import pytest
 import torch
 
 from braze import BrazeError, SamplingParams
+from braze.llm.sampling.penalties import Penalties
 from tests.llm.checkpoints import EOS, oracle_logits, prompt_of, random_tokens
 
 PROMPT = prompt_of(9)
@@ -131,3 +133,29 @@ def test_extreme_values_still_sample(llm):
 def test_a_bad_value_is_named(name, value):
     with pytest.raises(BrazeError, match=rf"\b{name} must"):
         SamplingParams(**{name: value})
+
+
+def test_penalties_see_each_token_once(llm, monkeypatch):
+    extend, seen = Penalties.extend, []
+    monkeypatch.setattr(
+        Penalties, "extend", lambda self, ids: extend(self, seen.extend(ids) or ids)
+    )
+    params = SamplingParams(max_tokens=50, frequency_penalty=0.5, ignore_eos=True)
+    for _ in range(2):  # The second starts from the prefix cache.
+        seen.clear()
+        [result] = llm.generate({"prompt_token_ids": [3, 4] * 300}, params)
+        assert seen == result.prompt_token_ids + result.outputs[0].token_ids[:-1]
+
+
+def test_logprobs_take_little_memory_until_they_are_read(llm):
+    request = llm.new_request(
+        llm.prepare_prompt("a"), SamplingParams(max_tokens=200, ignore_eos=True, logprobs=20)
+    )
+    llm._finish(request.sequences)
+    logprobs = request.sequences[0].logprobs
+    assert (
+        len(pickle.dumps([each for each in vars(logprobs).values() if not callable(each)]))
+        < 200 * 200
+    )
+    assert list(logprobs) == logprobs[:] == request.output().outputs[0].logprobs
+    assert len(logprobs[-1]) in (20, 21)

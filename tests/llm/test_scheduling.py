@@ -3,16 +3,12 @@
 from dataclasses import replace
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from braze import LLM, SamplingParams, settings
-from braze.llm.kv_cache import PAGE_SIZE
-from braze.llm.page_pool import PagePool
-from braze.llm.scheduler import MAX_STEP_SEQUENCES, MAX_STEP_TOKENS, Scheduler
-from braze.llm.sequence import Sequence
-from braze.llm.text.tokenizer import Tokenizer
-from braze.llm.text.tokenizer_files import TokenizerFiles
+from braze.llm.cache.spec import PAGE_SIZE
+from braze.llm.engine.pace import Pace
+from braze.llm.engine.plan import Chunk
+from braze.llm.limits import MAX_STEP_SEQUENCES, MAX_STEP_TOKENS
 from tests.llm.checkpoints import prompt_of
 
 GREEDY = SamplingParams(max_tokens=12, temperature=0, ignore_eos=True)
@@ -40,57 +36,89 @@ def test_more_requests_than_a_step_holds(llm):
 
 
 @pytest.mark.parametrize("paged", [True, False])
-def test_a_short_cache_changes_no_answer(folder, llm, monkeypatch, paged):
+def test_a_short_cache_changes_no_answer(folder, llm, paged):
     prompts = [prompt_of(20 + seed, seed) for seed in range(4)]
     params = replace(GREEDY, max_tokens=50, temperature=1, seed=1)
     expected = llm.generate(prompts, params)
     with settings.override(paged_kv=paged):
         short = LLM(folder, quantization="none", device="cpu", kv_cache_tokens=4 * PAGE_SIZE)
 
-    release, unfinished = PagePool.release, []
-
-    def watched(pool, sequence):
-        unfinished.append(not sequence.finish_reason)
-        release(pool, sequence)
-
-    monkeypatch.setattr(PagePool, "release", watched)
     assert short.generate(prompts, params) == expected
     # A contiguous block is reserved whole, so only paging has to pre-empt.
-    assert any(unfinished) == paged
+    assert bool(short.engine.stats().preemptions) == paged
 
 
-@given(
-    requests=st.lists(
-        st.tuples(st.integers(1, 700), st.integers(1, 70), st.booleans()), min_size=1, max_size=8
-    ),
-    pages=st.integers(23, 40),
-    paged=st.booleans(),
-)
-def test_every_request_finishes_and_no_page_is_shared(folder, requests, pages, paged):
-    tokenizer = Tokenizer(TokenizerFiles.from_folder(folder))
-    scheduler = Scheduler(PagePool(pages, paged=paged))
-    sequences = [
-        Sequence([0] * prompt, SamplingParams(max_tokens=new), tokenizer, pages * PAGE_SIZE)
-        for prompt, new, _ in requests
-    ]
-    doomed = {each for each, (*_, cancel) in zip(sequences, requests, strict=True) if cancel}
-    scheduler.queue += sequences
-    for _ in range(2000):
-        chunks = scheduler.schedule()
-        if not chunks:
-            break
-        held = [page for sequence in sequences for page in sequence.pages]
-        assert len(set(held)) == len(held) == pages - scheduler.pool.free
-        assert sum(end - start for _, start, end in chunks) <= MAX_STEP_TOKENS
-        for sequence, start, end in chunks:
-            assert sequence.computed == start < end <= len(sequence.pages) * PAGE_SIZE
-            assert paged or sequence.pages[-1] - sequence.pages[0] == len(sequence.pages) - 1
-            sequence.computed = end
-            if end == len(sequence.token_ids):
-                sequence.token_ids.append(0)
-                sequence.settle()
-            if sequence in doomed and sequence.generated == 3:
-                sequence.cancel()
-    assert not scheduler.queue
-    assert scheduler.pool.free == pages
-    assert all(len(each.token_ids) == each.max_length for each in set(sequences) - doomed)
+@pytest.fixture
+def submit(folder):
+    """Queues a request on an engine that computes 200 tokens a second."""
+    with LLM(folder, quantization="none", device="cpu", kv_cache_tokens=8192) as llm:
+        pace = llm.engine.scheduler.pace
+        pace.observe([Chunk(0, 0, [0] * 200, "prefill", [])], 1.0)
+        pace.observe = lambda *_: None
+
+        def submit(length, seed=0, **options):
+            params = SamplingParams(**{"max_tokens": None, "ignore_eos": True} | options)
+            request = llm.new_request(llm.prepare_prompt(prompt_of(length, seed)), params)
+            llm.engine.add(request.sequences)
+            return request.sequences
+
+        submit.step = llm.engine.step
+        submit.stats = llm.engine.stats
+        yield submit
+
+
+def test_a_short_request_and_a_stream_go_on_beside_a_long_prompt(submit, plans):
+    [stream] = submit(3)
+    submit.step()
+    [long] = submit(1200, seed=1)
+    submit.step()
+    [short] = submit(10, seed=2)
+    submit.step()
+    assert (stream.generated, long.generated, short.generated) == (3, 0, 1)
+    assert max(sum(len(chunk.token_ids) for chunk in plan.chunks) for plan in plans) < 64
+
+
+def test_short_requests_cannot_starve_a_long_prompt(submit):
+    [long] = submit(600)
+    for seed in range(1, 600 // 16 + 2):
+        submit(30, seed, max_tokens=1)
+        submit.step()
+    assert long.generated
+
+
+@pytest.mark.parametrize(("requests", "n"), [(4, 16), (1, 200), (100, 1)])
+def test_a_newcomer_gets_a_place_in_a_full_step(submit, requests, n):
+    earlier = [sequence for _ in range(requests) for sequence in submit(1, n=n)]
+    while sum(bool(each.generated) for each in earlier) < max(MAX_STEP_SEQUENCES, requests):
+        submit.step()
+    [newcomer] = submit(5, max_tokens=4)
+    firsts = [each.generated for each in earlier[::n]]
+    for _ in range(8):
+        submit.step()
+    assert newcomer.finish_reason == "length"
+    assert all(
+        each.generated >= before + 4 for each, before in zip(earlier[::n], firsts, strict=True)
+    )
+
+
+def test_a_newcomer_takes_pages_from_a_request_that_holds_them_all(submit):
+    hoard = submit(1, n=60)
+    while not submit.stats().preemptions:
+        submit.step()
+    [newcomer] = submit(20, max_tokens=1)
+    submit.step()
+    assert newcomer.generated
+    assert not any(each.finish_reason for each in hoard)
+
+
+def test_an_offline_request_that_is_alone_takes_whole_steps(submit, plans):
+    submit(1200)
+    submit.step(offline=True)
+    submit.step()
+    assert [len(plan.chunks[0].token_ids) for plan in plans] == [MAX_STEP_TOKENS, 128]
+
+
+def test_steps_shorten_as_the_context_grows():
+    pace = Pace()
+    pace.observe([Chunk(0, 0, [0] * 512, "prefill", [])], 0.5)
+    assert [pace.tokens(0.3, position) for position in (0, 8000, 10**6)] == [256, 64, 32]

@@ -4,7 +4,8 @@ import pytest
 
 from braze import LLM, SamplingParams
 from braze.errors import ArgumentError, ModelError
-from braze.llm.runner import Runner
+from braze.llm.engine.plan import ChunkResult, StepResult
+from braze.llm.engine.runner import Runner
 from tests.llm.checkpoints import BOS, EOS, byte_tokenizer, edit_json, write_checkpoint
 from tests.llm.vocabularies import library_tokenizer, load, write_tokenizer
 
@@ -110,7 +111,7 @@ def test_a_chat_answer_begins_without_sentencepieces_space(tmp_path, monkeypatch
     write_tokenizer(write_checkpoint(tmp_path, vocab_size=512), "metaspace")
     with LLM(tmp_path, quantization="none", device="cpu") as llm:
         word = library_tokenizer("metaspace").token_to_id("▁the")
-        monkeypatch.setattr(Runner, "sample", lambda _, chunks: [word] * len(chunks))
+        monkeypatch.setattr(Runner, "run", lambda *_: StepResult([ChunkResult(word)]))
         params = SamplingParams(max_tokens=2, ignore_eos=True)
         assert llm.chat(HELLO, params)[0].outputs[0].text == "the the"
         assert "".join(llm.stream(HELLO, params)) == "the the"

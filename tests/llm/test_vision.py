@@ -3,17 +3,16 @@
 import base64
 import io
 import sys
-from types import SimpleNamespace
 
 import pytest
 import torch
 from PIL import Image as Pillow
 
 from braze import LLM, BrazeError, SamplingParams
-from braze.llm.images import Image, open_picture
-from braze.llm.mrope import MRope, positions
-from braze.llm.runner import Runner
-from braze.llm.scheduler import Chunk
+from braze.llm.engine.runner import Runner
+from braze.llm.images import ImageGrid, open_picture
+from braze.llm.layers.batch import Span
+from braze.llm.layers.mrope import MRope, positions
 from braze.llm.sources.config import RopeConfig
 from tests.llm.families import IMAGE_TOKEN, asking, image_part, picture, write_family
 
@@ -41,14 +40,14 @@ def llm(folder, oracle):
 def test_logits_match_transformers(folder, llm, oracle, monkeypatch, sizes):
     from transformers import Qwen2VLImageProcessorPil
 
-    sample, logits = Runner.sample, []
+    run, logits = Runner.run, []
 
-    def watched(runner, chunks):
-        tokens = sample(runner, chunks)
-        logits.extend(runner.logits[: len(tokens)].clone())
-        return tokens
+    def watched(runner, plan):
+        result = run(runner, plan)
+        logits.extend(runner.logits[: len(result.chunks)].clone())
+        return result
 
-    monkeypatch.setattr(Runner, "sample", watched)
+    monkeypatch.setattr(Runner, "run", watched)
     pictures = [picture(*size) for size in sizes]
     [result] = llm.chat(asking("See", *map(image_part, pictures), "What is it?"), GREEDY)
 
@@ -82,15 +81,15 @@ def test_interleaved_mrope_matches_qwen3_vls():
 
     fields = {"rope_type": "default", "rope_theta": 50.0, "mrope_section": [4, 2, 2]}
     config = configuration_qwen3_vl.Qwen3VLTextConfig(head_dim=16, rope_parameters=fields)
-    chunk = Chunk(SimpleNamespace(images=[Image(4, 3, 5, torch.empty(0), b"")]), 2, 25)
+    span = Span(2, [0] * 23, [ImageGrid(4, 3, 5)])
     heads = torch.randn(23, 3, 16, generator=torch.Generator().manual_seed(0))
-    ids = torch.from_numpy(positions(chunk)).T[:, None]
+    ids = torch.from_numpy(positions(span)).T[:, None]
     tables = modeling_qwen3_vl.Qwen3VLTextRotaryEmbedding(config)(heads, ids)
     expected, _ = modeling_qwen3_vl.apply_rotary_pos_emb(heads[None], heads[None], *tables, 2)
 
     ours = RopeConfig(**fields, mrope_interleaved=True, original_max_position_embeddings=99)
     rope = MRope(ours, 16, heads.device)
-    rope.prepare([chunk])
+    rope.prepare([span])
     rope.rotate(heads, None)
     torch.testing.assert_close(heads, expected[0])
 

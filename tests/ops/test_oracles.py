@@ -140,11 +140,6 @@ def test_sampling_never_draws_a_banned_token(uniform):
     assert ops.sample(logits, *options).item() == (72 if uniform else 70)
 
 
-def test_an_infinite_logit_is_drawn():
-    logits = torch.randn(1, 200).index_fill(1, torch.tensor(7), torch.inf)
-    assert ops.sample(logits, *[torch.tensor([x]) for x in (1.0, 0, 0.9, 0.0, 0.5)]).item() == 7
-
-
 def test_gradients_take_the_reference_path():
     x, weight = (torch.randn(*shape, requires_grad=True) for shape in ((5, 8), (24, 8)))
 

@@ -35,14 +35,14 @@ class Engine:
             self.llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params)
             return time.perf_counter() - began
 
-        sequences = [self.submit(prompt, params) for prompt in prompts]
+        sequences = self.submit(prompts, params)
         while not all(sequence.generated for sequence in sequences):
-            self.llm.engine.step()
+            self.llm.engine.step(offline=True)
         before = sum(sequence.generated for sequence in sequences)
         began = time.perf_counter()
         for sequence in sequences:
             while not sequence.finish_reason:
-                self.llm.engine.step()
+                self.llm.engine.step(offline=True)
         elapsed = time.perf_counter() - began
         # If the prefill took several steps, early sequences had some tokens before the clock began.
         timed = sum(sequence.generated for sequence in sequences) - before
@@ -52,20 +52,19 @@ class Engine:
         if path == "prefill":
             return self.llm.logits(tokens).numpy()
         # An ordinary request, but each sampled token is replaced by the text's before it is read.
-        sequence = self.submit(tokens[:1], exactly(len(tokens)))
+        [sequence] = self.submit([tokens[:1]], exactly(len(tokens)))
         rows = []
         for token in tokens:
             sequence.token_ids[-1] = token
-            self.llm.engine.step()
+            self.llm.engine.step(offline=True)
             rows.append(self.llm.engine._runner.logits[0].numpy().copy())
         return np.stack(rows)
 
-    def submit(self, prompt: list[int], params: braze.SamplingParams) -> object:
-        request = self.llm.new_request(
-            self.llm.prepare_prompt({"prompt_token_ids": prompt}), params
-        )
-        self.llm.engine.add(request.sequences)
-        return request.sequences[0]
+    def submit(self, prompts: list[list[int]], params: braze.SamplingParams) -> list:
+        prepared = (self.llm.prepare_prompt({"prompt_token_ids": each}) for each in prompts)
+        sequences = [self.llm.new_request(each, params).sequences[0] for each in prepared]
+        self.llm.engine.add(sequences)
+        return sequences
 
     def weight_bytes(self) -> int:
         return self.llm.weight_bytes

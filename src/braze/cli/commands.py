@@ -86,7 +86,7 @@ def generate(
     text = read_prompt(prompt)
     request = text if raw else [user_message(text)]
     with load() as llm:
-        answer(llm, request, params.with_defaults({"temperature": 0.0} | _defaults(model)))
+        answer(llm, request, params.with_defaults({"temperature": 0.0} | llm.sampling_defaults))
 
 
 @app.command()
@@ -103,14 +103,7 @@ def chat(
     import_engine()
     params = braze.SamplingParams(max_tokens=max_tokens, temperature=temperature)
     with braze.LLM(model, quantization=quantization, device=device) as llm:
-        converse(llm, params.with_defaults({"temperature": 0.7} | _defaults(model)))
-
-
-def _defaults(model: str) -> dict[str, float]:
-    from braze.llm.sources.generation import sampling_defaults
-    from braze.llm.sources.hub import locate
-
-    return sampling_defaults(locate(model))
+        converse(llm, params.with_defaults({"temperature": 0.7} | llm.sampling_defaults))
 
 
 app.command()(serve)

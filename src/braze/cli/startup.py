@@ -18,10 +18,13 @@ def works_for_rank_zero(load: "partial[braze.LLM]") -> bool:
     launch = launched_as()
     if launch is None or launch[0] == 0:
         return False
-    # The launcher signals every rank, but rank 0 may have requests to finish.
+    # Until all have joined, rank 0 may fail unnoticed, and only the launcher's signal ends us.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    llm = load()
+    # From here on rank 0's end is ours, and it may have requests to finish after that signal.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    load().close()
+    llm.close()
     return True
 
 

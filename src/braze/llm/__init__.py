@@ -4,11 +4,11 @@ The server and the commands use only the names listed here.
 """
 
 from braze.llm.api import LLM
-from braze.llm.engine import Engine, EngineStats
+from braze.llm.engine.loop import Engine, EngineStats
+from braze.llm.engine.request import Request
+from braze.llm.engine.sequence import Prompt, Sequence
 from braze.llm.outputs import CompletionOutput, FinishReason, Logprob, RequestOutput
-from braze.llm.request import Prompt, Request
 from braze.llm.sampling.params import SamplingParams
-from braze.llm.sequence import Sequence
 from braze.llm.text.tokenizer import Tokenizer
 
 __all__ = [

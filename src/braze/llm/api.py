@@ -2,21 +2,28 @@
 
 import os
 from collections import abc
+from functools import partial
+from pathlib import Path
 from typing import Any, Self
 
 import torch
 
 from braze import settings
-from braze.errors import ArgumentError, ArgumentTypeError, ContextLengthError
+from braze.errors import ArgumentError, ArgumentTypeError, ContextLengthError, NumericalError
+from braze.llm.cache.sizing import Capacity, context_length
+from braze.llm.engine.loader import Loaded, load
+from braze.llm.engine.request import Request, Stream, checked_token_ids
+from braze.llm.engine.sequence import Prompt, Sequence
 from braze.llm.images import shrunk
-from braze.llm.loader import Capacity, load
+from braze.llm.models import read_config
 from braze.llm.outputs import RequestOutput
 from braze.llm.progress import progress_bar
-from braze.llm.request import Prompt, Request, Stream, checked_token_ids
 from braze.llm.sampling.params import SamplingParams
-from braze.llm.sequence import Sequence
+from braze.llm.sources.generation import sampling_defaults
 from braze.llm.sources.hub import locate
 from braze.llm.text.messages import read_messages
+from braze.llm.text.tokenizer import Tokenizer
+from braze.llm.text.tokenizer_files import TokenizerFiles
 from braze.runtime.devices import resolve_device
 
 PromptInput = str | abc.Mapping[str, Any]
@@ -71,17 +78,13 @@ class LLM:
         with settings.override(**overrides), torch.inference_mode():
             self.quantization: str = settings.current().quantization
             self.device = resolve_device(settings.current().device)
-            folder = locate(model)
-            if max(sizes) == 1 and not enable_expert_parallel:
-                loaded = load(folder, self.device, capacity)
-            else:
-                from braze.llm.parallel.loader import load_on_ranks
-
-                loaded = load_on_ranks(folder, self.device, capacity, sizes, enable_expert_parallel)
-        self._vision = loaded.vision
-        self.engine, self.tokenizer, self.config = loaded.engine, loaded.tokenizer, loaded.config
-        self.max_model_len = loaded.max_model_len
-        self.weight_bytes = loaded.weight_bytes
+            # What the small files can refuse, they do before any weight is downloaded.
+            folder = locate(
+                model, partial(self._read_small_files, capacity, sizes, enable_expert_parallel)
+            )
+            self.tokenizer = Tokenizer(TokenizerFiles.from_folder(folder))
+            loaded = self._load()
+        self.engine, self.max_model_len, self.weight_bytes, self._vision = loaded
         try:
             self._warm_up(data_parallel_size)
         except BaseException:
@@ -135,14 +138,16 @@ class LLM:
 
     def logits(self, token_ids: abc.Iterable[int]) -> torch.Tensor:
         """The float32 logits that follow each token, as [tokens, vocabulary]."""
-        prompt = self._checked_prompt(token_ids, room=0)
+        prompt = Prompt(None, self._checked_prompt(token_ids, room=0))
+        shape = len(prompt.token_ids), self.config.vocab_size
+        logits = torch.empty(shape, dtype=torch.float32, device=self.device)
         sequence = Sequence(
-            prompt, SamplingParams(max_tokens=1), self.tokenizer, self.max_model_len
+            prompt, SamplingParams(), self.tokenizer, self.max_model_len, prompt_logits=logits
         )
-        shape = len(prompt), self.config.vocab_size
-        sequence.prompt_logits = torch.empty(shape, dtype=torch.float32, device=self.device)
         self._finish([sequence])
-        return sequence.prompt_logits
+        if sequence.error:
+            raise sequence.error
+        return logits
 
     def close(self) -> None:
         """Free the model, and end any ranks. Requests still running raise `StateError`."""
@@ -155,12 +160,30 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _read_small_files(
+        self,
+        capacity: Capacity,
+        sizes: tuple[int, int, int],
+        split_experts: bool | None,
+        folder: Path,
+    ) -> None:
+        family, self.config = read_config(folder)
+        self.sampling_defaults = sampling_defaults(folder)
+        context_length(self.config, capacity)
+        arguments = folder, family, self.config, self.device, capacity
+        self._load: abc.Callable[[], Loaded] = partial(load, *arguments)
+        if max(sizes) > 1 or split_experts:
+            from braze.llm.parallel.layout import plan_layout
+            from braze.llm.parallel.loader import check_launch, load_on_ranks
+
+            layout = plan_layout(self.config, *sizes, split_experts)
+            check_launch(layout, self.device)
+            self._load = partial(load_on_ranks, *arguments, layout)
+
     def _warm_up(self, replicas: int) -> None:
         """Launch every kernel once, so that no request waits for the compiler."""
-        params = SamplingParams(max_tokens=2, ignore_eos=True)
-        prompt = [0, 0][: self.max_model_len]
-        arguments = prompt, params, self.tokenizer, self.max_model_len
-        self._finish([Sequence(*arguments) for _ in range(replicas)])
+        params = SamplingParams(max_tokens=2, ignore_eos=True, n=replicas)
+        self._finish(self.new_request(Prompt(None, [0, 0][: self.max_model_len]), params).sequences)
 
     def prepare_prompt(self, prompt: object) -> Prompt:
         if isinstance(prompt, abc.Mapping) and prompt.keys() == {"prompt_token_ids"}:
@@ -204,20 +227,11 @@ class LLM:
         if not isinstance(params, SamplingParams):
             raise ArgumentTypeError(f"expected SamplingParams, not {params!r:.80}")
         checked_token_ids(params.stop_token_ids, self.config.vocab_size, "stop_token_ids")
+        arguments = prompt, params.with_defaults(self.sampling_defaults), self.tokenizer
         sequences = [
-            Sequence(
-                prompt.token_ids,
-                params,
-                self.tokenizer,
-                self.max_model_len,
-                index,
-                prompt.images,
-                is_chat=prompt.is_chat,
-            )
+            Sequence(*arguments, self.max_model_len, index=index, cache_salt=cache_salt)
             for index in range(params.n)
         ]
-        for sequence in sequences:
-            sequence.cache_salt = cache_salt
         return Request(prompt, sequences)
 
     def _complete(
@@ -229,7 +243,12 @@ class LLM:
             raise ArgumentError(f"{len(each)} SamplingParams were given for {len(prompts)} prompts")
         requests = [self.new_request(*pair) for pair in zip(prompts, each, strict=True)]
         self._finish([sequence for request in requests for sequence in request.sequences], use_tqdm)
-        return [request.output() for request in requests]
+        results = [request.output() for request in requests]
+        for index, request in enumerate(requests):
+            for sequence in request.sequences:
+                if sequence.error:
+                    raise NumericalError(f"prompt {index}: {sequence.error}", results)
+        return results
 
     def _finish(self, sequences: list[Sequence], shows_progress: bool = False) -> None:
         try:
@@ -237,7 +256,7 @@ class LLM:
             with progress_bar("Generating", len(sequences), shown=shows_progress) as advance:
                 for sequence in sequences:
                     while not sequence.finish_reason:
-                        self.engine.step()
+                        self.engine.step(offline=True)
                     advance(1)
         finally:
             self.engine.cancel(sequences)

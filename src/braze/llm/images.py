@@ -18,18 +18,22 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 
 
 @dataclass(frozen=True, eq=False)
-class Image:
-    """A grid of embeddings, which stand in for the tokens from `start` on."""
+class ImageGrid:
+    """Where an image is in its prompt: it stands in for the tokens from `start` on."""
 
     start: int
     rows: int
     columns: int
-    embeddings: torch.Tensor
-    digest: bytes  # tells images apart in the prefix cache, where their tokens are all alike
 
     @property
     def end(self) -> int:
         return self.start + self.rows * self.columns
+
+
+@dataclass(frozen=True, eq=False)
+class Image(ImageGrid):
+    embeddings: torch.Tensor
+    digest: bytes  # tells images apart in the prefix cache, where their tokens are all alike
 
 
 class Vision(Protocol):

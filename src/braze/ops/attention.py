@@ -28,6 +28,9 @@ def write_kv(
     The caches are [pages, heads, size, page_size] for keys, so that a vector holds one component
     of many keys, and [pages, heads, page_size, size] for values. A token's slot is
     `page * page_size + offset`, or -1 to skip it.
+
+    A key's component beyond the cache's range is stored as NaN, which reaches the result of every
+    query that sees it. Infinity could instead score -inf, and drop the key unnoticed.
     """
     _check_caches(key_cache, value_cache)
     pages, heads, size, page_size = key_cache.shape
@@ -60,7 +63,8 @@ def paged_attention(
     """Attend over caches that `write_kv` filled, for any mix of prefill and decode.
 
     Sequence `s` has `context_lengths[s]` keys, its new tokens included, on the pages listed in
-    `page_table[s]`. Entries past its last page are ignored.
+    `page_table[s]`. Entries past its last page are ignored, and those before the `window` of all
+    its queries may name any page.
     """
     _check_caches(key_cache, value_cache)
     pages, key_heads, size, page_size = key_cache.shape

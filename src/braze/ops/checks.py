@@ -18,25 +18,25 @@ INDICES = (torch.int32, torch.int64)
 Shape = Sequence[int | str]
 """A size for each dimension, or a name where any size will do."""
 
-_vouched: ContextVar[bool] = ContextVar("vouched", default=False)
+_trusted: ContextVar[bool] = ContextVar("trusted_indices", default=False)
 
 
 @contextmanager
-def vouched() -> Iterator[None]:
+def trusted_indices() -> Iterator[None]:
     """For a caller that made its indices on the host: read none back from an accelerator.
 
     Each read would stall the device, whose kernels mask their indices anyway.
     """
-    token = _vouched.set(True)
+    token = _trusted.set(True)
     try:
         yield
     finally:
-        _vouched.reset(token)
+        _trusted.reset(token)
 
 
 def may_read(values: Tensor) -> bool:
     """Whether a check should look at the values themselves."""
-    return values.is_cpu or not _vouched.get()
+    return values.is_cpu or not _trusted.get()
 
 
 def tensor(name: str, value: object, dtypes: Sequence[torch.dtype], shape: Shape | None) -> None:

@@ -25,6 +25,8 @@ def sample(
     Temperature 0 takes the largest logit. Otherwise `top_k` (0 is off), then `top_p`, then
     `min_p` drop tokens, keeping ties. The draw is the first id at which the running share of the
     remaining probability exceeds `uniform`, so the caller owns the randomness.
+
+    A row that is no distribution gives -1: one with NaN or +inf in it, or with only -inf.
     """
     checks.floats("logits", logits, ("rows", "vocabulary"))
     rows, vocabulary = logits.shape

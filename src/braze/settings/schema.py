@@ -107,7 +107,8 @@ class Schema(BaseSettings):
 
     @classmethod
     def _warn_of_unknown_variables(cls) -> None:
-        known = [variable_of(name) for name in cls.model_fields]
+        # The server's keys are no setting, or `braze info` would print them.
+        known = [*map(variable_of, cls.model_fields), "BRAZE_API_KEY"]
         for variable, text in os.environ.copy().items():
             if variable.startswith(PREFIX) and variable not in known and text.strip():
                 nearest = _nearest(variable, known)

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from braze.backends.base.formats import BLOCK as BLOCK  # noqa: PLC0414
 from braze.backends.base.formats import WeightFormat, dtype_name
 from braze.backends.base.quantized import QuantizedMatrix
 from braze.errors import StateError

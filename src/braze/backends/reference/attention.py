@@ -8,6 +8,7 @@ from torch import Tensor
 
 from braze.backends.base import calls
 from braze.backends.reference.layers import widen
+from braze.runtime.arithmetic import cdiv
 
 
 def write_kv(call: calls.WriteKv) -> tuple[()]:
@@ -16,7 +17,8 @@ def write_kv(call: calls.WriteKv) -> tuple[()]:
     slots = call.slots[kept]
     page_size = call.value_cache.shape[2]
     pages, offsets = slots // page_size, slots % page_size
-    call.key_cache[pages, :, :, offsets] = call.key[kept].to(call.key_cache.dtype)
+    keys = call.key[kept].to(call.key_cache.dtype)
+    call.key_cache[pages, :, :, offsets] = keys.masked_fill(keys.isinf(), torch.nan)
     call.value_cache[pages, :, offsets] = call.value[kept].to(call.value_cache.dtype)
     return ()
 
@@ -29,9 +31,10 @@ def paged_attention(call: calls.PagedAttention) -> Tensor:
     for (start, stop), length, table in zip(
         spans, call.context_lengths.tolist(), call.page_table, strict=True
     ):
-        pages = table[: -(-length // page_size)]
-        key = call.key_cache[pages].permute(0, 3, 1, 2).flatten(0, 1)[:length]
-        value = call.value_cache[pages].transpose(1, 2).flatten(0, 1)[:length]
+        pages = table[: cdiv(length, page_size)]
+        first = max(length - (stop - start) - (call.scoring.window or length) + 1, 0)
+        key = call.key_cache[pages].permute(0, 3, 1, 2).flatten(0, 1)[first:length]
+        value = call.value_cache[pages].transpose(1, 2).flatten(0, 1)[first:length]
         results.append(_attend(call.query[start:stop], key, value, call.scoring))
     return torch.cat(results)
 

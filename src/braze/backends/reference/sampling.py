@@ -11,9 +11,9 @@ def sample(call: calls.Sample) -> Tensor:
     """Each filter sets a floor under the weights, so tied tokens stay or go together."""
     logits = widen(call.logits)
     vocabulary = logits.shape[1]
-    greedy = (call.temperature == 0) | logits.isposinf().any(-1)
+    greedy, best = call.temperature == 0, logits.amax(-1, keepdim=True)
     temperature = call.temperature.masked_fill(greedy, 1)[:, None]
-    weights = ((logits - logits.amax(-1, keepdim=True)) / temperature).exp()
+    weights = ((logits - best) / temperature).exp()
 
     ranked = weights.sort(descending=True).values
     top_k = call.top_k.long().masked_fill(call.top_k == 0, vocabulary).clamp(max=vocabulary)
@@ -26,4 +26,4 @@ def sample(call: calls.Sample) -> Tensor:
     running = (weights * (weights >= floor)).cumsum(-1)
     total = running[:, -1:]
     drawn = ((running <= call.uniform[:, None] * total) & (running < total)).sum(-1)
-    return torch.where(greedy, logits.argmax(-1), drawn)
+    return torch.where(greedy, logits.argmax(-1), drawn).where(best[:, 0].isfinite(), -1)

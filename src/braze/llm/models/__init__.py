@@ -26,13 +26,19 @@ FAMILIES = {
     "qwen3_moe": "qwen3_moe:Qwen3Moe",
     "qwen2_vl": "qwen2_vl:Qwen2Vl",
 }
+_registered: dict[str, type[Model]] = {}
 
 
-def read_config(folder: Path) -> tuple[type[Model], ModelConfig]:
-    """The family that runs the checkpoint in `folder`, and its checked config."""
+def register_family(model_type: str, family: type[Model]) -> None:
+    """Run the checkpoints of this `model_type` with a family from outside the package."""
+    _registered[model_type] = family
+
+
+def read_config(folder: Path, family: type[Model] | None = None) -> tuple[type[Model], ModelConfig]:
+    """The family that runs the checkpoint in `folder`, unless given, and its checked config."""
     path = folder / "config.json"
     fields = read_json(path)
-    family = _find_family(path, fields)
+    family = family or _find_family(path, fields)
     if scheme := fields.get("quantization_config") or fields.get("quantization"):
         method = scheme.get("quant_method", scheme) if isinstance(scheme, dict) else scheme
         raise ModelError(
@@ -52,13 +58,15 @@ def read_config(folder: Path) -> tuple[type[Model], ModelConfig]:
 def _find_family(path: Path, fields: dict[str, Any]) -> type[Model]:
     model_type, architectures = fields.get("model_type"), fields.get("architectures")
     names = architectures if isinstance(architectures, list) else [architectures]
-    if str(model_type) in FAMILIES:
-        family: type[Model] = pkgutil.resolve_name(f"{__name__}.{FAMILIES[str(model_type)]}")
+    family = _registered.get(str(model_type))
+    if family is None and str(model_type) in FAMILIES:
+        family = pkgutil.resolve_name(f"{__name__}.{FAMILIES[str(model_type)]}")
+    if family is not None:
         if not architectures or any(name in family.architectures for name in names):
             return family
         known = f"{model_type} as {' or '.join(family.architectures)}"
     else:
-        known = f"the types {', '.join(FAMILIES)}"
+        known = f"the types {', '.join(FAMILIES | _registered)}"
     remote = " Code that comes with a model is never run." if "auto_map" in fields else ""
     raise ModelError(
         f"{path}: unknown architecture {architectures!r} with model_type {model_type!r}. "

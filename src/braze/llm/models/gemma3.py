@@ -7,12 +7,13 @@ import torch
 from pydantic import Field, PositiveInt
 
 from braze import ops
+from braze.llm.layers.attention import Attention
+from braze.llm.layers.blocks import Mlp
+from braze.llm.layers.loader import WeightLoader
+from braze.llm.layers.rope import Rope, RopeTables
 from braze.llm.models.decoder import Decoder
-from braze.llm.models.layers import Attention, Block, GatedMlp, Output
-from braze.llm.rope import Rope, RopeTables
 from braze.llm.sources.config import Activation, Positive, RopeConfig, WindowedConfig
 from braze.llm.sources.rope_config import gather_ropes_by_layer_type
-from braze.llm.weights import WeightLoader
 
 
 class Gemma3Config(WindowedConfig):
@@ -75,8 +76,7 @@ class Gemma3(Decoder[Gemma3Config]):
             scale=self.config.query_pre_attn_scalar**-0.5,
         )
 
-    def load_mlp(self, weights: WeightLoader, index: int) -> Block:
-        gate_up, down = self.load_mlp_weights(weights, index)
-        before = self.load_norm(weights, f"model.layers.{index}.pre_feedforward_layernorm")
+    def load_mlp(self, weights: WeightLoader, index: int) -> Mlp:
+        mlp = self.load_gated_mlp(weights, index, "pre_feedforward_layernorm")
         after = self.load_norm(weights, f"model.layers.{index}.post_feedforward_layernorm")
-        return GatedMlp(before, gate_up, Output(down, norm=after), self.config.hidden_act)
+        return replace(mlp, down=replace(mlp.down, norm=after))

@@ -3,11 +3,13 @@
 from dataclasses import replace
 
 from braze import ops
-from braze.llm.models.layers import Attention, Block
+from braze.llm.layers.attention import Attention
+from braze.llm.layers.blocks import Mlp
+from braze.llm.layers.loader import WeightLoader
 from braze.llm.models.mixture import MixtureConfig, MixtureDecoder
 from braze.llm.sources.config import Positive
-from braze.llm.weights import WeightLoader
 
+_ROUTER = "block_sparse_moe.router.layer.weight"
 _EXPERTS = "block_sparse_moe.input_linear.weight", "block_sparse_moe.output_linear.weight"
 
 
@@ -35,8 +37,6 @@ class GraniteMoe(MixtureDecoder[GraniteMoeConfig]):
         output = replace(attention.output, scale=self.config.residual_multiplier)
         return replace(attention, output=output, scale=self.config.attention_multiplier)
 
-    def load_mlp(self, weights: WeightLoader, index: int) -> Block:
-        mixture = self.load_mixture(
-            weights, index, "block_sparse_moe.router.layer.weight", _EXPERTS
-        )
-        return replace(mixture, scale=self.config.residual_multiplier)
+    def load_mlp(self, weights: WeightLoader, index: int) -> Mlp:
+        scale = self.config.residual_multiplier
+        return self.load_mixture(weights, index, _ROUTER, _EXPERTS, scale=scale)

@@ -2,10 +2,10 @@
 
 from pydantic import PositiveInt
 
-from braze.llm.models.layers import Block
+from braze.llm.layers.blocks import Mlp
+from braze.llm.layers.loader import WeightLoader
 from braze.llm.models.mixture import MixtureConfig, MixtureDecoder
 from braze.llm.sources.config import Positive, WindowedConfig
-from braze.llm.weights import WeightLoader
 
 _EXPERTS = tuple(f"block_sparse_moe.experts.{{}}.{name}.weight" for name in ("w1", "w3", "w2"))
 
@@ -21,5 +21,5 @@ class Mixtral(MixtureDecoder[MixtralConfig]):
     architectures = ("MixtralForCausalLM",)
     config_type = MixtralConfig
 
-    def load_mlp(self, weights: WeightLoader, index: int) -> Block:
+    def load_mlp(self, weights: WeightLoader, index: int) -> Mlp:
         return self.load_mixture(weights, index, "block_sparse_moe.gate.weight", _EXPERTS)

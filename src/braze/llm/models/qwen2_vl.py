@@ -1,20 +1,21 @@
 """Qwen2-VL: Qwen2 with M-RoPE, and with images' embeddings in place of some tokens'."""
 
+from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
 from pydantic import NonNegativeInt, PositiveInt, model_validator
 
 from braze import ops
-from braze.llm.batch import Batch
 from braze.llm.images import Vision
+from braze.llm.layers.batch import Batch, Span
+from braze.llm.layers.loader import WeightLoader
+from braze.llm.layers.mrope import MRope
+from braze.llm.layers.rope import Rope
+from braze.llm.limits import MAX_STEP_TOKENS
 from braze.llm.models.decoder import Decoder
 from braze.llm.models.qwen2 import Qwen2Config
-from braze.llm.mrope import MRope
-from braze.llm.rope import Rope
-from braze.llm.scheduler import MAX_STEP_TOKENS, Chunk
 from braze.llm.sources.config import Positive
-from braze.llm.weights import WeightLoader
 
 
 class Qwen2VlConfig(Qwen2Config):
@@ -60,19 +61,16 @@ class Qwen2Vl(Decoder[Qwen2VlConfig]):
     def load_ropes(self, device: torch.device, length: int) -> list[Rope]:
         return [MRope(self.config.rope, self.config.head_dim, device)]
 
-    def prepare(self, chunks: list[Chunk]) -> None:
-        super().prepare(chunks)
+    def prepare(self, spans: Sequence[Span]) -> None:
+        super().prepare(spans)
         self._picks.copy_(self._token_rows)
         row = 0
-        for sequence, start, end in chunks:
-            for image in sequence.images:
-                first, stop = max(start, image.start), min(end, image.end)
-                if first < stop:
-                    rows = slice(row + first - start, row + stop - start)
-                    embeddings = image.embeddings[first - image.start : stop - image.start]
-                    self._candidates[MAX_STEP_TOKENS:][rows] = embeddings
-                    self._picks[rows] += MAX_STEP_TOKENS
-            row += end - start
+        for span in spans:
+            for offset, embeddings in span.embeddings:
+                rows = slice(row + offset, row + offset + len(embeddings))
+                self._candidates[MAX_STEP_TOKENS:][rows] = embeddings
+                self._picks[rows] += MAX_STEP_TOKENS
+            row += len(span.token_ids)
 
     def embed(self, batch: Batch, hidden: torch.Tensor) -> None:
         super().embed(batch, self._candidates[: len(hidden)])

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from braze.errors import ArgumentError, ModelError
+from braze.errors import ArgumentError, ContextLengthError, ModelError
 from braze.llm.images import Image, open_picture
+from braze.llm.layers.loader import WeightLoader
 from braze.llm.sources.files import read_json
-from braze.llm.weights import WeightLoader
 
 
 class Tower:
@@ -79,7 +79,7 @@ class Tower:
         patches, grid = inputs["pixel_values"], inputs["image_grid_thw"]
         rows, columns = (size // self._merge for size in grid[0, 1:].tolist())
         if rows * columns > room:
-            raise ArgumentError(
+            raise ContextLengthError(
                 f"an image of {picture.width}x{picture.height} takes {rows * columns} tokens, but "
                 f"the context (max_model_len) has room for {max(room, 0)}"
             )

@@ -1,14 +1,12 @@
 """Qwen3-MoE: Qwen3's attention, with a mixture of experts in all layers or in some."""
 
-from dataclasses import replace
-
 from pydantic import PositiveInt
 
-from braze.llm.models.layers import Block
+from braze.llm.layers.blocks import Mlp
+from braze.llm.layers.loader import WeightLoader
 from braze.llm.models.mixture import MixtureConfig, MixtureDecoder
 from braze.llm.models.qwen2 import QwenConfig
 from braze.llm.sources.config import ModelConfig
-from braze.llm.weights import WeightLoader
 
 _EXPERTS = tuple(f"mlp.experts.{{}}.{name}_proj.weight" for name in ("gate", "up", "down"))
 
@@ -40,8 +38,10 @@ class Qwen3Moe(MixtureDecoder[Qwen3MoeConfig]):
     architectures = ("Qwen3MoeForCausalLM",)
     config_type = Qwen3MoeConfig
 
-    def load_mlp(self, weights: WeightLoader, index: int) -> Block:
+    def load_mlp(self, weights: WeightLoader, index: int) -> Mlp:
         if not self.config.is_sparse(index):
             return super().load_mlp(weights, index)
-        mixture = self.load_mixture(weights, index, "mlp.gate.weight", _EXPERTS)
-        return replace(mixture, renormalize=self.config.norm_topk_prob)
+        renormalize = self.config.norm_topk_prob
+        return self.load_mixture(
+            weights, index, "mlp.gate.weight", _EXPERTS, renormalize=renormalize
+        )

@@ -1,37 +1,41 @@
 """A rank that `processes.py` started. It lives as long as its parent's link does."""
 
+import importlib
 import os
-import pickle
 import sys
 import warnings
 
 import torch.distributed as dist
 
+from braze import settings
 from braze.distributed import groups
-from braze.llm.parallel.messages import Warned
+from braze.llm.parallel.messages import Warned, decode_launch
 from braze.llm.parallel.worker import Worker
 
 _PARENT_SECONDS = 0.5
 
 
 def main() -> None:
-    setup, rank, address, store_port, parent = pickle.load(sys.stdin.buffer)
+    launch = decode_launch(sys.stdin.buffer.read())
+    rank, address, size = launch.rank, launch.address, launch.setup.layout.ranks
 
     def join_world() -> dist.ProcessGroup:
         groups.load_library()
-        store = dist.TCPStore(address.host, store_port)  # type: ignore[attr-defined]
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=setup.layout.ranks)
+        store = dist.TCPStore(address.host, launch.store_port)  # type: ignore[attr-defined]
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
         return groups.world()
 
+    importlib.import_module(launch.format_module)
     try:
-        worker = Worker(setup, rank, address, join_world)
+        with settings.override(**launch.settings):
+            worker = Worker(launch.setup, rank, address, join_world)
     except ConnectionError:  # The parent has gone already.
         return
     warnings.showwarning = lambda message, *_, **__: worker.link.send(Warned(str(message)))
     worker.start()
     # A fork of the parent would keep the link open after the parent's death.
     while not worker.link.ended.wait(_PARENT_SECONDS):
-        if os.name == "posix" and os.getppid() != parent:
+        if os.name == "posix" and os.getppid() != launch.parent:
             break
     os._exit(0)  # The worker may be waiting for another rank.
 

@@ -10,24 +10,21 @@ import weakref
 from collections.abc import Iterable
 
 from braze.errors import BrazeError, RankError, StateError
-from braze.llm.engine import Engine
-from braze.llm.parallel.engine import prompt_hash, record_scores
+from braze.llm.engine.loop import Engine
+from braze.llm.engine.sequence import Sequence
+from braze.llm.parallel.engine import prompt_hash
 from braze.llm.parallel.link import POLL_SECONDS
-from braze.llm.parallel.messages import Close, Failed, Progress
+from braze.llm.parallel.messages import Close, Failed, Message, Progress
 from braze.llm.parallel.ranks import FORKED, STARTUP_SECONDS, silence_error
 from braze.llm.parallel.worker import Worker
-from braze.llm.sequence import Sequence
-from braze.llm.text.tokenizer import Tokenizer
 
 
 class FollowerEngine(Engine):
     """Computes nothing itself: its rank's worker does. Sequences pair up in the order added."""
 
-    def __init__(
-        self, worker: Worker, news: queue.SimpleQueue[object], tokenizer: Tokenizer
-    ) -> None:
-        super().__init__([], tokenizer)
-        self._worker, self._news = worker, news
+    def __init__(self, worker: Worker, inbox: queue.SimpleQueue[Message]) -> None:
+        super().__init__([])
+        self._worker, self._inbox = worker, inbox
         self._patience = max(self._settings.comm_timeout, STARTUP_SECONDS)
         self._sequences: weakref.WeakValueDictionary[int, Sequence] = weakref.WeakValueDictionary()
         self._serials = itertools.count()
@@ -59,14 +56,14 @@ class FollowerEngine(Engine):
         if self._failure is not None:
             raise copy.copy(self._failure)
 
-    def receive(self) -> object:
+    def receive(self) -> Message:
         """The driver's next message. Raises if there will be none."""
         link = self._worker.link
         while True:
             self.check_open()
             has_ended = link.ended.is_set()
             try:
-                message = self._news.get(timeout=POLL_SECONDS)
+                message = self._inbox.get(timeout=POLL_SECONDS)
             except queue.Empty:
                 if has_ended:
                     self._failure = RankError("rank 0 died")
@@ -74,31 +71,22 @@ class FollowerEngine(Engine):
                     self._failure = silence_error(0, self._patience)
                 continue
             if isinstance(message, Failed):
-                self._failure = message.error
+                self._failure = message.error()
                 continue
             if isinstance(message, Close):
                 self._failure = StateError("rank 0 has closed this LLM")
             self._patience = self._settings.comm_timeout
             return message
 
-    def _advance(self) -> None:
-        if isinstance(news := self.receive(), list):
-            for progress in news:
-                self._apply(progress)
-
-    def _apply(self, progress: Progress) -> None:
-        sequence = self._sequences.get(progress.serial)
-        if sequence is None or sequence.finish_reason:
-            return
-        if not sequence.generated and prompt_hash(sequence) != progress.prompt_hash:
-            raise StateError(
-                "this rank's prompt differs from rank 0's; all must make the same calls"
-            )
-        sequence.cached_tokens = progress.cached_tokens
-        if progress.prompt_logits is not None:
-            record_scores(sequence, *progress.prompt_logits)
-        if progress.logprobs is not None:
-            sequence.logprobs.append(progress.logprobs)
-        if progress.token is not None:
-            sequence.token_ids.append(progress.token)
-            sequence.settle()
+    def _advance(self, *, offline: bool) -> None:
+        message = self.receive()
+        for update in message.updates if isinstance(message, Progress) else ():
+            sequence = self._sequences.get(update.serial)
+            if sequence is None or sequence.finish_reason:
+                continue
+            if not sequence.generated and prompt_hash(sequence) != update.prompt_hash:
+                raise StateError(
+                    "this rank's prompt differs from rank 0's; all must make the same calls"
+                )
+            sequence.cached_tokens = update.cached_tokens
+            sequence.apply(update.end, update.result)

@@ -1,6 +1,6 @@
-"""The layers in which ranks meet."""
+"""The layers in which ranks meet. Each stands in for a plain one, and gives the same results."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -9,12 +9,13 @@ import torch
 
 from braze import ops, settings
 from braze.distributed.reducers import Finish, Reducer
-from braze.llm.models.layers import Activations, Output
-from braze.llm.models.mixture import Mixture
-from braze.llm.parallel.layout import multiplies_in_torch, split
-from braze.ops.experts import moe, route
+from braze.errors import ModelError
+from braze.llm.layers.batch import Span
+from braze.llm.layers.mixture import Mixture
+from braze.llm.layers.projection import Embedding, Output, Projection
+from braze.llm.parallel.layout import split
 from braze.ops.scaling import scaled_sum
-from braze.runtime.graph import submit_on_host, unobserved
+from braze.runtime.graph import submit_on_host
 
 
 def overlap_chunks(rows: int) -> list[slice]:
@@ -29,101 +30,137 @@ def overlap_chunks(rows: int) -> list[slice]:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class RowParallel(Output):
-    """Multiplies by this rank's columns. The all-reduce does the norm, the scale and the sum."""
+class RowParallel(Projection):
+    """Multiplies by this rank's inputs, and sums the ranks' products."""
 
     reducer: Reducer
     matrix: torch.Tensor | None  # for PyTorch to multiply by
 
-    @classmethod
-    def of(cls, output: Output, reducer: Reducer) -> "RowParallel":
-        matrix = output.linear.weight.unpack().float() if multiplies_in_torch() else None
-        return cls(output.linear, output.norm, output.scale, reducer=reducer, matrix=matrix)
+    def __call__(
+        self,
+        x: torch.Tensor,
+        out: torch.Tensor,
+        *,
+        norm: ops.RmsNorm | None = None,
+        activation: str | None = None,
+    ) -> torch.Tensor:
+        if norm is not None or activation is not None:
+            raise ModelError("a projection whose inputs are split takes no norm or activation")
+        self._multiply(x, out)
+        self.reducer.reduce(out, Finish(out))
+        return out
 
-    def __call__(self, source: torch.Tensor, x: Activations) -> None:
+    def accumulate(self, x: torch.Tensor, hidden: torch.Tensor, output: Output) -> None:
+        """The all-reduce does the norm, the scale and the sum."""
         end_previous: Callable[[], object] | None = None
-        chunks = overlap_chunks(len(source))
+        chunks = overlap_chunks(len(x))
         for rows in chunks:
-            product, hidden = x.update[rows], x.hidden[rows]
-            self._multiply(source[rows], product)
+            product = output.scratch[rows]
+            self._multiply(x[rows], product)
             if end_previous is not None:
                 end_previous()
-            finish = Finish(hidden, hidden, self.norm, self.scale)
+            finish = Finish(hidden[rows], hidden[rows], output.norm, output.scale)
             if rows is chunks[-1]:
                 self.reducer.reduce(product, finish)
             else:
                 end_previous = self.reducer.begin(product, finish)
 
-    def _multiply(self, source: torch.Tensor, out: torch.Tensor) -> None:
-        bias, matrix = self.linear.bias, self.matrix
-        if matrix is None:
-            ops.linear(source, self.linear.weight, bias, out=out)
-        elif bias is None:
-            submit_on_host("torch.mm", partial(torch.mm, source, matrix.T, out=out))
+    def _multiply(self, x: torch.Tensor, out: torch.Tensor) -> None:
+        if self.matrix is None:
+            ops.linear(x, self.weight, self.bias, out=out)
+        elif self.bias is None:
+            submit_on_host("torch.mm", partial(torch.mm, x, self.matrix.T, out=out))
         else:
-            submit_on_host("torch.mm", partial(torch.addmm, bias, source, matrix.T, out=out))
-
-
-class Replicas:
-    """The replicas that share out the experts, and their tokens in the step at hand."""
-
-    def __init__(self, reducer: Reducer, own: int, experts: range) -> None:
-        self.reducer, self.own, self.experts = reducer, own, experts
-        self.tokens: list[int] = []
+            submit_on_host("torch.mm", partial(torch.addmm, self.bias, x, self.matrix.T, out=out))
 
 
 @dataclass(frozen=True, slots=True)
-class SplitMixture:
+class VocabParallelEmbedding(Embedding):
+    """Holds the rows of `vocabulary`, and then a row of zeros for the other ranks' tokens."""
+
+    vocabulary: range
+    reducer: Reducer
+    rows: torch.Tensor  # a buffer for the step's tokens, as rows of the table
+
+    def prepare(self, spans: Sequence[Span]) -> None:
+        own, zeros = self.vocabulary, len(self.vocabulary)
+        tokens = (token for span in spans for token in span.token_ids)
+        rows = [token - own.start if token in own else zeros for token in tokens]
+        self.rows[: len(rows)] = torch.tensor(rows, dtype=self.rows.dtype, device="cpu")
+
+    def __call__(self, token_ids: torch.Tensor, out: torch.Tensor) -> None:
+        ops.embedding(self.rows[: len(token_ids)], self.table, out=out)
+        self.reducer.reduce(out, Finish(out))
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class VocabParallelHead(Projection):
+    """Zeros stand for the other ranks' tokens, so the sum over the ranks gathers the logits."""
+
+    vocabulary: range
+    reducer: Reducer
+    zeros: torch.Tensor  # [rows, vocabulary size + 1]: the table's last row needs a column too
+
+    def __call__(
+        self,
+        x: torch.Tensor,
+        out: torch.Tensor,
+        *,
+        norm: ops.RmsNorm | None = None,
+        activation: str | None = None,
+    ) -> torch.Tensor:
+        rows, (kept, width) = len(out), self.zeros.shape
+        own = self.zeros[:rows] if rows <= kept else self.zeros.new_zeros(rows, width)
+        columns = slice(self.vocabulary.start, self.vocabulary.stop + 1)
+        ops.linear(x, self.weight, norm=norm, out=own[:, columns])
+        self.reducer.reduce(own[:, :-1], Finish(out))
+        return out
+
+
+@dataclass
+class Replicas:
+    """The replicas that share out the experts."""
+
+    reducer: Reducer
+    own: int
+    pooled: torch.Tensor  # a buffer for the tokens of all
+    zeros: torch.Tensor  # of the same shape
+    rows: Sequence[tuple[int, int]] = ()  # the tokens and outputs of each, in the step at hand
+
+
+@dataclass(frozen=True, slots=True)
+class ParallelMixture:
     """A mixture of which this rank holds some columns, some experts, or both."""
 
     mixture: Mixture
     reducer: Reducer | None  # over the ranks with the other columns
     replicas: Replicas | None
-
-    def __call__(self, x: Activations) -> None:
-        """Add the block's result to `hidden`."""
-        if self.replicas is None:
-            self.mixture.apply(x.hidden, residual=None, out=x.update)
-        else:
-            submit_on_host("experts", partial(self._visit, self.replicas, x.hidden, x.update))
-        if self.reducer is None:
-            scaled_sum(x.update, 1.0, x.hidden, out=x.hidden)
-        else:
-            self.reducer.reduce(x.update, Finish(x.hidden, x.hidden))
-
-    def _visit(self, replicas: Replicas, hidden: torch.Tensor, out: torch.Tensor) -> None:
-        """Pool all replicas' tokens, apply this rank's experts, and take our tokens' sums back.
-
-        Shapes here depend on the other replicas, so a graph replays this as a host step.
-        """
-        mixture, first = self.mixture, sum(replicas.tokens[: replicas.own])
-        own = slice(first, first + len(hidden))
-        pooled = hidden.new_zeros(sum(replicas.tokens), hidden.shape[1])
-        pooled[own] = hidden
-        with unobserved():
-            replicas.reducer.reduce(pooled, Finish(pooled))
-            weights, ids = route(
-                ops.linear(pooled, mixture.router, norm=mixture.norm),
-                mixture.routing.ids.shape[1],
-                renormalize=mixture.renormalize,
-                scale=mixture.scale,
-            )
-            ids -= replicas.experts.start
-            # The last layer drops most rows, which stay zero here and would give zero.
-            is_ours = (ids >= 0) & (ids < len(replicas.experts)) & pooled.any(1, keepdim=True)
-            tokens, slots = torch.where(is_ours)
-            results = moe(
-                pooled[tokens],
-                mixture.experts,
-                weights[tokens, slots, None],
-                ids[tokens, slots, None],
-                norm=mixture.norm,
-                activation=mixture.activation,
-            )
-            pooled.zero_().index_add_(0, tokens, results)
-            replicas.reducer.reduce(pooled, Finish(pooled))
-        out.copy_(pooled[own])
+    is_last_layer: bool  # There, only the rows of a step's outputs are left.
 
     @property
     def weight_bytes(self) -> int:
         return self.mixture.weight_bytes
+
+    def __call__(self, hidden: torch.Tensor) -> None:
+        if self.replicas is None:
+            update = self.mixture.buffers.get("update", hidden.shape[1])[: len(hidden)]
+            self.mixture.apply(hidden, residual=None, out=update)
+        else:
+            update = self._apply_pooled(self.replicas, hidden)
+        if self.reducer is None:
+            scaled_sum(update, 1.0, hidden, out=hidden)
+        else:
+            self.reducer.reduce(update, Finish(hidden, hidden))
+
+    def _apply_pooled(self, replicas: Replicas, hidden: torch.Tensor) -> torch.Tensor:
+        """Gather all replicas' tokens, apply this rank's experts, and return our tokens' sums."""
+        counts = [outputs if self.is_last_layer else tokens for tokens, outputs in replicas.rows]
+        first, pooled = sum(counts[: replicas.own]), replicas.pooled[: sum(counts)]
+        own = pooled[first : first + len(hidden)]
+        if len(own) < len(pooled):
+            scaled_sum(replicas.zeros[: len(pooled)], 1.0, out=pooled)
+        scaled_sum(hidden, 1.0, out=own)
+        replicas.reducer.reduce(pooled, Finish(pooled))
+        self.mixture.apply(pooled, residual=None, out=pooled)
+        replicas.reducer.reduce(pooled, Finish(pooled))
+        return own

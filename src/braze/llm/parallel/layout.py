@@ -5,24 +5,23 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from braze import settings
-from braze.backends.base.weights import BLOCK
 from braze.errors import ArgumentError
 from braze.llm.models.mixture import MixtureConfig
 from braze.llm.sources.config import ModelConfig
+from braze.runtime.arithmetic import cdiv
 
 
 def split(size: int, parts: int, unit: int = 1) -> list[range]:
     """Near-equal runs of `range(size)`, which start at multiples of `unit` if there are enough."""
     unit = unit if size >= unit * parts else 1
-    units = -(-size // unit)
-    ends = (min(-(-units * part // parts) * unit, size) for part in range(parts + 1))
+    units = cdiv(size, unit)
+    ends = (min(cdiv(units * part, parts) * unit, size) for part in range(parts + 1))
     return [range(*pair) for pair in pairwise(ends)]
 
 
-def split_heads(config: ModelConfig, parts: int) -> list[tuple[range, range]]:
+def split_heads(heads: int, keys: int, parts: int) -> list[tuple[range, range]]:
     """Each rank's query heads and key heads. With more ranks than key heads, those are copied."""
-    keys = config.num_key_value_heads
-    group = config.num_attention_heads // keys
+    group = heads // keys
     if parts <= keys:
         return [(range(own.start * group, own.stop * group), own) for own in split(keys, parts)]
     return [
@@ -82,9 +81,8 @@ def multiplies_in_torch() -> bool:
 
 @dataclass(frozen=True)
 class Shard:
-    """One rank's position in a layout, and so its part of the model that `config` describes."""
+    """One rank's position in a layout."""
 
-    config: ModelConfig
     layout: Layout
     replica: int
     stage: int
@@ -97,38 +95,3 @@ class Shard:
     @property
     def is_last(self) -> bool:
         return self.stage == self.layout.pipeline - 1
-
-    @property
-    def layers(self) -> range:
-        return split(self.config.num_hidden_layers, self.layout.pipeline)[self.stage]
-
-    @property
-    def heads(self) -> tuple[range, range]:
-        return split_heads(self.config, self.layout.tensor)[self.index]
-
-    @property
-    def splits_vocabulary(self) -> bool:
-        return self.layout.tensor > 1 and settings.current().shard_embedding
-
-    @property
-    def vocabulary(self) -> range:
-        size = self.config.vocab_size
-        return self.columns(size) if self.splits_vocabulary else range(size)
-
-    def columns(self, width: int) -> range:
-        """Whole blocks where possible, so that quantising pads nothing."""
-        return split(width, self.layout.tensor, BLOCK)[self.index]
-
-    def experts(self, count: int) -> range:
-        splits = self.layout.splits_experts
-        return split(count, self.layout.data)[self.replica] if splits else range(count)
-
-    def narrowed_config(self) -> ModelConfig:
-        """The model that this rank's heads and columns make by themselves."""
-        queries, keys = self.heads
-        sizes = {
-            "num_attention_heads": len(queries),
-            "num_key_value_heads": len(keys),
-            "intermediate_size": len(self.columns(self.config.intermediate_size)),
-        }
-        return self.config.model_copy(update=sizes)

@@ -6,7 +6,6 @@ cannot block the driver.
 
 import contextlib
 import hmac
-import pickle
 import queue
 import secrets
 import socket
@@ -14,24 +13,22 @@ import struct
 import threading
 import time
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+
+import msgspec
+
+from braze.llm.parallel.messages import Address, Message, decode, encode
 
 _SECRET_BYTES = 32
 _GREETING = struct.Struct(f"!{_SECRET_BYTES}sI")
 _GREETING_SECONDS = 5
-_HEARTBEAT = pickle.dumps(None)
+_LENGTH = struct.Struct("!Q")  # goes before each message
+_HEARTBEAT = _LENGTH.pack(0)
 _THREAD = "braze-link"
 POLL_SECONDS = 0.05
 
 
-class Address(NamedTuple):
-    host: str
-    port: int
-    secret: bytes
-
-
 class Listener:
-    """Messages are pickles, so nothing is read from anyone who lacks the secret."""
+    """Nothing is read from anyone who lacks the secret."""
 
     def __init__(self, host: str) -> None:
         family, _, _, _, place = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
@@ -68,7 +65,7 @@ class Link:
     """Hands each message that arrives to `deliver`, and sends heartbeats when there is none."""
 
     def __init__(
-        self, connection: socket.socket, deliver: Callable[[object], None], timeout: float
+        self, connection: socket.socket, deliver: Callable[[Message], None], timeout: float
     ) -> None:
         connection.settimeout(None)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -79,8 +76,8 @@ class Link:
         threading.Thread(target=self._write, name=_THREAD, daemon=True).start()
         threading.Thread(target=self._read, args=[deliver], name=_THREAD, daemon=True).start()
 
-    def send(self, message: object) -> None:
-        self._outbox.put(pickle.dumps(message))
+    def send(self, message: Message) -> None:
+        self._outbox.put(_frame(message))
 
     def _silence(self) -> float:
         """Seconds since the other end was heard."""
@@ -118,15 +115,16 @@ class Link:
                     return
                 self._socket.sendall(payload)
 
-    def _read(self, deliver: Callable[[object], None]) -> None:
+    def _read(self, deliver: Callable[[Message], None]) -> None:
         try:
             with self._socket.makefile("rb") as stream:
                 while True:
-                    message = pickle.load(stream)
+                    (length,) = _LENGTH.unpack(stream.read(_LENGTH.size))
+                    payload = stream.read(length)
                     self._heard = time.monotonic()
-                    if message is not None:
-                        deliver(message)
-        except (EOFError, OSError, pickle.UnpicklingError):
+                    if length:
+                        deliver(decode(payload))
+        except (OSError, struct.error, msgspec.DecodeError):  # It ended, perhaps in mid-message.
             pass
         finally:
             self._disconnect()
@@ -134,11 +132,16 @@ class Link:
             self.ended.set()
 
 
-def send_all(messages: Iterable[tuple[Iterable[Link], object]]) -> None:
+def _frame(message: Message) -> bytes:
+    payload = encode(message)
+    return _LENGTH.pack(len(payload)) + payload
+
+
+def send_all(messages: Iterable[tuple[Iterable[Link], Message]]) -> None:
     """Send each message on its links. Ctrl-C lets through all of them, or none."""
     outboxes, payloads = [], []
     for links, message in messages:
-        payload = pickle.dumps(message)
+        payload = _frame(message)
         for link in links:
             outboxes.append(link._outbox)
             payloads.append(payload)

@@ -13,7 +13,6 @@ from braze.distributed.pipe import Pipe
 from braze.distributed.reducers import Reducer, reducer_for
 from braze.errors import DeviceError
 from braze.llm.parallel.layout import Layout, Shard, split
-from braze.llm.sources.config import ModelConfig
 from braze.runtime.devices import list_devices
 from braze.runtime.processor import compute_units, usable_cores
 
@@ -62,9 +61,7 @@ def choose_device(kind: str, world: dist.ProcessGroup) -> torch.device:
 class Mesh:
     """All ranks make theirs together. A reducer or the pipe is None if nothing is split so."""
 
-    def __init__(
-        self, config: ModelConfig, layout: Layout, places: Sequence[topology.Place]
-    ) -> None:
+    def __init__(self, layout: Layout, places: Sequence[topology.Place]) -> None:
         current, rank = settings.current(), dist.get_rank()
         self.device = places[rank].device
         self.tenants = sum(  # The ranks that draw on this one's memory.
@@ -77,17 +74,28 @@ class Mesh:
             teams = [list(run) for run in split(layout.ranks, layout.ranks // layout.tensor)]
         grid = torch.tensor(teams).view(layout.data, layout.pipeline, layout.tensor)
         replica, stage, index = (grid == rank).nonzero()[0].tolist()
-        self.shard = Shard(config, layout, replica, stage, index)
-        self.stage_ranks: list[int] = grid[replica, :, index].tolist()
+        self.shard = Shard(layout, replica, stage, index)
+        self._stage_ranks: list[int] = grid[replica, :, index].tolist()
 
         self.tensor_reducer = self._reducer(grid) if layout.tensor > 1 else None
         self.expert_reducer = self._reducer(grid.movedim(0, 2)) if layout.splits_experts else None
-        self.pipe = None
+        self._pipe = None
         if layout.pipeline > 1:
             device = _CPU if current.host_pipeline else self.device
             # A stage waits for as long as those before it compute; the driver notices silence.
             group = self._group(grid.movedim(1, 2), current.host_pipeline, is_timed=False)
-            self.pipe = Pipe(group, device)
+            self._pipe = Pipe(group, device)
+
+    def receive_hidden(self, hidden: torch.Tensor) -> None:
+        """Take the residual stream from the stage before."""
+        assert self._pipe is not None
+        self._pipe.receive(hidden, self._stage_ranks[self.shard.stage - 1])
+
+    def send_hidden(self, hidden: torch.Tensor) -> None:
+        """Pass the residual stream on to the next stage, unless a sum in it has failed."""
+        assert self._pipe is not None
+        self.check()
+        self._pipe.send(hidden, self._stage_ranks[self.shard.stage + 1])
 
     def check(self) -> None:
         for reducer in (self.tensor_reducer, self.expert_reducer):

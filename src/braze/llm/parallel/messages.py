@@ -1,85 +1,140 @@
-"""What the driver and the workers tell each other."""
+"""What the driver and the ranks tell each other, encoded as MessagePack."""
 
+import os
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
-import numpy as np
-import numpy.typing as npt
+import msgspec
+import torch
 
-from braze.errors import BrazeError
-from braze.llm.loader import Capacity
-from braze.llm.outputs import Logprob
+from braze import errors
+from braze.llm.cache.sizing import Capacity
+from braze.llm.cache.spec import Retention
+from braze.llm.engine.plan import ChunkResult, StepPlan, StepResult
 from braze.llm.parallel.layout import Layout
-from braze.llm.scheduler import Chunk
-from braze.settings import Settings
-
-Logits = npt.NDArray[np.float32]  # Tensors are slow to pickle.
 
 
-class Setup(NamedTuple):
+class Address(NamedTuple):
+    host: str
+    port: int
+    secret: bytes
+
+
+class Setup(msgspec.Struct):
     """What a worker starts with."""
 
     folder: Path
+    family: str  # module:class
     layout: Layout
     device_type: str
-    settings: Settings
     context: int
     capacity: Capacity
 
 
-class Ready(NamedTuple):
+class Launch(msgspec.Struct):
+    """For a process that the driver starts, on its standard input."""
+
+    setup: Setup
+    format_module: str  # Importing it registers the format that the settings name.
+    settings: dict[str, Any]
+    rank: int
+    address: Address
+    store_port: int
+    parent: int
+
+
+class _Message(msgspec.Struct, tag=True, array_like=True): ...
+
+
+class Ready(_Message):
     """From a worker that has loaded its weights."""
 
     rank: int
     replica: int
+    pools: list[Retention]  # that its layers use
     cache_tokens: int  # that it has room for
     weight_bytes: int
     unread: set[str]
 
 
-class Allocate(NamedTuple):
+class Allocate(_Message):
     """The driver's answer, once all are ready."""
 
-    pages: int
+    pools: list[Retention]  # in the order in which plans number them
+    cache_tokens: int
     context: int
     weight_bytes: int
 
 
-class Step(NamedTuple):
+class Run(_Message):
     """For every rank of a replica."""
 
     number: int
-    chunks: list[Chunk]
-    scores: bool  # The logits of all tokens of its one chunk are wanted.
-    replica_tokens: list[int]  # in this step, of the replicas that share the experts
+    plan: StepPlan
 
 
-class Result(NamedTuple):
-    """From one rank of the last stage. `logits` has the rows that were asked for, in order."""
+class Done(_Message):
+    """From one rank of the last stage."""
 
     number: int
-    tokens: list[int]
-    logits: Logits
+    result: StepResult
 
 
-class Progress(NamedTuple):
-    """What a sequence gained, for ranks that run the driver's script too."""
-
-    serial: int
+class Update(msgspec.Struct, array_like=True):
+    serial: int  # Sequences are numbered in the order in which they were added.
     prompt_hash: int
-    token: int | None = None
-    logprobs: dict[int, Logprob] | None = None
-    prompt_logits: tuple[int, Logits] | None = None  # from a position on
-    cached_tokens: int | None = None
+    cached_tokens: int | None
+    end: int
+    result: ChunkResult
 
 
-class Warned(NamedTuple):
+class Progress(_Message):
+    """What sequences gained in a step, for ranks that run the driver's script too."""
+
+    updates: list[Update]
+
+
+class Warned(_Message):
     text: str
 
 
-class Failed(NamedTuple):
-    error: BrazeError
+class Failed(_Message):
+    kind: str
+    text: str
+    notes: list[str]
+
+    @classmethod
+    def of(cls, error: errors.BrazeError) -> Self:
+        kind = next(each for each in type(error).__mro__ if each.__module__ == errors.__name__)
+        return cls(kind.__name__, str(error), getattr(error, "__notes__", []))
+
+    def error(self) -> errors.BrazeError:
+        error: errors.BrazeError = getattr(errors, self.kind)(self.text)
+        for note in self.notes:
+            error.add_note(note)
+        return error
 
 
-class Close(NamedTuple):
+class Close(_Message):
     """From the driver, last of all."""
+
+
+Message = Ready | Allocate | Run | Done | Progress | Warned | Failed | Close
+
+
+def _to_plain(value: Path | torch.Tensor) -> object:
+    if isinstance(value, Path):
+        return bytes(value)
+    return value.shape[1], value.float().contiguous().cpu().numpy().data  # Always a matrix.
+
+
+def _from_plain(kind: type, plain: Any) -> object:
+    if kind is Path:
+        return Path(os.fsdecode(plain))
+    width, data = plain
+    return torch.frombuffer(bytearray(data), dtype=torch.float32).view(-1, width)
+
+
+encode = msgspec.msgpack.Encoder(enc_hook=_to_plain).encode
+decode = msgspec.msgpack.Decoder(Message, dec_hook=_from_plain).decode
+decode_launch = msgspec.msgpack.Decoder(Launch, dec_hook=_from_plain).decode

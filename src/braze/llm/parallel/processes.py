@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import pickle
 import signal
 import socket
 import subprocess
@@ -10,9 +9,9 @@ import sys
 
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-from braze.errors import OutOfMemoryError
-from braze.llm.parallel.link import Address
-from braze.llm.parallel.messages import Setup
+from braze import ops, settings
+from braze.errors import ArgumentError, OutOfMemoryError
+from braze.llm.parallel.messages import Address, Launch, Setup, encode
 from braze.runtime.processor import free_memory
 
 LOOPBACK = "127.0.0.1"
@@ -37,6 +36,13 @@ class Processes:
         self._store: TCPStore | None = None
 
     def start(self, setup: Setup, address: Address) -> None:
+        current = settings.current()
+        format, values = ops.weight_format(current.quantization), current.model_dump(mode="json")
+        if "__main__" in (format.module, setup.family.partition(":")[0]):
+            raise ArgumentError(
+                "ranks cannot import a family or a weight format that the script itself defines; "
+                "put it in a module"
+            )
         # Left to itself, the store would listen on every interface.
         listener = socket.create_server((LOOPBACK, 0))
         port = listener.getsockname()[1]
@@ -60,9 +66,10 @@ class Processes:
             self._processes.append(process)
             if process.stdin is not None:
                 with contextlib.suppress(BrokenPipeError), process.stdin:
-                    pickle.dump((setup, rank, address, port, os.getpid()), process.stdin)
+                    launch = Launch(setup, format.module, values, rank, address, port, os.getpid())
+                    process.stdin.write(encode(launch))
 
-    def fate(self, rank: int, wait: float = 0.0) -> str | None:
+    def exit_reason(self, rank: int, wait: float = 0.0) -> str | None:
         """How the rank ended, if it has."""
         process = self._processes[rank]
         try:

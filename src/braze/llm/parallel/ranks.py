@@ -9,7 +9,7 @@ from functools import partial
 
 from braze.errors import BrazeError, RankError, StateError, warn_once
 from braze.llm.parallel.link import POLL_SECONDS, Link, Listener, send_all
-from braze.llm.parallel.messages import Close, Failed, Warned
+from braze.llm.parallel.messages import Close, Failed, Message, Warned
 from braze.llm.parallel.processes import Processes
 
 # Importing PyTorch and reading weights can keep a sound rank quiet for a while.
@@ -32,7 +32,7 @@ class Ranks:
         self.is_starting = True
         self.on_close: Callable[[bool], object] = lambda _has_failed: None
         self._timeout, self._processes = timeout, processes
-        self._inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._reports: list[tuple[int, BrazeError, float]] = []
         self._failure: BrazeError | None = None
         self._owner = os.getpid()
@@ -46,15 +46,15 @@ class Ranks:
                 self.links[rank] = Link(connection, partial(self._deliver, rank), self._timeout)
                 continue
             for rank in missing:
-                if fate := self._processes and self._processes.fate(rank):
-                    raise RankError(f"rank {rank} died as it started ({fate})")
+                if reason := self._processes and self._processes.exit_reason(rank):
+                    raise RankError(f"rank {rank} died as it started ({reason})")
             if time.monotonic() > deadline:
                 raise RankError(f"rank {missing[0]} did not start in {self._patience:g} s")
 
-    def broadcast(self, message: object) -> None:
+    def broadcast(self, message: Message) -> None:
         send_all([(self.links.values(), message)])
 
-    def receive(self) -> object:
+    def receive(self) -> Message:
         while True:
             self.check()
             try:
@@ -79,7 +79,7 @@ class Ranks:
         self._failure = failure or StateError("this LLM has been closed")
         if self._processes is not None:
             self._processes.end()
-        self.broadcast(Close() if failure is None else Failed(failure))
+        self.broadcast(Close() if failure is None else Failed.of(failure))
         for link in self.links.values():
             link.close()
         self.on_close(failure is not None)
@@ -88,17 +88,17 @@ class Ranks:
     def _patience(self) -> float:
         return max(self._timeout, STARTUP_SECONDS) if self.is_starting else self._timeout
 
-    def _deliver(self, rank: int, message: object) -> None:
+    def _deliver(self, rank: int, message: Message) -> None:
         if isinstance(message, Failed):
-            self._reports.append((rank, message.error, time.monotonic()))
+            self._reports.append((rank, message.error(), time.monotonic()))
         else:
             self._inbox.put(message)
 
     def _diagnose(self) -> BrazeError | None:
         for rank, link in self.links.items():
             if link.ended.is_set():
-                fate = self._processes and self._processes.fate(rank, _ECHO_SECONDS)
-                return RankError(f"rank {rank} died" + (f" ({fate})" if fate else ""))
+                reason = self._processes and self._processes.exit_reason(rank, _ECHO_SECONDS)
+                return RankError(f"rank {rank} died" + (f" ({reason})" if reason else ""))
             if link.is_silent(self._patience):
                 return silence_error(rank, self._patience)
         for rank, error, arrival in self._reports:

@@ -6,6 +6,7 @@ import socket
 import psutil
 import torch.distributed as dist
 
+from braze import settings
 from braze.distributed import groups, topology
 from braze.errors import ArgumentError
 from braze.llm.parallel.messages import Setup
@@ -14,6 +15,7 @@ from braze.llm.sources.config import ModelConfig
 
 _SHARED_SETTINGS = (
     "quantization",
+    "paged_kv",
     "comm_backend",
     "host_allreduce",
     "host_pipeline",
@@ -43,7 +45,7 @@ def join(setup: Setup, config: ModelConfig) -> dist.ProcessGroup:
     world = groups.host_group(groups.world(), None)  # Some ranks may take minutes longer to load.
     own = {"the layout": setup.layout, "the model": config.model_dump(), "context": setup.context}
     own["the kind of device"] = setup.device_type
-    own |= {name: getattr(setup.settings, name) for name in _SHARED_SETTINGS}
+    own |= {name: getattr(settings.current(), name) for name in _SHARED_SETTINGS}
     first, *others = groups.gather(own, world)
     for rank, other in enumerate(others, 1):
         if differing := [name for name in first if other[name] != first[name]]:

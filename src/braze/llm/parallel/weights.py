@@ -1,98 +1,140 @@
-"""Reads one rank's part of each tensor, so that a family loads as if the model were that narrow."""
+"""Loads one rank's part of a model, by the splits that its layers declare."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
 
-from braze import ops
-from braze.llm.models.mixture import MixtureConfig
-from braze.llm.parallel.layout import Shard
-from braze.llm.weights import WeightLoader
-from braze.ops.experts import Experts, pack_experts
+from braze import ops, settings
+from braze.errors import ArgumentError
+from braze.llm.layers.blocks import Mlp
+from braze.llm.layers.loader import WeightLoader
+from braze.llm.layers.mixture import Mixture, Router
+from braze.llm.layers.projection import Dimension, Embedding, Projection, Split
+from braze.llm.limits import MAX_STEP_SEQUENCES, MAX_STEP_TOKENS
+from braze.llm.parallel.layers import (
+    ParallelMixture,
+    Replicas,
+    RowParallel,
+    VocabParallelEmbedding,
+    VocabParallelHead,
+)
+from braze.llm.parallel.layout import multiplies_in_torch, split, split_heads
+from braze.llm.parallel.mesh import Mesh
+from braze.llm.sources.checkpoint import Checkpoint
+from braze.llm.sources.config import Activation, ModelConfig
 
-_ROW_PARALLEL = ("o_proj", "down_proj")
 
-
-@dataclass(frozen=True)
 class ShardLoader(WeightLoader):
-    shard: Shard
+    def __init__(
+        self, checkpoint: Checkpoint, format: ops.WeightFormat, config: ModelConfig, mesh: Mesh
+    ) -> None:
+        super().__init__(checkpoint, format, mesh.device)
+        self._shard, self._reducer = mesh.shard, mesh.tensor_reducer
+        self._last_layer = config.num_hidden_layers - 1
+        self.replicas = None
+        if mesh.expert_reducer is not None:
+            shape = 2, self._shard.layout.data * MAX_STEP_TOKENS, config.hidden_size
+            pooled, zeros = torch.zeros(shape, dtype=torch.float32, device=self.device)
+            self.replicas = Replicas(mesh.expert_reducer, self._shard.replica, pooled, zeros)
 
     def layers(self, count: int) -> range:
-        return self.shard.layers
+        return split(count, self._shard.layout.pipeline)[self._shard.stage]
 
-    def read(self, name: str, *shape: int) -> torch.Tensor:
-        """`shape` is that of this rank's part."""
-        layer, kind = name.split(".")[-2:]
-        cut = self._cut(layer)
-        if cut is None:
-            return super().read(name, *shape)
-        own, whole = cut
-        if layer not in _ROW_PARALLEL:
-            return self._part(name, (whole, *shape[1:]), own)
-        if kind == "weight":
-            return self._part(name, (shape[0], whole), range(shape[0]), own)
+    def columns(self, width: int) -> Split:
+        """Whole blocks where possible, so that quantising pads nothing."""
+        runs = split(width, self._tensor_ranks(width, "columns"), self.format.column_multiple)
+        return Split(runs[self._shard.index], width)
+
+    def heads(self, count: int, groups: int) -> tuple[Split, Split]:
+        heads, keys = split_heads(count, groups, self._tensor_ranks(count, "heads"))[
+            self._shard.index
+        ]
+        return Split(heads, count), Split(keys, groups)
+
+    def projection(
+        self,
+        outputs: Mapping[str, Dimension],
+        inputs: Dimension,
+        *,
+        bias: bool = False,
+        gated: bool = False,
+    ) -> Projection:
+        plain = super().projection(outputs, inputs, bias=bias, gated=gated)
+        if self._reducer is None or not isinstance(inputs, Split):
+            return plain
         # The ranks' products are summed, so only one of them may add the bias.
-        return super().read(name, *shape) * (self.shard.index == 0)
+        return RowParallel(
+            plain.weight,
+            None if plain.bias is None else plain.bias * (self._shard.index == 0),
+            reducer=self._reducer,
+            matrix=plain.weight.unpack().float() if multiplies_in_torch() else None,
+        )
 
-    def tables(
-        self, rows: int, width: int, *, tied: bool
+    def tables(self, rows: int, width: int, *, tied: bool) -> tuple[Embedding, Projection]:
+        """A stage that does not use a table gets an empty one."""
+        reducer = self._reducer if settings.current().shard_embedding else None
+        vocabulary = Split(range(rows), rows) if reducer is None else self.columns(rows)
+        table, head = self._table_parts(vocabulary, width, tied=tied, padded=reducer is not None)
+        if reducer is None:
+            return Embedding(table), Projection(head)
+        tokens = torch.zeros(MAX_STEP_TOKENS, dtype=torch.int32, device=self.device)
+        shape = MAX_STEP_SEQUENCES if self._shard.is_last else 0, rows + 1
+        zeros = torch.zeros(shape, dtype=torch.float32, device=self.device)
+        return (
+            VocabParallelEmbedding(table, vocabulary.own, reducer, tokens),
+            VocabParallelHead(head, vocabulary=vocabulary.own, reducer=reducer, zeros=zeros),
+        )
+
+    def mixture(
+        self,
+        layer: int,
+        names: Sequence[str],
+        width: int,
+        norm: ops.RmsNorm,
+        router: Router,
+        activation: Activation,
+    ) -> Mlp:
+        if self._reducer is None and self.replicas is None:
+            return super().mixture(layer, names, width, norm, router, activation)
+        count, hidden = router.weight.shape
+        sharers = 1 if self.replicas is None else self._shard.layout.data
+        own = split(count, sharers)[0 if self.replicas is None else self._shard.replica]
+        experts = self._experts(names, Split(own, count), hidden, self.columns(width))
+        rows = sharers * MAX_STEP_TOKENS
+        mixture = Mixture(norm, router, experts, activation, self.buffers, own.start, rows)
+        return ParallelMixture(mixture, self._reducer, self.replicas, layer == self._last_layer)
+
+    def _tensor_ranks(self, most: int, things: str) -> int:
+        count = self._shard.layout.tensor
+        if count > most:
+            raise ArgumentError(
+                f"tensor_parallel_size is {count}, but a layer has only {most} {things}"
+            )
+        return count
+
+    def _table_parts(
+        self, vocabulary: Split, width: int, *, tied: bool, padded: bool
     ) -> tuple[ops.PackedWeight, ops.PackedWeight]:
-        """A split table ends in a row of zeros, for other ranks' tokens. An unused one is empty."""
-        shard = self.shard
-
         def read(name: str, is_used: bool) -> torch.Tensor:
             if not is_used:
                 return torch.empty(0, width, device=self.device)
-            return self._part(name, (rows, width), shard.vocabulary)
+            return self.read(name, vocabulary, width)
 
         def pack(matrix: torch.Tensor) -> ops.PackedWeight:
-            padded = F.pad(matrix, (0, 0, 0, 1)) if shard.splits_vocabulary else matrix
-            return ops.pack_weight(padded, self.table_format)
+            rows = F.pad(matrix, (0, 0, 0, 1)) if padded else matrix
+            return ops.pack_weight(rows, self.format.table_format)
 
-        embedding_name, head_name = self.table_names(tied=tied)
+        shard = self._shard
+        embedding_name, head_name = self._table_names(tied=tied)
         matrix = read(embedding_name, shard.is_first)
-        embedding = pack(matrix)
+        table = pack(matrix)
         holds_both = shard.is_first and shard.is_last
         if holds_both and head_name == embedding_name:
-            return embedding, embedding
+            return table, table
         head = read(head_name, shard.is_last)
         if holds_both and tied:
             if head.to(matrix).equal(matrix):
-                return embedding, embedding
-            self.warn_of_untied_head()
-        return embedding, pack(head)
-
-    def experts(self, names: list[str], count: int, hidden: int, inner: int) -> Experts:
-        config = self.shard.config
-        inner = config.expert_width if isinstance(config, MixtureConfig) else inner
-        own, columns, rows = self.shard.experts(count), self.shard.columns(inner), range(hidden)
-        if len(names) == 2:
-            ups = range(inner + columns.start, inner + columns.stop)
-            shape = count, 2 * inner, hidden
-            halves = [self._part(names[0], shape, own, half) for half in (columns, ups)]
-            down = self._part(names[1], (count, hidden, inner), own, rows, columns)
-        else:
-            halves = [
-                torch.stack([self._part(name.format(n), (inner, hidden), columns) for n in own])
-                for name in names[:2]
-            ]
-            down = torch.stack(
-                [self._part(names[2].format(n), (hidden, inner), rows, columns) for n in own]
-            )
-        return pack_experts(torch.cat(halves, 1), down, self.quantization)
-
-    def _cut(self, layer: str) -> tuple[range, int] | None:
-        """This rank's run of the dimension along which a layer is split, and its whole size."""
-        config, (queries, keys) = self.shard.config, self.shard.heads
-        size = config.head_dim
-        if layer in ("q_proj", "o_proj"):
-            return range(queries.start * size, queries.stop * size), config.query_width
-        if layer in ("k_proj", "v_proj"):
-            return range(keys.start * size, keys.stop * size), config.key_width
-        if layer in ("gate_proj", "up_proj", "down_proj"):
-            return self.shard.columns(config.intermediate_size), config.intermediate_size
-        return None
-
-    def _part(self, name: str, shape: tuple[int, ...], *runs: range) -> torch.Tensor:
-        return self.checkpoint.read_part(name, shape, runs).to(self.device)
+                return table, table
+            self._warn_of_untied_head()
+        return table, pack(head)

@@ -1,5 +1,6 @@
 """What a rank does: load its part of the model, then take the steps that the driver sends."""
 
+import pkgutil
 import queue
 import threading
 import traceback
@@ -9,18 +10,29 @@ from contextlib import closing
 import torch
 import torch.distributed as dist
 
-from braze import settings
+from braze import ops, settings
 from braze.distributed import groups, topology
 from braze.errors import BrazeError, RankError
-from braze.llm.loader import cache_tokens
+from braze.llm.cache.sizing import cache_tokens
+from braze.llm.cache.storage import page_bytes
+from braze.llm.engine.runner import Runner
 from braze.llm.models import Model, read_config
-from braze.llm.parallel.link import POLL_SECONDS, Address, Link, connect
+from braze.llm.parallel.link import POLL_SECONDS, Link, connect
 from braze.llm.parallel.mesh import Mesh, choose_device, take_cores
-from braze.llm.parallel.messages import Allocate, Close, Failed, Ready, Result, Setup, Step
-from braze.llm.parallel.stage import Stage, StageRunner
+from braze.llm.parallel.messages import (
+    Address,
+    Allocate,
+    Close,
+    Done,
+    Failed,
+    Message,
+    Ready,
+    Run,
+    Setup,
+)
+from braze.llm.parallel.stage import Stage
 from braze.llm.parallel.weights import ShardLoader
 from braze.llm.sources.checkpoint import Checkpoint
-from braze.llm.weights import check_fits
 from braze.ops import checks
 
 # After a failure, a worker notices in this time, unless it waits for a rank that has stopped.
@@ -28,7 +40,10 @@ _PARTING_SECONDS = 2.0
 
 
 class Worker(threading.Thread):
-    """`join_world` gives a gloo group of all ranks. `overhear` gets every message but steps."""
+    """Keeps the settings that it was made under.
+
+    `join_world` gives a gloo group of all ranks. `on_message` gets every message but the steps.
+    """
 
     def __init__(
         self,
@@ -36,25 +51,25 @@ class Worker(threading.Thread):
         rank: int,
         address: Address,
         join_world: Callable[[], dist.ProcessGroup],
-        overhear: Callable[[object], None] = lambda _message: None,
+        on_message: Callable[[Message], None] = lambda _message: None,
     ) -> None:
         super().__init__(name="braze-rank", daemon=True)
-        self._setup, self._rank = setup, rank
-        self._join_world, self._overhear = join_world, overhear
-        self._inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
-        timeout = setup.settings.comm_timeout
+        self._setup, self._rank, self._settings = setup, rank, settings.current()
+        self._join_world, self._on_message = join_world, on_message
+        self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        timeout = self._settings.comm_timeout
         self.link = Link(connect(address, rank, min(timeout, 600)), self._deliver, timeout)
 
     def run(self) -> None:
         try:
-            with settings.pinned(self._setup.settings), torch.inference_mode():
+            with settings.pinned(self._settings), torch.inference_mode():
                 self._work()
         except BrazeError as error:
-            self.link.send(Failed(error))
+            self.link.send(Failed.of(error))
         except Exception as error:
             wrapped = RankError(f"{type(error).__name__}: {error}")
             wrapped.add_note(traceback.format_exc())
-            self.link.send(Failed(wrapped))
+            self.link.send(Failed.of(wrapped))
 
     def finish(self, has_failed: bool) -> None:
         """Hang up, and wait for the steps that have come.
@@ -62,17 +77,17 @@ class Worker(threading.Thread):
         A thread that returns from PyTorch while the interpreter exits would abort the process.
         """
         self.link.close()
-        patience = _PARTING_SECONDS if has_failed else self._setup.settings.comm_timeout
+        patience = _PARTING_SECONDS if has_failed else self._settings.comm_timeout
         if threading.current_thread() is not self:  # Any thread may collect garbage.
             self.join(min(patience, threading.TIMEOUT_MAX))
 
-    def _deliver(self, message: object) -> None:
-        if isinstance(message, Step | Allocate | Close | Failed):
+    def _deliver(self, message: Message) -> None:
+        if isinstance(message, Run | Allocate | Close | Failed):
             self._inbox.put(message)
-        if not isinstance(message, Step):
-            self._overhear(message)
+        if not isinstance(message, Run):
+            self._on_message(message)
 
-    def _receive(self) -> object:
+    def _receive(self) -> Message | None:
         """The driver's next message, or None if there will be none."""
         while True:
             has_ended = self.link.ended.is_set()
@@ -87,63 +102,51 @@ class Worker(threading.Thread):
         device = choose_device(setup.device_type, world)
         threads = take_cores(groups.gather(topology.locate(device), world), self._rank)
         torch.set_num_threads(threads)
-        family, config = read_config(setup.folder)
         with (
-            settings.pinned(setup.settings.model_copy(update={"compute_units": threads})),
-            closing(
-                Mesh(config, setup.layout, groups.gather(topology.locate(device), world))
-            ) as mesh,
+            settings.pinned(self._settings.model_copy(update={"compute_units": threads})),
+            closing(Mesh(setup.layout, groups.gather(topology.locate(device), world))) as mesh,
         ):
             try:
-                stage, unread = self._load(family, mesh)
+                stage, unread = self._load(mesh)
             finally:
                 # Ranks that share memory see what is left once all have loaded. One that failed
                 # comes too, or the script's own group would be out of step from here on.
                 dist.barrier(world)
-            tokens = cache_tokens(stage.config, device, setup.context, setup.capacity, mesh.tenants)
+            pools = page_bytes(stage.cache_specs)
+            tokens = cache_tokens(pools, device, setup.context, setup.capacity, mesh.tenants)
             held = stage.model.weight_bytes
-            self.link.send(Ready(self._rank, mesh.shard.replica, tokens, held, unread))
-            with checks.vouched():
+            self.link.send(Ready(self._rank, mesh.shard.replica, list(pools), tokens, held, unread))
+            with checks.trusted_indices():
                 self._serve(stage)
 
-    def _load(self, family: type[Model], mesh: Mesh) -> tuple[Stage, set[str]]:
+    def _load(self, mesh: Mesh) -> tuple[Stage, set[str]]:
         """This rank's part, and the checkpoint's tensors that it did not read."""
-        setup, quantization = self._setup, settings.current().quantization
-        layout, shard = setup.layout, mesh.shard
+        setup, layout = self._setup, self._setup.layout
+        known: type[Model] = pkgutil.resolve_name(setup.family)
+        family, config = read_config(setup.folder, known)
         checkpoint = Checkpoint(setup.folder, family.unused_weights)
+        weights = ShardLoader(
+            checkpoint, ops.weight_format(self._settings.quantization), config, mesh
+        )
         parts = layout.tensor * layout.pipeline * (layout.data if layout.splits_experts else 1)
-        share = mesh.tenants / parts
-        check_fits(checkpoint, shard.config.stacked_weights, quantization, mesh.device, share)
-        weights = ShardLoader(checkpoint, quantization, mesh.device, lambda _: None, shard)
-        model = family(shard.narrowed_config(), weights, setup.context)
-        return Stage(model, mesh), checkpoint.unread
+        weights.check_fits(config, share=mesh.tenants / parts)
+        model = family(config, weights, setup.context)
+        return Stage(model, mesh, weights.replicas), checkpoint.unread
 
     def _serve(self, stage: Stage) -> None:
-        plan, shard = self._receive(), stage.mesh.shard
-        if not isinstance(plan, Allocate):
+        sizes, mesh, shard = self._receive(), stage.mesh, stage.mesh.shard
+        if not isinstance(sizes, Allocate):
             return
-        runner = StageRunner(stage, plan.pages + 1, plan.context)  # One more for dummy inputs.
-        while isinstance(step := self._receive(), Step):
+        # One more page in each pool, for dummy inputs.
+        pages = {each: each.pool_size(sizes.cache_tokens) + 1 for each in sizes.pools}
+        vocab_size = stage.model.config.vocab_size if shard.is_last else 0
+        runner = Runner(stage, pages, sizes.context, vocab_size, mesh.device)
+        while isinstance(run := self._receive(), Run):
             if stage.replicas is not None:
-                stage.replicas.tokens = step.replica_tokens
+                stage.replicas.rows = run.plan.replica_rows
             try:
-                if not shard.is_last:
-                    runner.relay(step.chunks)
-                    continue
-                result = _compute(runner, step)
+                logits = runner.compute(run.plan)
             finally:
-                stage.mesh.check()  # A failed sum explains whatever went wrong after it.
-            if shard.index == 0:
-                self.link.send(result)
-
-
-def _compute(runner: StageRunner, step: Step) -> Result:
-    if step.scores:
-        [chunk] = step.chunks
-        logits = runner.logits.new_empty(chunk.end - chunk.start, runner.logits.shape[1])
-        runner.score(chunk, logits)
-        return Result(step.number, [], logits.cpu().numpy())
-    tokens = runner.sample(step.chunks)
-    params = [chunk.sequence.params for chunk in step.chunks[: len(tokens)]]
-    rows = [row for row, each in enumerate(params) if each.logprobs is not None]
-    return Result(step.number, tokens, runner.logits[rows].cpu().numpy())
+                mesh.check()  # A failed sum explains whatever went wrong after it.
+            if shard.is_last and shard.index == 0:
+                self.link.send(Done(run.number, runner.results(run.plan, logits)))

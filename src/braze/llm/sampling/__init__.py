@@ -1,1 +1,1 @@
-"""How a sequence picks its next token."""
+"""How a sequence picks its tokens."""

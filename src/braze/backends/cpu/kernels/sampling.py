@@ -38,12 +38,13 @@ def sample(
     vocabulary, padded, weights = logits.size(1), workspace.size(1), workspace.at(k.thread)
     with k.parallel(logits.size(0), dynamic=True) as row:
         scores = logits.at(row)
-        best = k.max(vocabulary, scores.__getitem__)
+        best = k.max(vocabulary, lambda i: where(scores[i].is_nan(), math.inf, scores[i]))
+        is_void = abs(best) == math.inf
         # Below this the inverse would overflow, and only the best token has any weight anyway.
-        is_greedy = (temperature[row] < 1e-30) | (best == math.inf)
-        with k.when(is_greedy):
-            out[row] = _first_equal(k, scores, best)
-        with k.when(~is_greedy):
+        is_greedy = temperature[row] < 1e-30
+        with k.when(is_void | is_greedy):
+            out[row] = where(is_void, -1, _first_equal(k, scores, best))
+        with k.when(~is_void & ~is_greedy):
             sharpness = LOG2_E / temperature[row]
             weights[Lanes(padded - _RUN, _RUN)] = 0.0
             for i in k.vectors(vocabulary):
@@ -63,12 +64,11 @@ def sample(
 
 
 def _first_equal(k: Kernel, scores: Array, best: Value) -> Value:
-    """The first index whose score is `best`, or 0 if every score is NaN."""
+    """The first index whose score is `best`."""
     none = scores.size(0).to(torch.int32)
-    found = k.reduce(
+    return k.reduce(
         scores.size(0), lambda i: where(scores[i] == best, i.indices, none), minimum, none
     )
-    return where(found == none, 0, found)
 
 
 def _raise_floor(k: Kernel, floor: Var, keeps_enough: Callable[[Value], Value]) -> None:

@@ -65,6 +65,7 @@ def _load_pages(
     table,
     pages,
     positions,
+    first,
     stop,
     dims,
     value_dims,
@@ -77,7 +78,7 @@ def _load_pages(
     pointers = key.data + head * key.head_stride + (page * key.stride + slots)[None, :]
     keys = tl.load(pointers + dims[:, None] * PAGE, in_run[None, :] & (dims < SIZES[0])[:, None], 0)
     pointers = value.data + head * value.head_stride + page * value.stride + slots * SIZES[1]
-    mask = (positions < stop)[:, None] & (value_dims < SIZES[1])[None, :]
+    mask = ((positions >= first) & (positions < stop))[:, None] & (value_dims < SIZES[1])[None, :]
     return keys, tl.load(pointers[:, None] + value_dims[None, :], mask, other=0)
 
 
@@ -149,13 +150,13 @@ def attend(
     own = (keys - queries + pairs // GROUP).to(tl.int32)[:, None]
     lowest = (keys - queries + tile * ROWS // GROUP).to(tl.int32)
     highest = (keys - queries + (tile * ROWS + ROWS - 1) // GROUP).to(tl.int32)
-    start, stop = tl.full((), 0, tl.int32), keys.to(tl.int32)
+    earliest, stop = tl.full((), 0, tl.int32), keys.to(tl.int32)
     if n_window is not None:
-        start = tl.maximum(lowest - n_window + 1, 0) // KEYS
+        earliest = tl.maximum(lowest - n_window + 1, 0)
         stop = tl.minimum(stop, highest + n_window)
     if CAUSAL:
         stop = tl.minimum(stop, highest + 1)
-    end = (tl.maximum(stop, 0) + KEYS - 1) // KEYS
+    start, end = earliest // KEYS, (tl.maximum(stop, 0) + KEYS - 1) // KEYS
     if log_sums is not None:
         share = (tl.maximum(end - start, 0) + tl.num_programs(2) - 1) // tl.num_programs(2)
         start += tl.program_id(2) * share
@@ -183,6 +184,7 @@ def attend(
                 table,
                 n_key_rows,
                 positions,
+                earliest,
                 stop,
                 dims,
                 value_dims,

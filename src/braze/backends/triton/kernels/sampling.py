@@ -73,6 +73,7 @@ def sample(
     peaks, peak_ids = tl.full((BLOCK,), -float("inf"), tl.float32), tl.full((BLOCK,), 0, tl.int32)
     for first in range(0, size, BLOCK):
         values = tl.load(row + first + lanes, first + lanes < size, other=0).to(tl.float32)
+        values = tl.where(values == values, values, float("inf"))
         is_higher = (first + lanes < size) & (values > peaks)
         peaks = tl.where(is_higher, values, peaks)
         peak_ids = tl.where(is_higher, first + lanes, peak_ids)
@@ -80,7 +81,9 @@ def sample(
     token = tl.min(tl.where(peaks == largest, peak_ids, size))
 
     temperature = tl.load(temperatures + number).to(tl.float32)
-    if temperature != 0:
+    if tl.abs(largest) == float("inf"):
+        token = tl.full((), -1, tl.int32)
+    elif temperature != 0:
         floor = tl.full((), 0, tl.float32)
         top_k, top_p = tl.load(top_ks + number), tl.load(top_ps + number).to(tl.float32)
         if (top_k > 0) & (top_k < size):

@@ -8,7 +8,7 @@ from torch import Tensor
 from braze.backends.base import calls
 from braze.backends.reference.weights import RowMajorWeight
 from braze.backends.triton.kernels import matmul, quantized
-from braze.backends.triton.kernels.common import load_tile, put, store_tile, tile_indices
+from braze.backends.triton.kernels.common import load_tile, narrow, put, store_tile, tile_indices
 from braze.backends.triton.kernels.quantized import load_weights, rotate
 from braze.backends.triton.launch import heads, kernel, matrix
 from braze.backends.triton.target import Target, tiles
@@ -104,7 +104,10 @@ def write_kv(
     mask = is_kept & (dims < SIZE)
     values = tl.load(key.data + tokens * key.stride + head * key.head_stride + dims, mask)
     pointers = key_cache.data + page * key_cache.stride + head * key_cache.head_stride
-    put(pointers + dims * PAGE + offset, values.to(tl.float32), mask)
+    values = values.to(tl.float32)
+    stored = narrow(values, key_cache.data.dtype.element_ty).to(tl.float32)
+    values = tl.where(tl.abs(stored) == float("inf"), float("nan"), values)
+    put(pointers + dims * PAGE + offset, values, mask)
 
     mask = is_kept & (dims < VALUE_SIZE)
     values = tl.load(value.data + tokens * value.stride + head * value.head_stride + dims, mask)

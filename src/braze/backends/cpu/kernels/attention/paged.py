@@ -1,5 +1,6 @@
 """The paged KV cache: writing to it, and attention over it."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -13,7 +14,7 @@ from braze.backends.cpu.kernels.attention import schedule
 from braze.backends.cpu.kernels.attention.core import Heads, Scoring, States, attend
 from braze.backends.cpu.kernels.attention.keys import PIECE, PagedKeys
 from braze.backends.cpu.language import Array, Kernel, Value, constant, where
-from braze.backends.cpu.language.storage import narrow
+from braze.backends.cpu.language.storage import narrow, rounded
 from braze.backends.cpu.launch import kernel
 from braze.runtime.processor import compute_units
 
@@ -74,7 +75,9 @@ def write_kv(
         with k.when(slot >= 0):
             page, offset = slot // page_size, slot % page_size
             for i in k.vectors(key_size):
-                bits = narrow(key[token, head, i], key_cache.dtype)
+                number = key[token, head, i]
+                overflows = abs(rounded(number, key_cache.dtype)) == math.inf
+                bits = narrow(where(overflows, math.nan, number), key_cache.dtype)
                 columns = key_cache.at(page, head).view(bits.dtype, key_size, page_size)
                 for lane in range(i.count if i.stop is None else key_size % i.count):
                     columns[i.start + lane, offset] = bits[lane]

@@ -1,7 +1,8 @@
-"""The loop of generation: schedule, run, record the new tokens."""
+"""The loop of generation. A step is: schedule, run, apply."""
 
 import os
 import threading
+import time
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -11,12 +12,9 @@ import torch
 
 from braze import settings
 from braze.errors import StateError
-from braze.llm.kv_cache import PAGE_SIZE
-from braze.llm.runner import Runner
-from braze.llm.sampler import top_logprobs
-from braze.llm.scheduler import Chunk, Scheduler
-from braze.llm.sequence import Sequence
-from braze.llm.text.tokenizer import Tokenizer
+from braze.llm.engine.runner import Runner
+from braze.llm.engine.scheduler import Scheduler
+from braze.llm.engine.sequence import Sequence
 from braze.ops import checks
 
 _RECHECK_SECONDS = 0.05
@@ -37,9 +35,8 @@ class Engine(ABC):
     It keeps the settings that it was made under.
     """
 
-    def __init__(self, schedulers: list[Scheduler], tokenizer: Tokenizer) -> None:
+    def __init__(self, schedulers: list[Scheduler]) -> None:
         self.schedulers = schedulers  # one for each replica of the model
-        self._tokenizer = tokenizer
         self._settings = settings.current()
         self._stepping = threading.Lock()
         self._stepped = threading.Condition()
@@ -50,20 +47,22 @@ class Engine(ABC):
     @property
     def queued(self) -> int:
         """How many sequences are running or waiting."""
-        return sum(len(scheduler.queue) for scheduler in self.schedulers)
+        return sum(scheduler.queued for scheduler in self.schedulers)
 
     def stats(self) -> EngineStats:
-        schedulers = self.schedulers
-        sequences = [sequence for each in schedulers for sequence in list(each.queue)]
-        size = sum(each.pool.size for each in schedulers)
-        free = sum(each.pool.free for each in schedulers)
-        running = sum(bool(sequence.pages) for sequence in sequences)
-        preemptions = sum(each.preemptions for each in schedulers)
-        waiting = len(sequences) - running
-        return EngineStats(running, waiting, size * PAGE_SIZE, 1 - free / size, preemptions)
+        caches = [scheduler.cache for scheduler in self.schedulers]
+        running = sum(cache.admitted for cache in caches)
+        return EngineStats(
+            running=running,
+            waiting=max(self.queued - running, 0),
+            cache_tokens=sum(cache.tokens for cache in caches),
+            cache_usage=sum(cache.usage / len(caches) for cache in caches),
+            preemptions=sum(scheduler.preemptions for scheduler in self.schedulers),
+        )
 
     @abstractmethod
-    def add(self, sequences: Iterable[Sequence]) -> None: ...
+    def add(self, sequences: Iterable[Sequence]) -> None:
+        """Queue one request. Steps are shared fairly among requests, however many they hold."""
 
     @abstractmethod
     def close(self) -> None:
@@ -80,8 +79,12 @@ class Engine(ABC):
                 sequence.cancel()
                 self._has_cancelled = True
 
-    def step(self) -> None:
-        """Advance the queue by a step, or wait for the step that another thread is taking."""
+    def step(self, *, offline: bool = False) -> None:
+        """Advance the queue by a step, or wait for the step that another thread is taking.
+
+        Steps are kept short, so that a new request can start soon. `offline` says that none is
+        expected, which lets a request that is alone take whole steps.
+        """
         if self._stepping.locked():
             # Locks are not fair: queueing for this one could outlast our own sequence.
             with self._stepped:
@@ -89,38 +92,24 @@ class Engine(ABC):
             return
         with self._stepping, settings.pinned(self._settings), torch.inference_mode():
             self.check_open()
-            if self._in_step:
+            if self._in_step:  # Ctrl-C, an error or a fork cut the last one short.
                 self._recover()
             self._in_step = True
             if self._has_cancelled:
                 self._has_cancelled = False
                 for scheduler in self.schedulers:
                     scheduler.sweep()
-            self._advance()
+            self._advance(offline=offline)
             self._in_step = False
         with self._stepped:
             self._stepped.notify_all()
 
     @abstractmethod
-    def _advance(self) -> None: ...
-
-    def _append(self, sequence: Sequence, token: int, logits: torch.Tensor | None) -> None:
-        """`logits` are those that gave `token`, if the sequence wants log-probabilities."""
-        count = sequence.params.logprobs
-        if count is not None and logits is not None:
-            logprobs = top_logprobs(logits, token, count, self._tokenizer)
-            # Replaces the entry of a step that was interrupted before it added the token.
-            sequence.logprobs[sequence.generated :] = [logprobs]
-        sequence.token_ids.append(token)
-        sequence.settle()
+    def _advance(self, *, offline: bool) -> None: ...
 
     def _recover(self) -> None:
-        """Ctrl-C or a fork can cut a step short anywhere. The tokens survive; redo the rest."""
         for scheduler in self.schedulers:
-            sequences = list(scheduler.queue)
-            scheduler.pool.release_all(sequences)
-            for sequence in sequences:
-                sequence.settle()
+            scheduler.recover()
 
     def _after_fork(self) -> None:
         # A thread that held these does not exist in the child.
@@ -131,14 +120,14 @@ class Engine(ABC):
 class LocalEngine(Engine):
     """Runs the whole model in this process."""
 
-    def __init__(self, runner: Runner, scheduler: Scheduler, tokenizer: Tokenizer) -> None:
-        super().__init__([scheduler], tokenizer)
+    def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
+        super().__init__([scheduler])
         self.scheduler = scheduler
         self._runner: Runner | None = runner
 
     def add(self, sequences: Iterable[Sequence]) -> None:
         self.check_open()
-        self.scheduler.queue.extend(sequences)
+        self.scheduler.add(list(sequences))
 
     def close(self) -> None:
         """A step under way finishes first."""
@@ -153,29 +142,13 @@ class LocalEngine(Engine):
             raise StateError("this LLM has been closed")
         return runner
 
-    def _advance(self) -> None:
-        with checks.vouched():
-            self._compute(self._open_runner(), self.scheduler.schedule())
-
-    def _compute(self, runner: Runner, chunks: list[Chunk]) -> None:
-        generating = []
-        for chunk in chunks:
-            sequence, start, end = chunk
-            if sequence.prompt_logits is None:
-                generating.append(chunk)
-                continue
-            runner.score(chunk, sequence.prompt_logits[start:end])
-            if end == sequence.prompt_length:
-                sequence.finish_reason = "length"
-        if generating:
-            for row, token in enumerate(runner.sample(generating)):
-                sequence = generating[row].sequence
-                is_scored = sequence.params.logprobs is not None
-                self._append(sequence, token, runner.logits[row] if is_scored else None)
-        for sequence, _, end in chunks:
-            sequence.computed = end
-            if sequence.finish_reason:
-                self.scheduler.retire(sequence)
+    def _advance(self, *, offline: bool) -> None:
+        runner, began = self._open_runner(), time.perf_counter()
+        step = self.scheduler.schedule(offline=offline)
+        if step.sequences:
+            with checks.trusted_indices():
+                result = runner.run(step.plan)
+            self.scheduler.complete(step, result, time.perf_counter() - began)
 
 
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()

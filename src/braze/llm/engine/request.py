@@ -1,30 +1,23 @@
 """A prompt and its completions, from the caller's side."""
 
 import operator
-from collections.abc import Generator, Iterable
+from collections.abc import Generator
 from dataclasses import dataclass
 from typing import Any, Self
 
 from braze.errors import ArgumentError, ArgumentTypeError
-from braze.llm.engine import Engine
-from braze.llm.images import Image
+from braze.llm.engine.loop import Engine
+from braze.llm.engine.sequence import Prompt, Sequence
 from braze.llm.outputs import RequestOutput
-from braze.llm.sequence import Sequence
-
-
-@dataclass(frozen=True)
-class Prompt:
-    text: str | None
-    token_ids: list[int]
-    images: tuple[Image, ...] = ()
-    is_chat: bool = False
 
 
 def checked_token_ids(values: Any, vocab_size: int, name: str) -> list[int]:
     """`values` (a list, an array or a tensor) as plain integers within the vocabulary."""
-    items: Iterable[Any] = values.tolist() if hasattr(values, "tolist") else values
     try:
-        token_ids = [operator.index(item) for item in items]
+        items: list[Any] = list(values.tolist() if hasattr(values, "tolist") else values)
+        if bool in set(map(type, items)):  # To Python it is an integer, but nobody means a token.
+            raise TypeError
+        token_ids = list(map(operator.index, items))
     except TypeError:
         raise ArgumentTypeError(f"{name} must be a list of integers, not {values!r:.80}") from None
     for token in token_ids:
@@ -77,9 +70,11 @@ def _pieces(engine: Engine, sequence: Sequence) -> Generator[str, None, None]:
             if text:
                 yield text
                 sent += len(text)
+            elif finished and sequence.error:
+                raise sequence.error
             elif finished:
                 return
             else:
-                engine.step()
+                engine.step(offline=True)
     finally:
         engine.cancel([sequence])

@@ -1,14 +1,15 @@
 """The cosine and sine tables of rotary position embedding."""
 
 import math
+from collections.abc import Sequence
 from typing import Protocol
 
 import torch
 
 from braze import ops
-from braze.llm.batch import Batch
-from braze.llm.scheduler import Chunk
+from braze.llm.layers.batch import Batch, Span
 from braze.llm.sources.config import RopeConfig
+from braze.runtime.arithmetic import cdiv
 from braze.runtime.memory import allocate
 
 _BLOCK = 1024  # positions filled at a time
@@ -60,7 +61,7 @@ def amplitude(rope: RopeConfig) -> float:
 
 
 class Rope(Protocol):
-    def prepare(self, chunks: list[Chunk]) -> None:
+    def prepare(self, spans: Sequence[Span]) -> None:
         """Get ready for a step, outside its graph."""
 
     def rotate(self, heads: torch.Tensor, batch: Batch) -> None:
@@ -74,14 +75,14 @@ class RopeTables:
         self._frequencies = frequencies(rope, head_dim)
         self._amplitude = amplitude(rope)
         self._filled = 0
-        shape = (2, math.ceil(length / _BLOCK) * _BLOCK, head_dim // 2)
+        shape = (2, cdiv(length, _BLOCK) * _BLOCK, head_dim // 2)
         self.cos, self.sin = allocate(shape, torch.float32, device)
 
     def rotate(self, heads: torch.Tensor, batch: Batch) -> None:
         ops.rotary(heads, batch.positions, self.cos, self.sin, out=heads)
 
-    def prepare(self, chunks: list[Chunk]) -> None:
-        length = max([chunk.end for chunk in chunks])
+    def prepare(self, spans: Sequence[Span]) -> None:
+        length = max([span.end for span in spans])
         while self._filled < length:
             start, end = self._filled, self._filled + _BLOCK
             angles = torch.outer(torch.arange(start, end, dtype=torch.float32), self._frequencies)

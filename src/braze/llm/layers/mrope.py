@@ -1,13 +1,15 @@
 """M-RoPE: a token has a time, a row and a column, and each pair turns by one of the three."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import numpy.typing as npt
 import torch
 
 from braze import ops
-from braze.llm.batch import Batch
-from braze.llm.rope import amplitude, frequencies
-from braze.llm.scheduler import MAX_STEP_TOKENS, Chunk
+from braze.llm.layers.batch import Batch, Span
+from braze.llm.layers.rope import amplitude, frequencies
+from braze.llm.limits import MAX_STEP_TOKENS
 from braze.llm.sources.config import RopeConfig
 
 
@@ -19,12 +21,12 @@ def pair_axes(rope: RopeConfig) -> list[int]:
     return [pair % 3 if pair // 3 < sections[pair % 3] else 0 for pair in range(sum(sections))]
 
 
-def positions(chunk: Chunk) -> npt.NDArray[np.int64]:
+def positions(span: Span) -> npt.NDArray[np.int64]:
     """[tokens, 3]. Text advances all axes together, and an image by its longer side."""
-    places = np.arange(chunk.start, chunk.end, dtype=np.int64)
+    places = np.arange(span.start, span.end, dtype=np.int64)
     result = np.repeat(places[:, None], 3, axis=1)
-    for image in chunk.sequence.images:
-        if chunk.start < image.end:
+    for image in span.images:
+        if span.start < image.end:
             inside = (image.start <= places) & (places < image.end)
             offsets = places[inside] - image.start
             grid = np.stack((0 * offsets, *np.divmod(offsets, image.columns)), axis=1)
@@ -43,8 +45,8 @@ class MRope:
         self._cos, self._sin = torch.empty(shape, dtype=torch.float32, device=device)
         self._rows = torch.arange(MAX_STEP_TOKENS, dtype=torch.int32, device=device)
 
-    def prepare(self, chunks: list[Chunk]) -> None:
-        by_pair = np.concatenate([positions(chunk) for chunk in chunks]).take(self._axes, axis=1)
+    def prepare(self, spans: Sequence[Span]) -> None:
+        by_pair = np.concatenate([positions(span) for span in spans]).take(self._axes, axis=1)
         angles = torch.from_numpy(by_pair) * self._frequencies
         self._cos[: len(angles)] = angles.cos() * self._amplitude
         self._sin[: len(angles)] = angles.sin() * self._amplitude

@@ -1,0 +1,194 @@
+"""Gives sequences their pages, in every pool at once. It knows page numbers, and no tensors."""
+
+from array import array
+from collections.abc import Iterable
+from hashlib import blake2b
+
+from braze.llm.cache.page_pool import PagePool
+from braze.llm.cache.spec import PAGE_SIZE, Retention
+from braze.llm.images import Image
+from braze.runtime.arithmetic import cdiv
+
+
+class SequenceCache:
+    """One sequence's share of the cache. Only the manager changes it.
+
+    `token_ids` is the sequence's own list, which grows. Sequences share pages only if they have
+    the same `salt`, and with None they share nothing.
+    """
+
+    def __init__(
+        self, token_ids: list[int], max_length: int, images: tuple[Image, ...], salt: bytes | None
+    ) -> None:
+        self.token_ids, self.max_length = token_ids, max_length
+        self._images, self.salt = images, salt
+        self.page_keys: list[bytes] = []
+        self.clear()
+
+    def clear(self) -> None:
+        self.slot: int | None = None  # tells the sequences that hold pages apart
+        self.length = 0  # tokens that are computed, or in a step that has been sent
+        self.tables: list[dict[int, int]] = []  # for each pool: position // PAGE_SIZE -> page
+        self.new_pages: list[tuple[int, int, int]] = []
+
+    def take_new_pages(self) -> list[tuple[int, int, int]]:
+        """The (pool, index, page) that the tables have gained since the last call."""
+        pages, self.new_pages = self.new_pages, []
+        return pages
+
+    def page_key(self, index: int) -> bytes:
+        """A hash of everything that the contents of a full page depend on."""
+        keys = self.page_keys
+        while len(keys) <= index:
+            start, end = len(keys) * PAGE_SIZE, (len(keys) + 1) * PAGE_SIZE
+            parent = keys[-1] if keys else blake2b(self.salt or b"").digest()
+            key = blake2b(array("q", self.token_ids[start:end]), key=parent)
+            for image in self._images:
+                if start <= image.start < end:
+                    key.update(b"%d:%b" % (image.start, image.digest))
+            keys.append(key.digest())
+        return keys[index]
+
+
+class CacheManager:
+    """A step `reserve`s pages for each of its sequences, and then `commit`s them all.
+
+    Steps run in the order of their commits, so what a commit frees is safe to use in any later
+    step, even if this one has not run yet.
+    """
+
+    def __init__(
+        self, retentions: Iterable[Retention], tokens: int, *, cached_tokens: int, paged: bool
+    ) -> None:
+        """Prefixes that nobody holds may keep the memory of `cached_tokens`; with 0, none."""
+        self.tokens = tokens
+        self.pools = {
+            each: PagePool(
+                each.pool_size(tokens),
+                cached_pages=each.pool_size(cached_tokens),
+                contiguous=not (paged or each.is_recurrent),
+            )
+            for each in retentions
+        }
+        self._shares_prefixes = paged and cached_tokens > 0
+        self._has_recurrent = any(each.is_recurrent for each in self.pools)
+        self._keeps_all = all(each.keeps_all for each in self.pools)
+        self.clear([])
+
+    @property
+    def usage(self) -> float:
+        """The share of its pages that sequences hold in the fullest pool."""
+        return max((1 - pool.free / pool.size for pool in self.pools.values()), default=0.0)
+
+    def clear(self, caches: Iterable[SequenceCache]) -> None:
+        """Start afresh, trusting nothing about the present state."""
+        for cache in caches:
+            cache.clear()
+        for pool in self.pools.values():
+            pool.clear()
+        self.admitted = 0  # sequences that hold pages
+        self._free_slots: list[int] = []
+
+    def match_prefix(self, cache: SequenceCache) -> int:
+        """The longest published prefix, in tokens. It leaves one, whose logits are wanted."""
+        if not self._shares(cache):
+            return 0
+        count = (len(cache.token_ids) - 1) // PAGE_SIZE
+        for retention, pool in self.pools.items():
+            if retention.keeps_all:
+                missing = (n for n in range(count) if cache.page_key(n) not in pool.index.pages)
+                count = next(missing, count)
+        while not all(
+            cache.page_key(index) in pool.index.pages
+            for retention, pool in self.pools.items()
+            if not retention.keeps_all
+            for index in reversed(retention.reads(count * PAGE_SIZE))
+        ):
+            count -= 1
+        return count * PAGE_SIZE
+
+    def chunk_end(self, cache: SequenceCache, start: int, limit: int) -> int:
+        """Where a step from `start` should stop: at `limit`, or sooner to leave a snapshot."""
+        if not (self._has_recurrent and self._shares(cache)):
+            return limit
+        boundary = min(limit, len(cache.token_ids) - 1) // PAGE_SIZE * PAGE_SIZE
+        return boundary if boundary > start else limit
+
+    def reserve(self, cache: SequenceCache, start: int, end: int, *, spare: int = 0) -> bool:
+        """Hold what a step over `start:end` needs, if that leaves `spare` pages in each pool.
+
+        `start` is the cache's length, or else what `match_prefix` gave.
+        """
+        if start % PAGE_SIZE and start // PAGE_SIZE == end // PAGE_SIZE:
+            return True  # It stays within a page that it holds.
+        is_new = cache.slot is None
+        tables = [{} for _ in self.pools] if is_new else cache.tables
+        claims = []
+        for (retention, pool), table in zip(self.pools.items(), tables, strict=True):
+            prefix = retention.reads(start) if is_new else ()
+            shared = {index: pool.index.pages[cache.page_key(index)] for index in prefix}
+            # A prompt takes all its lasting pages at once, so that it cannot get stuck halfway.
+            stop = cache.max_length if pool.contiguous else len(cache.token_ids)
+            written = retention.writes(start, stop if retention.keeps_all else end)
+            fresh = [index for index in written if index not in table]
+            if not pool.can_take(len(fresh), shared.values(), spare):
+                return False
+            claims.append((pool, shared, fresh))
+        if is_new:
+            cache.slot = self._free_slots.pop() if self._free_slots else self.admitted
+            cache.tables, cache.length = tables, start
+            self.admitted += 1
+        for number, (pool, shared, fresh) in enumerate(claims):
+            pages = {index: pool.hold(page) for index, page in shared.items()}
+            pages.update(zip(fresh, pool.take(len(fresh)), strict=True))
+            tables[number].update(pages)
+            cache.new_pages += [(number, index, page) for index, page in pages.items()]
+        # Others may read these in this same step, since each layer stores before it attends.
+        self._publish(cache, range(start // PAGE_SIZE, end // PAGE_SIZE), recurrent=False)
+        return True
+
+    def commit(self, cache: SequenceCache, end: int) -> None:
+        """The step up to `end` is settled. Free the pages that later tokens will not read."""
+        cache.length = end
+        if self._keeps_all:
+            return
+        if not end % PAGE_SIZE:
+            self._publish(cache, [end // PAGE_SIZE - 1], recurrent=True)
+        for (retention, pool), table in zip(self.pools.items(), cache.tables, strict=True):
+            first = retention.reads(end).start
+            while table and (index := next(iter(table))) < first:
+                pool.release(table.pop(index))
+
+    def truncate(self, cache: SequenceCache, length: int) -> None:
+        """Cut back to `length` tokens, or further if the layers cannot go on from there.
+
+        Neither a state nor a full page, which others may share, can be cut in the middle.
+        """
+        if cache.slot is None or length >= max(cache.length, 1):
+            return
+        if self._has_recurrent or length // PAGE_SIZE < cache.length // PAGE_SIZE:
+            length -= length % PAGE_SIZE
+        groups = list(zip(self.pools.items(), cache.tables, strict=True))
+        if not all(n in table for (each, _), table in groups for n in each.reads(length)):
+            length = 0
+        for (_, pool), table in groups:
+            if pool.contiguous and length:
+                continue
+            # From the end, so that a prefix outlives what follows it.
+            while table and next(reversed(table)) >= cdiv(length, PAGE_SIZE):
+                pool.release(table.popitem()[1])
+        cache.length = length
+        del cache.page_keys[length // PAGE_SIZE :]
+        if not length:
+            self._free_slots.append(cache.slot)
+            self.admitted -= 1
+            cache.clear()
+
+    def _shares(self, cache: SequenceCache) -> bool:
+        return self._shares_prefixes and cache.salt is not None
+
+    def _publish(self, cache: SequenceCache, indices: Iterable[int], *, recurrent: bool) -> None:
+        if self._shares(cache):
+            for (retention, pool), table in zip(self.pools.items(), cache.tables, strict=True):
+                for index in indices if retention.is_recurrent == recurrent else ():
+                    pool.index.publish(cache.page_key(index), table[index])

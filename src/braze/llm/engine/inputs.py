@@ -1,0 +1,124 @@
+"""A step's inputs as tensors, at addresses that never change, so that a graph can replay it."""
+
+from array import array
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from braze.llm.cache.spec import PAGE_SIZE, Retention
+from braze.llm.cache.storage import LayerCache, PagedCache, RecurrentCache, Tensors
+from braze.llm.engine.plan import Chunk
+from braze.llm.layers.batch import Batch
+from braze.llm.limits import MAX_STEP_SEQUENCES, MAX_STEP_TOKENS
+from braze.llm.sampling.sampler import SamplingRows, SamplingSpec
+
+
+class Shape(NamedTuple):
+    """All that a step's graph depends on. Padding to fewer shapes would cost a CPU real time."""
+
+    tokens: int
+    sequences: int
+    sampled: int  # rows of logits that give a token
+    outputs: int  # all rows of logits
+    replica_rows: tuple[tuple[int, int], ...]
+
+
+class StepInputs:
+    """Every input of a step, in one block: written on the host, and copied to a device at once."""
+
+    def __init__(self, pools: Sequence[Retention], max_pages: int, device: torch.device) -> None:
+        self._pools, self._max_pages = list(pools), max_pages
+        tokens, sequences, count = MAX_STEP_TOKENS, MAX_STEP_SEQUENCES, len(pools)
+        shapes: dict[str, tuple[int, ...]] = {
+            **dict.fromkeys(("token_ids", "positions", "output_rows"), (tokens,)),
+            **dict.fromkeys(("context_lengths", *SamplingRows._fields), (sequences,)),
+            "query_starts": (sequences + 1,),
+            "slots": (count, tokens),
+            **dict.fromkeys(("sources", "targets"), (count, sequences)),
+            "page_tables": (sequences, count, max_pages),  # Last, so unused rows need no copy.
+        }
+        sizes = [torch.Size(shape).numel() for shape in shapes.values()]
+
+        def fields(block: torch.Tensor) -> dict[str, torch.Tensor]:
+            floats = ("temperature", "top_p", "min_p", "uniform")
+            return {
+                name: (part.view(torch.float32) if name in floats else part).view(shape)
+                for (name, shape), part in zip(
+                    shapes.items(), block.split_with_sizes(sizes), strict=True
+                )
+            }
+
+        self._host_block = torch.zeros(sum(sizes), dtype=torch.int32, device="cpu")
+        self._block = self._host_block.to(device)
+        self._host = {name: part.numpy() for name, part in fields(self._host_block).items()}
+        self._fields = fields(self._block)
+
+    def write(
+        self,
+        chunks: Sequence[Chunk],
+        tables: Sequence[Sequence["array[int]"]],
+        samplings: Sequence[SamplingSpec],
+    ) -> tuple[int, int]:
+        """Describe `chunks`, each with its page tables. Returns the count of tokens and outputs."""
+        host = self._host
+        row = outputs = 0
+        for place, chunk in enumerate(chunks):
+            start, count = chunk.start, len(chunk.token_ids)
+            end, rows = start + count, slice(row, row + count)
+            host["token_ids"][rows] = chunk.token_ids
+            host["positions"][rows] = range(start, end)
+            for pool, table in enumerate(tables[place]):
+                if self._pools[pool].is_recurrent:
+                    host["sources"][pool, place] = table[(start - 1) // PAGE_SIZE] if start else -1
+                    host["targets"][pool, place] = table[(end - 1) // PAGE_SIZE]
+                    continue
+                host["page_tables"][place, pool, : len(table)] = table
+                host["slots"][pool, rows] = [
+                    table[each // PAGE_SIZE] * PAGE_SIZE + each % PAGE_SIZE
+                    for each in range(start, end)
+                ]
+            row += count
+            host["query_starts"][place + 1] = row
+            host["context_lengths"][place] = end
+            for output in range(row - chunk.outputs, row):
+                host["output_rows"][outputs] = output
+                outputs += 1
+            if chunk.task == "sample":
+                self._write_sampling(place, samplings[place], end)
+        if self._block is not self._host_block:
+            unused = (MAX_STEP_SEQUENCES - len(chunks)) * len(self._pools) * self._max_pages
+            used = len(self._block) - unused
+            self._block[:used] = self._host_block[:used]
+        return row, outputs
+
+    def batch(self, shape: Shape) -> Batch:
+        fields, tokens, sequences = self._fields, shape.tokens, shape.sequences
+        return Batch(
+            token_ids=fields["token_ids"][:tokens],
+            positions=fields["positions"][:tokens],
+            query_starts=fields["query_starts"][: sequences + 1],
+            context_lengths=fields["context_lengths"][:sequences],
+            output_rows=None if shape.outputs == tokens else fields["output_rows"][: shape.outputs],
+        )
+
+    def cache(self, shape: Shape, retention: Retention, tensors: Tensors) -> LayerCache:
+        fields, pool, sequences = self._fields, self._pools.index(retention), shape.sequences
+        if retention.is_recurrent:
+            return RecurrentCache(
+                tensors, *(fields[each][pool, :sequences] for each in ("sources", "targets"))
+            )
+        table = fields["page_tables"][:sequences, pool]
+        return PagedCache(tensors, table, fields["slots"][pool, : shape.tokens])
+
+    def sampling(self, rows: slice) -> SamplingRows:
+        return SamplingRows(*(self._fields[name][rows] for name in SamplingRows._fields))
+
+    def _write_sampling(self, row: int, sampling: SamplingSpec, position: int) -> None:
+        host = self._host
+        host["temperature"][row] = sampling.temperature
+        if sampling.temperature:
+            host["top_k"][row] = sampling.top_k
+            host["top_p"][row] = sampling.top_p
+            host["min_p"][row] = sampling.min_p
+            host["uniform"][row] = sampling.uniform(position)

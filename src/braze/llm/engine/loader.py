@@ -1,0 +1,58 @@
+"""Builds an engine from a model folder, sized to the memory that is free."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from braze import ops, settings
+from braze.errors import warn_once
+from braze.llm.cache.sizing import Capacity, cache_tokens, context_length, fit_context, new_manager
+from braze.llm.cache.storage import page_bytes
+from braze.llm.engine.loop import Engine, LocalEngine
+from braze.llm.engine.runner import Runner
+from braze.llm.engine.scheduler import Scheduler
+from braze.llm.images import Vision
+from braze.llm.layers.loader import WeightLoader
+from braze.llm.models import Model
+from braze.llm.progress import progress_bar
+from braze.llm.sources.checkpoint import Checkpoint
+from braze.llm.sources.config import ModelConfig
+
+
+class Loaded(NamedTuple):
+    engine: Engine
+    max_model_len: int
+    weight_bytes: int
+    vision: Vision | None
+
+
+def load(
+    folder: Path, family: type[Model], config: ModelConfig, device: torch.device, capacity: Capacity
+) -> Loaded:
+    """The whole model, in this process."""
+    context = context_length(config, capacity)
+    checkpoint = Checkpoint(folder, family.unused_weights)
+    format = ops.weight_format(settings.current().quantization)
+    total = sum(count for count, _ in checkpoint.sizes().values())
+    with progress_bar("Loading", total) as advance:
+        weights = WeightLoader(checkpoint, format, device, advance)
+        weights.check_fits(config)
+        vision = family.load_vision(config, weights)
+        model = family(config, weights, context)
+    warn_of_unread(folder, checkpoint.unread)
+
+    pools = page_bytes(model.cache_specs)
+    tokens = cache_tokens(pools, device, context, capacity)
+    context = fit_context(context, tokens)
+    pages = {each: each.pool_size(tokens) for each in pools}
+    runner = Runner(model, pages, context, config.vocab_size, device)
+    engine = LocalEngine(runner, Scheduler(new_manager(pools, tokens, device, capacity)))
+    return Loaded(engine, context, model.weight_bytes, vision)
+
+
+def warn_of_unread(folder: Path, names: set[str]) -> None:
+    if names:
+        warn_once(
+            f"config.json leaves {len(names)} tensors in {folder} unused, such as {min(names)}"
+        )

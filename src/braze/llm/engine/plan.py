@@ -1,0 +1,62 @@
+"""A step as plain data: what a runner is to do, and what came of it.
+
+A plan holds only what is new. A runner remembers the rest of each sequence, under its slot.
+"""
+
+from typing import Literal
+
+import torch
+from msgspec import Struct
+
+from braze.llm.images import ImageGrid
+from braze.llm.sampling.logprobs import TopLogprobs
+from braze.llm.sampling.sampler import SamplingSpec
+
+Task = Literal["sample", "score", "prefill"]
+"""What is wanted of a chunk: the next token, the logits of all its tokens, or nothing yet."""
+
+
+class Admission(Struct, array_like=True):
+    """A sequence that takes a slot, at its first step or after pre-emption."""
+
+    sampling: SamplingSpec
+    history: list[int] = []  # its tokens before the chunk, if penalties need them
+    images: list[ImageGrid] = []
+
+
+class Chunk(Struct, array_like=True):
+    """Consecutive tokens of one sequence: part of a prompt, or the one last sampled."""
+
+    slot: int
+    start: int
+    token_ids: list[int]
+    task: Task
+    new_pages: list[tuple[int, int, int]]  # (pool, index in its page table, page)
+    admission: Admission | None = None
+    embeddings: list[tuple[int, torch.Tensor]] = []  # of images, each from an offset on
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.token_ids)
+
+    @property
+    def outputs(self) -> int:
+        """How many of its last tokens need logits."""
+        return len(self.token_ids) if self.task == "score" else int(self.task == "sample")
+
+
+class StepPlan(Struct, array_like=True):
+    chunks: list[Chunk]  # in the order of `Task`
+    # The tokens and outputs of each replica in this step, if the replicas share out experts.
+    replica_rows: tuple[tuple[int, int], ...] = ()
+
+
+class ChunkResult(Struct, array_like=True):
+    token: int | None = None
+    logprobs: TopLogprobs | None = None
+    logits: torch.Tensor | None = None
+    is_finite: bool = True  # If not, the logits gave nothing.
+
+
+class StepResult(Struct, array_like=True):
+    chunks: list[ChunkResult]  # for the plan's chunks up to the first "prefill"

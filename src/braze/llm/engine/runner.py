@@ -1,0 +1,145 @@
+"""Carries out step plans on a model, or on one rank's part of it."""
+
+from array import array
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+import torch
+
+from braze import ops, runtime
+from braze.llm.cache.spec import PAGE_SIZE, CacheSpec, Retention
+from braze.llm.cache.storage import LayerCache, allocate_cache
+from braze.llm.engine.inputs import Shape, StepInputs
+from braze.llm.engine.pace import FEWEST_TOKENS
+from braze.llm.engine.plan import Admission, Chunk, ChunkResult, StepPlan, StepResult
+from braze.llm.layers.batch import Batch, Span
+from braze.llm.limits import MAX_STEP_SEQUENCES
+from braze.llm.sampling.logprobs import TopLogprobs
+from braze.runtime.arithmetic import cdiv
+from braze.runtime.memory import allocate
+
+# A graph takes about a megabyte. This many cover every batch size, and the prompts' usual chunks.
+_MOST_GRAPHS = MAX_STEP_SEQUENCES + 8
+
+
+class Network(Protocol):
+    """A `Decoder`, or one rank's part of it."""
+
+    @property
+    def cache_specs(self) -> list[CacheSpec | None]: ...
+
+    def prepare(self, spans: Sequence[Span]) -> None: ...
+
+    def forward(self, batch: Batch, caches: Sequence[LayerCache], logits: torch.Tensor) -> None: ...
+
+
+class _Slot:
+    """What plans have told of one sequence."""
+
+    def __init__(self, admission: Admission, pools: int) -> None:
+        self.sampling, self.images = admission.sampling, admission.images
+        self.penalties = admission.sampling.new_penalties(admission.history)
+        self.tables = [array("i") for _ in range(pools)]
+
+    def update(self, chunk: Chunk) -> None:
+        for pool, index, page in chunk.new_pages:
+            table = self.tables[pool]
+            table.extend([0] * (index + 1 - len(table)))
+            table[index] = page
+        if self.penalties is not None:
+            self.penalties.extend(chunk.token_ids)
+
+
+class Runner:
+    """`pages` is the size of each pool. A network that gives no logits has a `vocab_size` of 0."""
+
+    def __init__(
+        self,
+        model: Network,
+        pages: Mapping[Retention, int],
+        max_model_len: int,
+        vocab_size: int,
+        device: torch.device,
+    ) -> None:
+        self._model, self._pools = model, len(pages)
+        specs = model.cache_specs
+        self._caches = list(zip(specs, allocate_cache(specs, pages, device), strict=True))
+        self._inputs = StepInputs(list(pages), cdiv(max_model_len, PAGE_SIZE), device)
+        self._slots: dict[int, _Slot] = {}
+        self._tokens = torch.zeros(MAX_STEP_SEQUENCES, dtype=torch.int64, device=device)
+        self._graphs: dict[Shape, runtime.LaunchGraph] = {}  # The least recently used first.
+        # Row i belongs to chunk i of the latest step, if that was sampled and none was scored.
+        self.logits = allocate((MAX_STEP_SEQUENCES, vocab_size), torch.float32, device)
+
+    def run(self, plan: StepPlan) -> StepResult:
+        return self.results(plan, self.compute(plan))
+
+    def compute(self, plan: StepPlan) -> torch.Tensor:
+        """Extend the caches and sample. Returns the logits that the chunks want, in order."""
+        slots, spans, sampled = [], [], 0
+        for chunk in plan.chunks:
+            if chunk.admission is not None:
+                self._slots[chunk.slot] = _Slot(chunk.admission, self._pools)
+            slot = self._slots[chunk.slot]
+            slot.update(chunk)
+            slots.append(slot)
+            spans.append(Span(chunk.start, chunk.token_ids, slot.images, chunk.embeddings))
+            sampled += chunk.task == "sample"
+        self._model.prepare(spans)
+        tables, samplings = [each.tables for each in slots], [each.sampling for each in slots]
+        tokens, outputs = self._inputs.write(plan.chunks, tables, samplings)
+        shape = Shape(tokens, len(slots), sampled, outputs, plan.replica_rows)
+        if outputs == sampled:
+            self._replay(shape)
+            return self.logits
+        logits = self.logits.new_empty(outputs, self.logits.shape[1])
+        self._forward(shape, logits)
+        return logits
+
+    def results(self, plan: StepPlan, logits: torch.Tensor) -> StepResult:
+        """What the driver needs of the step that `compute` has just run."""
+        slots = [self._slots[chunk.slot] for chunk in plan.chunks if chunk.task == "sample"]
+        for row, slot in enumerate(slots):
+            if slot.penalties is not None:
+                rows, penalized = slice(row, row + 1), slot.penalties.apply(logits[row])
+                ops.sample(penalized[None], *self._inputs.sampling(rows), out=self._tokens[rows])
+        results = []
+        for row, token in enumerate(self._tokens[: len(slots)].tolist()):
+            count = slots[row].sampling.logprobs
+            if token < 0:
+                results.append(ChunkResult(is_finite=False))
+            elif count is None:
+                results.append(ChunkResult(token))
+            else:
+                results.append(ChunkResult(token, TopLogprobs.of(logits[row], token, count)))
+        row = len(slots)
+        for chunk in plan.chunks[row:]:
+            if chunk.task == "score":
+                scores = logits[row : (row := row + chunk.outputs)]
+                is_finite = bool(torch.stack(scores.aminmax()).isfinite().all())
+                results.append(ChunkResult(logits=scores, is_finite=is_finite))
+        return StepResult(results)
+
+    def _replay(self, shape: Shape) -> None:
+        graph, tokens = self._graphs.pop(shape, None), shape.tokens
+        if graph is not None:
+            graph.replay()
+        elif tokens == shape.outputs or (tokens >= FEWEST_TOKENS and tokens.bit_count() == 1):
+            with runtime.record() as graph:
+                self._forward(shape, self.logits[: shape.outputs])
+        else:  # Only decode steps and whole budgets of prompt are likely to come again.
+            self._forward(shape, self.logits[: shape.outputs])
+            return
+        self._graphs[shape] = graph
+        if len(self._graphs) > _MOST_GRAPHS:
+            del self._graphs[next(iter(self._graphs))]
+
+    def _forward(self, shape: Shape, logits: torch.Tensor) -> None:
+        caches = [
+            None if spec is None else self._inputs.cache(shape, spec.retention, tensors)
+            for spec, tensors in self._caches
+        ]
+        self._model.forward(self._inputs.batch(shape), caches, logits)
+        if shape.sampled and logits.shape[1]:
+            rows = slice(shape.sampled)
+            ops.sample(logits[rows], *self._inputs.sampling(rows), out=self._tokens[rows])

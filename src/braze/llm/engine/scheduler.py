@@ -1,0 +1,195 @@
+"""Decides what each step computes: continuous batching, shared fairly among requests."""
+
+from collections.abc import Iterator
+from itertools import chain, islice, zip_longest
+from typing import NamedTuple, get_args
+
+from braze.llm.cache.manager import CacheManager
+from braze.llm.engine.pace import FEWEST_TOKENS, Pace
+from braze.llm.engine.plan import Chunk, StepPlan, StepResult, Task
+from braze.llm.engine.sequence import Sequence
+from braze.llm.limits import MAX_STEP_SEQUENCES, MAX_STEP_TOKENS
+
+# A newcomer waits for the step under way, and then takes part in a shared one.
+_LONE_STEP_SECONDS = 0.8
+_SHARED_STEP_SECONDS = 0.3
+_TASK_ORDER = get_args(Task)
+
+
+class Step(NamedTuple):
+    plan: StepPlan
+    sequences: list[Sequence]  # of its chunks
+
+
+class Scheduler:
+    """Priority goes to every request's first sequence, oldest first, then to every second one.
+
+    A sequence that needs pages takes them from those of lower priority. The cache holds any one
+    sequence, so the first always advances. One that lost its pages keeps its tokens, and computes
+    again whatever the prefix cache no longer has.
+    """
+
+    def __init__(self, cache: CacheManager, stages: int = 1) -> None:
+        """A pipeline has a step in flight in each of its `stages`."""
+        self.cache, self.pace = cache, Pace()
+        self.preemptions = 0
+        # Any thread may append. Only the stepping thread removes.
+        self.requests: list[list[Sequence]] = []
+        self._most_running = MAX_STEP_SEQUENCES * stages
+        self._steps = 0
+
+    @property
+    def queued(self) -> int:
+        return sum(map(len, self.requests))
+
+    def add(self, request: list[Sequence]) -> None:
+        for sequence in request:
+            sequence.siblings = request
+        if request:
+            self.requests.append(request)
+
+    def by_priority(self) -> Iterator[Sequence]:
+        return filter(None, chain.from_iterable(zip_longest(*self.requests)))
+
+    def schedule(self, *, offline: bool, most: int = MAX_STEP_SEQUENCES) -> Step:
+        """The next step, for up to `most` sequences. Its chunks count as computed from here on.
+
+        `offline` says that no other request is expected, so one that is alone takes whole steps.
+        """
+        self._steps += 1
+        front = list(islice(self.by_priority(), max(self._most_running, len(self.requests))))
+        prompts, decoding = {}, []
+        for place, sequence in enumerate(front):
+            pending = len(sequence.token_ids) - sequence.cache.length  # 0 while it is in flight
+            if sequence.finish_reason:
+                self.retire(sequence)
+            elif pending == 1 and sequence.cache.slot is not None:
+                decoding.append(sequence)
+            elif pending:
+                prompts[sequence] = place
+
+        chunks: dict[Sequence, Chunk] = {}
+        if prompts:
+            budget = MAX_STEP_TOKENS - min(len(decoding), most)
+            places = max(most - len(decoding), most // 4, 1)
+            self._prefill(prompts, chunks, budget, places, offline=offline)
+        if len(chunks) + len(decoding) > most:  # They take turns.
+            decoding.sort(key=lambda each: each.last_step)
+        for sequence in decoding:
+            if len(chunks) < most and sequence.cache.slot is not None:
+                self._reserve(sequence, 1, chunks)
+
+        for sequence, chunk in chunks.items():
+            self.cache.commit(sequence.cache, chunk.end)
+            sequence.last_step = self._steps
+        sequences = sorted(chunks, key=lambda each: _TASK_ORDER.index(chunks[each].task))
+        return Step(StepPlan([chunks[each] for each in sequences]), sequences)
+
+    def complete(self, step: Step, result: StepResult, seconds: float) -> None:
+        """Apply the result of a step that took `seconds`."""
+        chunks = step.plan.chunks
+        for sequence, chunk, outcome in zip(step.sequences, chunks, result.chunks, strict=False):
+            sequence.apply(chunk.end, outcome)
+            if sequence.finish_reason:
+                self.retire(sequence)
+        if sum(len(each.token_ids) for each in chunks) >= FEWEST_TOKENS:
+            self.pace.observe(chunks, seconds)
+
+    def retire(self, sequence: Sequence) -> None:
+        """Safe to repeat: a sequence may be cancelled while a step with it is in flight."""
+        self.cache.truncate(sequence.cache, 0)
+        request, sequence.siblings = sequence.siblings, []
+        if request:
+            request.remove(sequence)
+            if not request:
+                self.requests.remove(request)
+
+    def sweep(self) -> None:
+        """Retire what was cancelled, even far back in the queue."""
+        for sequence in [each for each in self._all() if each.finish_reason]:
+            self.retire(sequence)
+
+    def recover(self) -> None:
+        """After a step that was cut short anywhere: keep the tokens, and redo the rest."""
+        self.cache.clear(each.cache for each in self._all())
+        for request in list(self.requests):
+            for sequence in request:
+                sequence.siblings = request
+                sequence.settle()
+            if not request:
+                self.requests.remove(request)
+        self.sweep()
+
+    def _all(self) -> Iterator[Sequence]:
+        return chain.from_iterable(self.requests)
+
+    def _prefill(
+        self,
+        prompts: dict[Sequence, int],
+        chunks: dict[Sequence, Chunk],
+        budget: int,
+        places: int,
+        *,
+        offline: bool,
+    ) -> None:
+        """The first prompt gets at least half the tokens, and shorter ones the rest.
+
+        So a short prompt starts at once and a long one never starves, while prompts of one length
+        go in turn, and each can reuse the prefix of the one before.
+        """
+        first, *others = prompts
+        is_alone = len(self.requests) == 1
+        if not (offline and is_alone):
+            seconds = _LONE_STEP_SECONDS if is_alone else _SHARED_STEP_SECONDS
+            budget = min(budget, self.pace.tokens(seconds, self._start(first)))
+        rivals = [each for each in others if each.siblings is not first.siblings]
+        left = {each: len(each.token_ids) - self._start(each) for each in (first, *rivals)}
+        half = budget // 2
+        shorter = sorted(
+            (each for each in rivals if left[each] < left[first] - half), key=left.__getitem__
+        )
+        set_aside = min(sum(left[each] for each in shorter), half)
+
+        is_full = False
+        for sequence in dict.fromkeys((first, *shorter, *others)):
+            if not budget or len(chunks) == places:
+                break
+            if sequence.cache.slot is None and is_full:
+                continue
+            tokens = budget - set_aside if sequence is first else budget
+            # Leave a page for each one ahead, or the newcomer would be pre-empted at once.
+            spare = prompts[sequence] if sequence.cache.slot is None else 0
+            if self._reserve(sequence, tokens, chunks, spare):
+                budget -= len(chunks[sequence].token_ids)
+            else:
+                is_full = True
+
+    def _start(self, sequence: Sequence) -> int:
+        cache = sequence.cache
+        return self.cache.match_prefix(cache) if cache.slot is None else cache.length
+
+    def _reserve(
+        self, sequence: Sequence, tokens: int, chunks: dict[Sequence, Chunk], spare: int = 0
+    ) -> bool:
+        """Add a chunk of up to `tokens` to `chunks`, unless there is no room for it."""
+        cache, start = sequence.cache, self._start(sequence)
+        end = self.cache.chunk_end(cache, start, min(start + tokens, len(sequence.token_ids)))
+        is_admission = cache.slot is None
+        while not self.cache.reserve(cache, start, end, spare=spare):
+            victim = next((each for each in self._behind(sequence) if each not in chunks), None)
+            if victim is None:
+                return False
+            self.preemptions += not victim.finish_reason
+            self.cache.truncate(victim.cache, 0)
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = start
+        chunks[sequence] = sequence.chunk(start, end, is_admission=is_admission)
+        return True
+
+    def _behind(self, sequence: Sequence) -> list[Sequence]:
+        """Those of lower priority that hold pages, the lowest first."""
+        ranked = (
+            each for each in self.by_priority() if each.cache.slot is not None or each is sequence
+        )
+        holders = list(islice(ranked, self.cache.admitted + (sequence.cache.slot is None)))
+        return holders[: holders.index(sequence) : -1]

@@ -1,0 +1,149 @@
+"""One completion in progress."""
+
+from typing import NamedTuple
+
+import torch
+
+from braze.errors import NumericalError
+from braze.llm.cache.manager import SequenceCache
+from braze.llm.engine.plan import Admission, Chunk, ChunkResult, Task
+from braze.llm.images import Image, ImageGrid
+from braze.llm.outputs import CompletionOutput, FinishReason
+from braze.llm.sampling.logprobs import Logprobs
+from braze.llm.sampling.params import SamplingParams
+from braze.llm.sampling.sampler import SamplingSpec
+from braze.llm.text.detokenizer import Detokenizer
+from braze.llm.text.tokenizer import Tokenizer
+
+
+class Prompt(NamedTuple):
+    text: str | None
+    token_ids: list[int]
+    images: tuple[Image, ...] = ()
+    is_chat: bool = False
+
+
+class Sequence:
+    """With `prompt_logits`, the prompt's logits are written there, and nothing is generated."""
+
+    def __init__(
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        tokenizer: Tokenizer,
+        max_model_len: int,
+        *,
+        index: int = 0,
+        cache_salt: bytes = b"",
+        prompt_logits: torch.Tensor | None = None,
+    ) -> None:
+        self.params, self.index = params, index
+        self.prompt_length = len(prompt.token_ids)
+        self.max_length = min(
+            self.prompt_length + (params.max_tokens or max_model_len), max_model_len
+        )
+        self.token_ids = list(prompt.token_ids)  # the prompt, then the output
+        self.logprobs = Logprobs(tokenizer.token_text)
+        self.prompt_logits = prompt_logits
+        self.finish_reason: FinishReason | None = None
+        self.error: NumericalError | None = None  # why `finish_reason` is "error"
+
+        # These are the scheduler's. A prefix-cache hit would skip logits that are wanted.
+        salt = cache_salt if prompt_logits is None else None
+        self.cache = SequenceCache(self.token_ids, self.max_length, prompt.images, salt)
+        self.cached_tokens: int | None = None  # what the prefix cache spared it when it first ran
+        self.siblings: list[Sequence] = []  # its request's unfinished sequences, itself included
+        self.last_step = 0
+
+        self._images = prompt.images
+        self._sampling = SamplingSpec.of(params, index, self.prompt_length)
+        self._stop_ids = frozenset(params.stop_token_ids or ())
+        self._eos_ids = frozenset() if params.ignore_eos else tokenizer.eos_ids
+        self._detokenizer = Detokenizer(
+            tokenizer, prompt.token_ids, tuple(params.stop or ()), is_chat=prompt.is_chat
+        )
+
+    @property
+    def generated(self) -> int:
+        return len(self.token_ids) - self.prompt_length
+
+    def chunk(self, start: int, end: int, *, is_admission: bool) -> Chunk:
+        """What a runner needs to compute the tokens `start:end`, whose pages are reserved."""
+        cache = self.cache
+        assert cache.slot is not None
+        task: Task = "sample" if end == len(self.token_ids) else "prefill"
+        task = task if self.prompt_logits is None else "score"
+        chunk = Chunk(cache.slot, start, self.token_ids[start:end], task, cache.take_new_pages())
+        if is_admission:
+            history = self.token_ids[:start] if self._sampling.has_penalties else []
+            grids = [ImageGrid(each.start, each.rows, each.columns) for each in self._images]
+            chunk.admission = Admission(self._sampling, history, grids)
+        for image in self._images:
+            first, stop = max(start, image.start), min(end, image.end)
+            if first < stop:
+                rows = image.embeddings[first - image.start : stop - image.start]
+                chunk.embeddings.append((first - start, rows))
+        return chunk
+
+    def apply(self, end: int, result: ChunkResult) -> None:
+        """Take in the result of a chunk that stopped at `end`, in one process and on many."""
+        if self.finish_reason:
+            return
+        if not result.is_finite:
+            self.error = NumericalError(
+                f"the model's logits are not finite after {end} tokens: its weights are damaged, "
+                "or its keys or values exceed the range of the float16 KV cache"
+            )
+            self.finish_reason = "error"
+        elif self.prompt_logits is not None and result.logits is not None:
+            self.prompt_logits[end - len(result.logits) : end] = result.logits
+            if end == self.prompt_length:
+                self.finish_reason = "length"
+        # In a pipeline, a sequence that is pre-empted in flight may get the same token twice.
+        elif result.token is not None and end == len(self.token_ids):
+            if result.logprobs is not None:
+                self.logprobs.put(self.generated, result.logprobs)
+            self.token_ids.append(result.token)
+            self.settle()
+
+    def settle(self) -> None:
+        """Bring the text and `finish_reason` up to date with the tokens. Safe to repeat."""
+        if self.finish_reason or not self.generated:
+            return
+        tokens = self.token_ids
+        stopped = tokens[-1] in self._eos_ids or tokens[-1] in self._stop_ids
+        full = len(tokens) >= self.max_length
+        self._detokenizer.update(tokens[:-1] if stopped else tokens, final=stopped or full)
+        if stopped or self._detokenizer.stopped_by:
+            self.finish_reason = "stop"
+        elif full:
+            self.finish_reason = "length"
+
+    def cancel(self) -> None:
+        """Any thread may call this. The scheduler frees the pages at its next step."""
+        self.finish_reason = self.finish_reason or "abort"
+
+    def text(self, start: int = 0) -> str:
+        """As much of the final text as is known, from character `start` on."""
+        read = self._detokenizer.text if self.finish_reason else self._detokenizer.certain_text
+        return read(start)
+
+    def holds_text(self) -> bool:
+        """Whether `text` leaves out an ending that may begin a stop string."""
+        return not self.finish_reason and self._detokenizer.holds_text
+
+    def output(self) -> CompletionOutput:
+        token_ids = self.token_ids[self.prompt_length :]
+        stop_id = token_ids[-1] if token_ids and token_ids[-1] in self._stop_ids else None
+        scored = self.params.logprobs is not None
+        logprobs = self.logprobs[: len(token_ids)]
+        total = sum(top[token].logprob for top, token in zip(logprobs, token_ids, strict=False))
+        return CompletionOutput(
+            index=self.index,
+            text=self.text(),
+            token_ids=token_ids,
+            finish_reason=self.finish_reason,
+            stop_reason=self._detokenizer.stopped_by or stop_id,
+            logprobs=logprobs if scored else None,
+            cumulative_logprob=total if scored else None,
+        )

@@ -1,0 +1,173 @@
+"""The cache manager and the scheduler, over every kind of pool."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from braze import LLM, SamplingParams
+from braze.llm.cache.manager import CacheManager, SequenceCache
+from braze.llm.cache.spec import PAGE_SIZE, Retention
+from braze.llm.engine.plan import ChunkResult, StepResult
+from braze.llm.engine.scheduler import Scheduler
+from braze.llm.engine.sequence import Prompt, Sequence
+from braze.llm.limits import MAX_STEP_TOKENS
+from tests.llm.checkpoints import load_oracle, oracle_logits, random_tokens, write_checkpoint
+
+FULL, WINDOW, RECURRENT = Retention(), Retention(window=40), Retention(is_recurrent=True)
+
+
+class Memory:
+    """Stands in for a runner, on the plans alone. An entry is the tokens that led up to it."""
+
+    def __init__(self, pools):
+        self.pools, self.tables, self.entries = pools, {}, {}
+
+    def run(self, step):
+        work = [
+            (each, bytes(s.token_ids))
+            for each, s in zip(step.plan.chunks, step.sequences, strict=True)
+        ]
+        for chunk, _ in work:
+            if chunk.admission is not None:
+                self.tables[chunk.slot] = {}
+            self.tables[chunk.slot].update({(pool, n): page for pool, n, page in chunk.new_pages})
+        for pool, retention in enumerate(self.pools):
+            (self.recur if retention.is_recurrent else self.attend)(pool, retention, work)
+        return StepResult([ChunkResult(0) for each, _ in work if each.task == "sample"])
+
+    def page(self, pool, chunk, position):
+        return pool, self.tables[chunk.slot][pool, position // PAGE_SIZE]
+
+    def attend(self, pool, retention, work):
+        for chunk, tokens in work:
+            for at in range(chunk.start, chunk.end):
+                self.entries[self.page(pool, chunk, at), at % PAGE_SIZE] = tokens[: at + 1]
+        for chunk, tokens in work:
+            first = max(chunk.start - (retention.window or chunk.end) + 1, 0)
+            for at in (first, *range(chunk.end - 1, first, -31)):
+                assert self.entries[self.page(pool, chunk, at), at % PAGE_SIZE] == tokens[: at + 1]
+
+    def recur(self, pool, _, work):
+        targets = [self.page(pool, chunk, chunk.end - 1) for chunk, _ in work]
+        assert len(set(targets)) == len(targets)
+        for (chunk, tokens), own in zip(work, targets, strict=True):
+            if chunk.start:
+                source = self.page(pool, chunk, chunk.start - 1)
+                assert source == own or source not in targets
+                assert self.entries[source] == tokens[: chunk.start]
+        self.entries.update(
+            zip(targets, (tokens[: each.end] for each, tokens in work), strict=True)
+        )
+
+
+@settings(max_examples=60)
+@given(
+    requests=st.lists(
+        st.tuples(
+            st.lists(st.integers(0, 1), max_size=19),  # the prompt's pages
+            st.integers(1, 70),  # new tokens
+            st.integers(1, 3),  # sequences
+            st.integers(0, 30),  # steps before it arrives
+            st.booleans(),  # whether it is cancelled
+        ),
+        min_size=1,
+        max_size=8,
+    ),
+    pools=st.lists(st.sampled_from([FULL, WINDOW, RECURRENT]), unique=True),
+    pages=st.integers(22, 30),
+    cached_pages=st.integers(0, 30),
+    paged=st.booleans(),
+    most=st.sampled_from([1, 3, 64]),
+)
+def test_every_sequence_finishes_and_reads_only_its_own_past(
+    llm, requests, pools, pages, cached_pages, paged, most
+):
+    pools = [each for each in pools if paged or each != WINDOW]
+    manager = CacheManager(
+        pools, pages * PAGE_SIZE, cached_tokens=cached_pages * PAGE_SIZE, paged=paged
+    )
+    scheduler, memory, everyone, doomed = Scheduler(manager), Memory(pools), [], set()
+
+    def advance():
+        step = scheduler.schedule(offline=False, most=most)
+        assert step.sequences or not scheduler.queued or any(each.finish_reason for each in doomed)
+        assert len(step.sequences) <= most
+        assert sum(len(each.token_ids) for each in step.plan.chunks) <= MAX_STEP_TOKENS
+        for number, pool in enumerate(manager.pools.values()):
+            tables = [list(s.cache.tables[number].values()) for s in everyone if s.cache.tables]
+            assert pool.free == pool.size - len({page for table in tables for page in table})
+            assert not pool.contiguous or all(t[-1] - t[0] == len(t) - 1 for t in tables)
+        scheduler.complete(step, memory.run(step), seconds=0.5)
+        for sequence in doomed:
+            if sequence.generated == 3:
+                sequence.cancel()
+
+    for blocks, new, count, delay, is_doomed in requests:
+        for _ in range(delay):
+            advance()
+        prompt = Prompt(None, [token for token in blocks for _ in range(PAGE_SIZE)] + [0])
+        params = SamplingParams(max_tokens=new)
+        sequences = [Sequence(prompt, params, llm.tokenizer, 999) for _ in range(count)]
+        everyone += sequences
+        doomed.update(sequences * is_doomed)
+        scheduler.add(sequences)
+    for _ in range(5000):
+        if scheduler.queued:
+            advance()
+    assert (scheduler.requests, manager.usage, manager.admitted) == ([], 0, 0)
+    assert all(len(each.token_ids) == each.max_length for each in set(everyone) - doomed)
+
+
+@pytest.mark.parametrize(
+    ("pools", "length", "kept"),
+    [
+        ([FULL], 98, 98),
+        ([FULL], 90, 64),  # That page is full, so another sequence may be reading it.
+        ([FULL, WINDOW], 97, 97),
+        ([FULL, WINDOW], 64, 0),
+        ([FULL, RECURRENT], 100, 100),
+        ([FULL, RECURRENT], 99, 0),
+    ],
+)
+def test_truncating_keeps_what_every_layer_can_go_on_from(pools, length, kept):
+    manager = CacheManager(pools, 1024, cached_tokens=1024, paged=True)
+    cache = SequenceCache(random_tokens(100), 999, (), b"")
+    manager.reserve(cache, 0, 100)
+    manager.commit(cache, 100)
+    manager.truncate(cache, length)
+    assert cache.length == kept
+    assert manager.pools[FULL].free == 32 - len(FULL.reads(kept))
+
+
+@pytest.fixture(scope="module")
+def windowed(tmp_path_factory):
+
+    fields = {
+        "model_type": "mistral",
+        "architectures": ["MistralForCausalLM"],
+        "sliding_window": 40,
+    }
+    return write_checkpoint(tmp_path_factory.mktemp("windowed"), **fields)
+
+
+def test_a_windowed_layer_frees_the_keys_that_have_left_its_window(windowed, dictate):
+    tokens = random_tokens(900)
+    expected = oracle_logits(load_oracle(windowed), tokens)
+    with LLM(windowed, quantization="none", device="cpu", kv_cache_tokens=1024) as llm:
+        for _, tensors in llm.engine._runner._caches:  # What is freed may come to hold anything.
+            with torch.inference_mode():
+                [each.fill_(torch.nan) for each in tensors]
+        for hit in (0, 672):
+            stream = llm.stream({"prompt_token_ids": tokens[:700]}, SamplingParams(ignore_eos=True))
+            next(stream)
+            assert stream.result().num_cached_tokens == hit
+            assert llm.engine.stats().cache_usage <= 3 / 32
+            stream.close()
+        _, logits = dictate(llm, tokens[:700], tokens[700:])
+        torch.testing.assert_close(logits, expected[699:-1], atol=0.02, rtol=0)
+
+        # Each of these would need most of the cache, if it kept its keys.
+        prompts = [{"prompt_token_ids": random_tokens(10, seed)} for seed in range(8)]
+        llm.generate(prompts, SamplingParams(max_tokens=600, ignore_eos=True))
+        assert llm.engine.stats().preemptions == 0
