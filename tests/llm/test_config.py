@@ -4,11 +4,12 @@ import json
 
 import pytest
 import torch
-from braze.llm.rope import amplitude, frequencies
 
 from braze import LLM
 from braze.errors import BrazeWarning, ModelError
+from braze.llm.layers.rope import amplitude, frequencies
 from braze.llm.models import read_config
+from braze.llm.sources.source import Folder
 from tests.llm.checkpoints import load_oracle, oracle_logits, random_tokens, write_checkpoint
 
 SIZES = {
@@ -75,7 +76,7 @@ GEMMA_ROPES = {
 
 def ours(folder, model_type, fields):
     (folder / "config.json").write_text(json.dumps({"model_type": model_type} | fields))
-    return read_config(folder)[1]
+    return read_config(Folder(folder))[1]
 
 
 def theirs(folder):

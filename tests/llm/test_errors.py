@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from braze import LLM, BrazeError, SamplingParams
 from braze.errors import BrazeWarning, MissingFileError, ModelError, OutOfMemoryError, StateError
 from braze.llm.models import read_config
+from braze.llm.sources.source import Folder
 from tests.llm.checkpoints import edit_json, prompt_of, write_checkpoint
 
 
@@ -48,7 +49,7 @@ def test_weights_that_the_config_leaves_out_are_named(tmp_path):
 def test_a_config_saved_on_windows(tmp_path, folder, encoding):
     text = (folder / "config.json").read_text().replace("\n", "\r\n")
     (tmp_path / "config.json").write_bytes(codecs.encode(text, encoding))
-    assert read_config(tmp_path) == read_config(folder)
+    assert read_config(Folder(tmp_path)) == read_config(Folder(folder))
 
 
 @pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model-1.safetensors"])
@@ -114,7 +115,7 @@ def test_a_bad_argument(folder, options, message):
 
 def test_a_model_larger_than_free_memory_is_refused_unread(folder, monkeypatch):
     monkeypatch.setattr("braze.llm.layers.loader.free_bytes", lambda _: 500_000)
-    monkeypatch.delattr("braze.llm.sources.checkpoint.Checkpoint.read")
+    monkeypatch.delattr("braze.llm.sources.safetensors.SafetensorsCheckpoint.read")
     with pytest.raises(OutOfMemoryError, match=r"needs 0\.9 MB.*0\.5 MB free"):
         LLM(folder, quantization="none")
 

@@ -9,6 +9,7 @@ import torch
 from braze import LLM, SamplingParams, runtime
 from braze.errors import ModelError
 from braze.llm import models
+from braze.llm.sources.source import Folder
 from tests.llm.checkpoints import edit_json, mean_kl, oracle_logits, prompt_of, random_tokens
 from tests.llm.families import FAMILIES, WINDOW, write_family
 
@@ -60,11 +61,11 @@ def test_qwen2_vls_older_config(tmp_path, dictate):
 
 def test_a_null_window_is_not_the_default_one(tmp_path):
     write_family(tmp_path, "mistral, no window")
-    assert models.read_config(tmp_path)[1].window(0) is None
+    assert models.read_config(Folder(tmp_path))[1].window(0) is None
     fields = json.loads((tmp_path / "config.json").read_text())
     del fields["sliding_window"]
     (tmp_path / "config.json").write_text(json.dumps(fields))
-    assert models.read_config(tmp_path)[1].window(0) == 4096
+    assert models.read_config(Folder(tmp_path))[1].window(0) == 4096
 
 
 def test_a_quantized_mixture_is_close_and_compiles_nothing_late(tmp_path):

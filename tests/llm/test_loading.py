@@ -5,7 +5,7 @@ import json
 import pytest
 
 from braze import LLM, BrazeError, SamplingParams
-from braze.llm import api
+from braze.llm import loading
 from tests.llm.checkpoints import edit_json, prompt_of, write_checkpoint
 
 RECOMMENDED = {
@@ -47,6 +47,6 @@ def test_the_config_refuses_before_any_weight_is_fetched(
         pytest.fail("the weights were fetched")
 
     edit_json(write_checkpoint(tmp_path) / "config.json", **fields)
-    monkeypatch.setattr(api, "locate", locate)
+    monkeypatch.setattr(loading, "locate", locate)
     with pytest.raises(BrazeError, match=reason):
         LLM("owner/model", device="cpu", **options)

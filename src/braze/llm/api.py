@@ -2,28 +2,21 @@
 
 import os
 from collections import abc
-from functools import partial
-from pathlib import Path
 from typing import Any, Self
 
 import torch
 
 from braze import settings
 from braze.errors import ArgumentError, ArgumentTypeError, ContextLengthError, NumericalError
-from braze.llm.cache.sizing import Capacity, context_length
-from braze.llm.engine.loader import Loaded, load
+from braze.llm.cache.sizing import Capacity
 from braze.llm.engine.request import Request, Stream, checked_token_ids
 from braze.llm.engine.sequence import Prompt, Sequence
 from braze.llm.images import shrunk
-from braze.llm.models import read_config
+from braze.llm.loading import ModelFiles
 from braze.llm.outputs import RequestOutput
 from braze.llm.progress import progress_bar
 from braze.llm.sampling.params import SamplingParams
-from braze.llm.sources.generation import sampling_defaults
-from braze.llm.sources.hub import locate
 from braze.llm.text.messages import read_messages
-from braze.llm.text.tokenizer import Tokenizer
-from braze.llm.text.tokenizer_files import TokenizerFiles
 from braze.runtime.devices import resolve_device
 
 PromptInput = str | abc.Mapping[str, Any]
@@ -78,13 +71,10 @@ class LLM:
         with settings.override(**overrides), torch.inference_mode():
             self.quantization: str = settings.current().quantization
             self.device = resolve_device(settings.current().device)
-            # What the small files can refuse, they do before any weight is downloaded.
-            folder = locate(
-                model, partial(self._read_small_files, capacity, sizes, enable_expert_parallel)
-            )
-            self.tokenizer = Tokenizer(TokenizerFiles.from_folder(folder))
-            loaded = self._load()
-        self.engine, self.max_model_len, self.weight_bytes, self._vision = loaded
+            files = ModelFiles(model, self.device, capacity, sizes, enable_expert_parallel)
+            self.engine, self.max_model_len, self.weight_bytes, self._vision = files.load()
+        self.tokenizer, self.config = files.tokenizer, files.config
+        self.sampling_defaults = files.sampling_defaults
         try:
             self._warm_up(data_parallel_size)
         except BaseException:
@@ -159,26 +149,6 @@ class LLM:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def _read_small_files(
-        self,
-        capacity: Capacity,
-        sizes: tuple[int, int, int],
-        split_experts: bool | None,
-        folder: Path,
-    ) -> None:
-        family, self.config = read_config(folder)
-        self.sampling_defaults = sampling_defaults(folder)
-        context_length(self.config, capacity)
-        arguments = folder, family, self.config, self.device, capacity
-        self._load: abc.Callable[[], Loaded] = partial(load, *arguments)
-        if max(sizes) > 1 or split_experts:
-            from braze.llm.parallel.layout import plan_layout
-            from braze.llm.parallel.loader import check_launch, load_on_ranks
-
-            layout = plan_layout(self.config, *sizes, split_experts)
-            check_launch(layout, self.device)
-            self._load = partial(load_on_ranks, *arguments, layout)
 
     def _warm_up(self, replicas: int) -> None:
         """Launch every kernel once, so that no request waits for the compiler."""

@@ -1,4 +1,4 @@
-"""Builds an engine from a model folder, sized to the memory that is free."""
+"""Builds an engine from a model's files, sized to the memory that is free."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -16,8 +16,8 @@ from braze.llm.images import Vision
 from braze.llm.layers.loader import WeightLoader
 from braze.llm.models import Model
 from braze.llm.progress import progress_bar
-from braze.llm.sources.checkpoint import Checkpoint
 from braze.llm.sources.config import ModelConfig
+from braze.llm.sources.source import Source
 
 
 class Loaded(NamedTuple):
@@ -28,11 +28,15 @@ class Loaded(NamedTuple):
 
 
 def load(
-    folder: Path, family: type[Model], config: ModelConfig, device: torch.device, capacity: Capacity
+    source: Source,
+    family: type[Model],
+    config: ModelConfig,
+    device: torch.device,
+    capacity: Capacity,
 ) -> Loaded:
     """The whole model, in this process."""
     context = context_length(config, capacity)
-    checkpoint = Checkpoint(folder, family.unused_weights)
+    checkpoint = source.checkpoint(family.unused_weights)
     format = ops.weight_format(settings.current().quantization)
     total = sum(count for count, _ in checkpoint.sizes().values())
     with progress_bar("Loading", total) as advance:
@@ -40,7 +44,7 @@ def load(
         weights.check_fits(config)
         vision = family.load_vision(config, weights)
         model = family(config, weights, context)
-    warn_of_unread(folder, checkpoint.unread)
+    warn_of_unread(source.path, checkpoint.unread)
 
     pools = page_bytes(model.cache_specs)
     tokens = cache_tokens(pools, device, context, capacity)
@@ -51,8 +55,6 @@ def load(
     return Loaded(engine, context, model.weight_bytes, vision)
 
 
-def warn_of_unread(folder: Path, names: set[str]) -> None:
+def warn_of_unread(path: Path, names: set[str]) -> None:
     if names:
-        warn_once(
-            f"config.json leaves {len(names)} tensors in {folder} unused, such as {min(names)}"
-        )
+        warn_once(f"config.json leaves {len(names)} tensors in {path} unused, such as {min(names)}")

@@ -38,7 +38,7 @@ class Attention:
         return self.qkv.nbytes + self.output.projection.nbytes
 
     def mix(self, hidden: torch.Tensor, batch: Batch, cache: PagedCache) -> torch.Tensor:
-        rows, width = len(hidden), self.qkv.weight.out_features
+        rows, width = len(hidden), self.qkv.out_features
         keys, values = cache.tensors
         first_key, first_value = self.query_heads, self.query_heads + self.key_heads
         qkv = self.qkv(hidden, self.buffers.get("qkv", width)[:rows], norm=self.norm)

@@ -9,12 +9,21 @@ from braze.errors import ModelError, OutOfMemoryError, warn_once
 from braze.llm.layers.blocks import Mlp
 from braze.llm.layers.buffers import Buffers
 from braze.llm.layers.mixture import Mixture, Router
-from braze.llm.layers.projection import Dimension, Embedding, Output, Projection, Split
+from braze.llm.layers.projection import (
+    Dimension,
+    Embedding,
+    Output,
+    Projection,
+    Projections,
+    Split,
+    as_split,
+)
 from braze.llm.sources.checkpoint import Checkpoint
 from braze.llm.sources.config import Activation, ModelConfig
 from braze.runtime.devices import free_bytes
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_COMPARED_ELEMENTS = 1 << 20
 _PADDING_ROOM = 1.08  # Packed matrices are padded, and bring their columns' balance.
 
 
@@ -30,6 +39,7 @@ class WeightLoader:
     ) -> None:
         self.checkpoint, self.format, self.device = checkpoint, format, device
         self.buffers = Buffers(device)
+        self.projections = Projections()
         self._on_read = on_read
 
     def check_fits(self, config: ModelConfig, share: float = 1.0) -> None:
@@ -69,12 +79,9 @@ class WeightLoader:
 
     def read(self, name: str, *dimensions: Dimension) -> torch.Tensor:
         """The tensor `name`, cut to our part of each `Split`."""
-        splits = [_as_split(each) for each in dimensions]
+        splits = [as_split(each) for each in dimensions]
         shape = tuple(each.whole for each in splits)
-        if all(each.size == each.whole for each in splits):
-            tensor = self.checkpoint.read(name, *shape)
-        else:
-            tensor = self.checkpoint.read_part(name, shape, tuple(each.own for each in splits))
+        tensor = self.checkpoint.read(name, shape, [each.own for each in splits])
         self._on_read(tensor.numel())
         return tensor.to(self.device)
 
@@ -92,10 +99,8 @@ class WeightLoader:
         """One layer that computes all of `outputs` (name: width) side by side."""
         weight = _join([self.read(f"{name}.weight", n, inputs) for name, n in outputs.items()])
         packed = ops.pack_weight(weight, self.format, gated=gated)
-        if not bias:
-            return Projection(packed)
-        biases = [self.read(f"{name}.bias", n).float() for name, n in outputs.items()]
-        return Projection(packed, _join(biases))
+        biases = [self.read(f"{name}.bias", n).float() for name, n in outputs.items() if bias]
+        return self.projections.add(packed, _join(biases) if bias else None, outputs, inputs)
 
     def output(self, name: str, hidden: int, inputs: Dimension, *, bias: bool = False) -> Output:
         """A block's last projection."""
@@ -107,7 +112,7 @@ class WeightLoader:
         embedding_name, head_name = self._table_names(tied=tied)
         matrix = self.read(embedding_name, rows, width)
         table = ops.pack_weight(matrix, self.format.table_format)
-        if head_name == embedding_name or (tied and self.checkpoint.holds_copy(head_name, matrix)):
+        if head_name == embedding_name or (tied and self._holds_copy(head_name, matrix)):
             return Embedding(table), Projection(table)
         if tied:
             self._warn_of_untied_head()
@@ -130,7 +135,7 @@ class WeightLoader:
         `{}` for its number.
         """
         count, hidden = router.weight.shape
-        experts = self._experts(names, _as_split(count), hidden, self.columns(width))
+        experts = self._experts(names, as_split(count), hidden, self.columns(width))
         return Mixture(norm, router, experts, activation, self.buffers)
 
     def _experts(
@@ -147,26 +152,32 @@ class WeightLoader:
         gate_up = _join([self.read(names[0], count, Split(run, both), hidden) for run in runs], 1)
         return ops.pack_experts(gate_up, self.read(names[1], count, hidden, inner), self.format)
 
+    def _holds_copy(self, name: str, matrix: torch.Tensor) -> bool:
+        """Whether the tensor `name` equals `matrix`. It is read a piece at a time."""
+        rows, width = matrix.shape
+        step = max(_COMPARED_ELEMENTS // width, 1)
+        runs = (range(first, min(first + step, rows)) for first in range(0, rows, step))
+        return all(
+            self.read(name, Split(run, rows), width).to(matrix).equal(matrix[run.start : run.stop])
+            for run in runs
+        )
+
     def _table_names(self, *, tied: bool) -> tuple[str, str]:
         """Of the embedding and the head. A tied pair is stored under either name, or both."""
         if _HEAD in self.checkpoint:
             return _HEAD if tied and _EMBEDDING not in self.checkpoint else _EMBEDDING, _HEAD
         if not tied:
             raise ModelError(
-                f"{self.checkpoint.folder} holds no {_HEAD}, but tie_word_embeddings is not true "
+                f"{self.checkpoint.path} holds no {_HEAD}, but tie_word_embeddings is not true "
                 "in config.json"
             )
         return _EMBEDDING, _EMBEDDING
 
     def _warn_of_untied_head(self) -> None:
         warn_once(
-            f"tie_word_embeddings is true, but {self.checkpoint.folder} holds an {_HEAD} "
+            f"tie_word_embeddings is true, but {self.checkpoint.path} holds an {_HEAD} "
             "that differs from the embedding; using that head"
         )
-
-
-def _as_split(dimension: Dimension) -> Split:
-    return dimension if isinstance(dimension, Split) else Split(range(dimension), dimension)
 
 
 def _join(tensors: list[torch.Tensor], dim: int = 0) -> torch.Tensor:

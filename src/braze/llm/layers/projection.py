@@ -1,6 +1,6 @@
 """Linear layers and embeddings, and the splits that say which part of a weight is held."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -33,12 +33,20 @@ class Split(NamedTuple):
 Dimension = int | Split
 
 
+def as_split(dimension: Dimension) -> Split:
+    return dimension if isinstance(dimension, Split) else Split(range(dimension), dimension)
+
+
 @dataclass(frozen=True, slots=True)
 class Projection:
     """A linear layer. If its inputs are a `Split`, its results are still those of the whole."""
 
     weight: ops.PackedWeight
     bias: torch.Tensor | None = None
+
+    @property
+    def out_features(self) -> int:
+        return self.weight.out_features
 
     @property
     def nbytes(self) -> int:
@@ -66,6 +74,24 @@ class Projection:
         if output.norm is not None:
             ops.rms_norm(update, *output.norm, out=update)
         scaled_sum(update, output.scale, hidden, out=hidden)
+
+
+class Projections:
+    """Makes a model's projections, and knows which part of each named weight they hold."""
+
+    def __init__(self) -> None:
+        self.splits: dict[str, tuple[Split, Split]] = {}  # of the outputs and the inputs
+
+    def add(
+        self,
+        weight: ops.PackedWeight,
+        bias: torch.Tensor | None,
+        outputs: Mapping[str, Dimension],
+        inputs: Dimension,
+    ) -> Projection:
+        """`weight` holds the rows of `outputs` (name: width), in that order."""
+        self.splits |= {name: (as_split(rows), as_split(inputs)) for name, rows in outputs.items()}
+        return Projection(weight, bias)
 
 
 @dataclass(frozen=True, slots=True)

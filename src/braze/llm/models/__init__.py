@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from braze.errors import ModelError
 from braze.llm.models.decoder import Decoder
 from braze.llm.sources.config import ModelConfig
-from braze.llm.sources.files import read_json
+from braze.llm.sources.source import Source
 
 Model = Decoder[Any]
 
@@ -34,10 +34,11 @@ def register_family(model_type: str, family: type[Model]) -> None:
     _registered[model_type] = family
 
 
-def read_config(folder: Path, family: type[Model] | None = None) -> tuple[type[Model], ModelConfig]:
-    """The family that runs the checkpoint in `folder`, unless given, and its checked config."""
-    path = folder / "config.json"
-    fields = read_json(path)
+def read_config(
+    source: Source, family: type[Model] | None = None
+) -> tuple[type[Model], ModelConfig]:
+    """The family that runs the model, unless given, and its checked config."""
+    path, fields = source.config_path, source.config_fields()
     family = family or _find_family(path, fields)
     if scheme := fields.get("quantization_config") or fields.get("quantization"):
         method = scheme.get("quant_method", scheme) if isinstance(scheme, dict) else scheme

@@ -34,6 +34,7 @@ class Decoder(Generic[Config]):
 
     def __init__(self, config: Config, weights: WeightLoader, max_model_len: int) -> None:
         self.config, self.buffers = config, weights.buffers
+        self.projections = weights.projections
         self.hidden = self.buffers.get("hidden", config.hidden_size)  # the residual stream
         self.ropes = self.load_ropes(weights.device, max_model_len)
         # The largest tensors go first, while there is most room to unpack them in.

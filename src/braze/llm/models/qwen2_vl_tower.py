@@ -30,7 +30,7 @@ class Tower:
             raise ModelError(
                 f"Qwen2-VL needs the vision extra: in a clone, pip install '.[vision]' ({error})"
             ) from None
-        folder = weights.checkpoint.folder
+        folder = weights.checkpoint.path
         newer = read_json(folder / "processor_config.json", optional=True).get("image_processor")
         options = newer or read_json(folder / "preprocessor_config.json")
         try:

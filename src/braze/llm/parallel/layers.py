@@ -13,7 +13,7 @@ from braze.errors import ModelError
 from braze.llm.layers.batch import Span
 from braze.llm.layers.mixture import Mixture
 from braze.llm.layers.projection import Embedding, Output, Projection
-from braze.llm.parallel.layout import split
+from braze.llm.parallel.layout import multiplies_in_torch, split
 from braze.ops.scaling import scaled_sum
 from braze.runtime.graph import submit_on_host
 
@@ -35,6 +35,13 @@ class RowParallel(Projection):
 
     reducer: Reducer
     matrix: torch.Tensor | None  # for PyTorch to multiply by
+
+    @classmethod
+    def of(cls, plain: Projection, reducer: Reducer, *, is_first: bool) -> "RowParallel":
+        # The ranks' products are summed, so only one of them may add the bias.
+        bias = None if plain.bias is None else plain.bias * is_first
+        matrix = plain.weight.unpack().float() if multiplies_in_torch() else None
+        return cls(plain.weight, bias, reducer=reducer, matrix=matrix)
 
     def __call__(
         self,

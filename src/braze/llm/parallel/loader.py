@@ -2,7 +2,6 @@
 
 import queue
 from contextlib import closing
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -27,12 +26,12 @@ from braze.llm.parallel.processes import LOOPBACK, Processes, check_room
 from braze.llm.parallel.ranks import Ranks
 from braze.llm.parallel.worker import Worker
 from braze.llm.progress import progress_bar
-from braze.llm.sources.checkpoint import Checkpoint
 from braze.llm.sources.config import ModelConfig
+from braze.llm.sources.source import Source
 
 
 def load_on_ranks(
-    folder: Path,
+    source: Source,
     family: type[Model],
     config: ModelConfig,
     device: torch.device,
@@ -41,9 +40,9 @@ def load_on_ranks(
 ) -> Loaded:
     current, context = settings.current(), context_length(config, capacity)
     name = f"{family.__module__}:{family.__qualname__}"
-    setup = Setup(folder, name, layout, device.type, context, capacity)
+    setup = Setup(source.path, name, layout, device.type, context, capacity)
     rank = check_launch(layout, device)
-    checkpoint = Checkpoint(folder, family.unused_weights)
+    checkpoint = source.checkpoint(family.unused_weights)
     weights = WeightLoader(checkpoint, ops.weight_format(current.quantization), device)
     vision = family.load_vision(config, weights)
 
@@ -57,7 +56,9 @@ def load_on_ranks(
     ranks = Ranks(current.comm_timeout, processes)
     try:
         members = _assemble(ranks, setup, processes, world)
-        warn_of_unread(folder, checkpoint.unread.intersection(*(each.unread for each in members)))
+        warn_of_unread(
+            source.path, checkpoint.unread.intersection(*(each.unread for each in members))
+        )
         pools = list(dict.fromkeys(pool for each in members for pool in each.pools))
         tokens = min(each.cache_tokens for each in members)
         context = fit_context(context, tokens)

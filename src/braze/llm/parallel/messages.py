@@ -23,7 +23,7 @@ class Address(NamedTuple):
 class Setup(msgspec.Struct):
     """What a worker starts with."""
 
-    folder: Path
+    path: Path
     family: str  # module:class
     layout: Layout
     device_type: str

@@ -19,7 +19,7 @@ from braze.llm.parallel.layers import (
     VocabParallelEmbedding,
     VocabParallelHead,
 )
-from braze.llm.parallel.layout import multiplies_in_torch, split, split_heads
+from braze.llm.parallel.layout import split, split_heads
 from braze.llm.parallel.mesh import Mesh
 from braze.llm.sources.checkpoint import Checkpoint
 from braze.llm.sources.config import Activation, ModelConfig
@@ -63,13 +63,7 @@ class ShardLoader(WeightLoader):
         plain = super().projection(outputs, inputs, bias=bias, gated=gated)
         if self._reducer is None or not isinstance(inputs, Split):
             return plain
-        # The ranks' products are summed, so only one of them may add the bias.
-        return RowParallel(
-            plain.weight,
-            None if plain.bias is None else plain.bias * (self._shard.index == 0),
-            reducer=self._reducer,
-            matrix=plain.weight.unpack().float() if multiplies_in_torch() else None,
-        )
+        return RowParallel.of(plain, self._reducer, is_first=self._shard.index == 0)
 
     def tables(self, rows: int, width: int, *, tied: bool) -> tuple[Embedding, Projection]:
         """A stage that does not use a table gets an empty one."""

@@ -32,7 +32,7 @@ from braze.llm.parallel.messages import (
 )
 from braze.llm.parallel.stage import Stage
 from braze.llm.parallel.weights import ShardLoader
-from braze.llm.sources.checkpoint import Checkpoint
+from braze.llm.sources.source import open_source
 from braze.ops import checks
 
 # After a failure, a worker notices in this time, unless it waits for a rank that has stopped.
@@ -123,8 +123,9 @@ class Worker(threading.Thread):
         """This rank's part, and the checkpoint's tensors that it did not read."""
         setup, layout = self._setup, self._setup.layout
         known: type[Model] = pkgutil.resolve_name(setup.family)
-        family, config = read_config(setup.folder, known)
-        checkpoint = Checkpoint(setup.folder, family.unused_weights)
+        source = open_source(setup.path)
+        family, config = read_config(source, known)
+        checkpoint = source.checkpoint(family.unused_weights)
         weights = ShardLoader(
             checkpoint, ops.weight_format(self._settings.quantization), config, mesh
         )

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from braze.errors import BrazeError, MissingFileError, warn_once
-from braze.llm.sources.checkpoint import INDEX_FILE, weight_files
 from braze.llm.sources.files import read_json
+from braze.llm.sources.safetensors import INDEX_FILE, weight_files
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 # Only data is ever fetched: no pickle and no code.
