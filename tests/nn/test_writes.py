@@ -122,7 +122,15 @@ def test_a_write_that_cannot_take_effect_raises_and_changes_nothing():
         torch.ones(5, out=layer.weight.data)
     with pytest.raises(ValueError, match="read-only"):
         layer.weight.detach().numpy()[0] = 0
+    with pytest.raises(StateError, match="DLPack"):
+        torch.from_dlpack(layer.weight.detach())
     assert torch.equal(layer(X), expected)
+
+
+def test_a_part_of_a_weight_shows_its_values():
+    ours, twin = (layer.weight.detach()[2] for layer in with_twin(nn.Linear(70, 9)))
+    assert (repr(ours), f"{ours[3]:.4f}") == (repr(twin), f"{twin[3]:.4f}")
+    assert ours.tolist() == twin.tolist()
 
 
 @pytest.mark.parametrize("safe_merge", [False, True])

@@ -24,6 +24,8 @@ from braze.runtime.tracing import is_tracing
 _aten = torch.ops.aten
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
+# These reach for a tensor's memory without passing through the dispatcher.
+_EXPORTS = Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.tolist, Tensor.__format__
 _PART = "packed_part"
 _FLOAT_OF_SIZE = {1: torch.float8_e4m3fn, 2: torch.float16, 4: torch.float32, 8: torch.float64}
 
@@ -124,8 +126,10 @@ class WeightView(Tensor):
         return _Storage(matrix, dtype).view(self._geometry._replace(dtype=dtype))
 
     def __repr__(self) -> str:  # type: ignore[override]
-        format = "unpacked" if isinstance(self.matrix, Tensor) else self.matrix.format
-        return f"{type(self).__name__}({format}, shape={list(self.shape)}, dtype={self.dtype})"
+        if isinstance(self.matrix, Tensor) or self.numel() != self.matrix.shape.numel():
+            return repr(self.unpack())
+        facts = f"{self.matrix.format}, shape={list(self.shape)}, dtype={self.dtype}"
+        return f"{type(self).__name__}({facts})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "WeightView":
         # A packed matrix is never written, so copies share it.
@@ -181,7 +185,7 @@ class WeightView(Tensor):
                 return func(*args, **kwargs)
             if func == _SET_DATA and isinstance(args[0], WeightView):
                 return _set_data(*args)
-            if func in (Tensor.numpy, Tensor.__array__, Tensor.tolist):
+            if func in _EXPORTS:
                 return _export(func, *args, **kwargs)
             return func(*args, **kwargs)
 
@@ -256,13 +260,13 @@ def _read(view: WeightView) -> Tensor:
 
 
 def _export(func: Callable[..., Any], view: WeightView, *args: Any, **kwargs: Any) -> Any:
-    result = func(_read(view), *args, **kwargs)
-    if (
-        func is not Tensor.tolist
-        and not isinstance(view.matrix, Tensor)
-        and result.base is not None
-    ):
-        result.flags.writeable = False  # It would pass for the weight's own memory.
+    if isinstance(view.matrix, Tensor):
+        return func(view.unpack(), *args, **kwargs)
+    if func is Tensor.__dlpack__:
+        raise StateError("a quantised weight has no memory to share by DLPack; clone() it first")
+    result = func(view.unpack(), *args, **kwargs)
+    if getattr(result, "base", None) is not None:
+        result.flags.writeable = False  # This array would pass for the weight's own memory.
     return result
 
 
