@@ -14,6 +14,7 @@ from huggingface_hub.errors import EntryNotFoundError
 from braze.errors import BrazeWarning, MissingFileError, ModelError
 from braze.llm.models import read_config
 from braze.llm.sources.hub import locate
+from braze.llm.sources.source import Folder
 from tests.llm.checkpoints import edit_json, write_checkpoint
 
 NAME = "org/model"
@@ -197,11 +198,11 @@ def test_the_check_refuses_before_any_weight_is_fetched_and_sees_a_later_fix(hub
     edit_json(hub.folder / "config.json", model_type="mamba")
     hub.commit()
     with pytest.raises(ModelError, match="mamba"):
-        locate(NAME, read_config)
+        locate(NAME, lambda path: read_config(Folder(path)))
     assert not any(name.endswith(".safetensors") for name in hub.sent)
 
     edit_json(hub.folder / "config.json", model_type="llama")
-    assert hub.commit() == contents(locate(NAME, read_config))
+    assert hub.commit() == contents(locate(NAME, lambda path: read_config(Folder(path))))
 
 
 def test_the_weights_are_of_the_commit_that_was_checked(hub):
