@@ -210,7 +210,7 @@ def bodies(model: str, _rounds: int) -> list[list[str]]:
         "16 bodies of 16 MB in 990,000 strings": ({"prompt": ["twelve bytes"] * 990_000}, 16),
         "16 bodies of 490,000 objects": ({"prompt": [{"a": 0}] * 490_000}, 16),
         "A prompt of 2,700,000 control characters": ({"prompt": "\x04" * 2_700_000}, 1),
-        "A request with 16 prompts of 500,000 #": ({"prompt": ["#" * 500_000] * 16}, 1),
+        "16 prompts of 500,000 # in one": ({"prompt": ["#" * 500_000] * 16, "max_tokens": 1000}, 1),
     }
     with serving(model) as server:
         return [[name, strain(server, "/v1/completions", *case)] for name, case in cases.items()]

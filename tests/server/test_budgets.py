@@ -63,6 +63,22 @@ def test_large_bodies_are_parsed_one_at_a_time_and_small_ones_pass_them(server, 
         assert [connection.getresponse().status for connection in connections] == [200] * 8
 
 
+@pytest.mark.parametrize("item", [[], {}, "", "\\", '"[{\\"'])
+def test_objects_are_counted_before_parsing_but_not_inside_strings(server, monkeypatch, item):
+    monkeypatch.setattr(limits, "MAX_BODY_OBJECTS", 20)
+    fits, too_many = (SMALL | {"metadata": [item] * count} for count in (14, 15))  # and 6 more
+    assert server.send(TEXT, fits)[0] == 200
+    assert_refused(server.send(TEXT, too_many), 413, "20 strings, arrays and objects")
+
+
+def test_no_prompt_is_tokenised_after_one_that_is_too_long(server, monkeypatch):
+    seen, prepare = [], server.llm.prepare_prompt
+    monkeypatch.setattr(server.llm, "prepare_prompt", lambda p: (seen.append(p), prepare(p))[1])
+    body = {"prompt": ["a" * 100, "b"], "max_tokens": 99_990}
+    assert_refused(server.send(TEXT, body), 400, "exceed the context")
+    assert seen == ["a" * 100]
+
+
 @pytest.mark.parametrize("stream", [True, False])
 def test_others_are_served_while_an_answer_is_rendered(server, monkeypatch, stream):
     entered, release, name = threading.Event(), threading.Event(), chat.token_name

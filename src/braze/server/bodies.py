@@ -61,8 +61,14 @@ class BodyReader:
 
 
 def parse_json(data: bytearray) -> dict[str, Any]:
+    """The parser holds the GIL throughout, so what would keep it long is refused first."""
     if sum(map(data.count, (b",", b"[", b"{"))) > limits.MAX_BODY_VALUES:
         message = f"the body may hold at most {limits.MAX_BODY_VALUES:,} commas and brackets"
+        raise ApiError(413, message)
+    if _has_more_objects(data, limits.MAX_BODY_OBJECTS):
+        message = (
+            f"the body may hold at most {limits.MAX_BODY_OBJECTS:,} strings, arrays and objects"
+        )
         raise ApiError(413, message)
     try:
         fields = from_json(data, allow_inf_nan=False)
@@ -71,3 +77,13 @@ def parse_json(data: bytearray) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise ApiError(400, "the body must be a JSON object")
     return fields
+
+
+def _has_more_objects(data: bytearray, limit: int) -> bool:
+    """Counts strings, arrays and objects. Quotes and brackets inside a string are only text."""
+    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    strings = unescaped.count(b'"') // 2
+    if strings > limit:
+        return True
+    between_strings = b"".join(unescaped.split(b'"')[::2])
+    return strings + between_strings.count(b"[") + between_strings.count(b"{") > limit

@@ -2,6 +2,7 @@
 
 MAX_BODY_BYTES = 16 << 20
 MAX_BODY_VALUES = 1_000_000  # Parsed, each takes some 70 bytes.
+MAX_BODY_OBJECTS = 100_000  # Strings, arrays and objects, which are slower to parse than numbers.
 MAX_BODY_SECONDS = 60
 MAX_SEND_SECONDS = 60
 MAX_IMAGE_PIXELS = 1_000_000  # over all images of a request; more are scaled down

@@ -1,6 +1,7 @@
 """The life of a request in any protocol: admitted, read, checked, generated and sent."""
 
 import asyncio
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, partial
@@ -11,7 +12,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from braze.errors import BrazeError
-from braze.llm import LLM
+from braze.llm import LLM, Prompt
 from braze.server import limits
 from braze.server.bodies import BodyReader, parse_json
 from braze.server.driver import Driver
@@ -89,20 +90,20 @@ class Service:
 
     def _new_job(self, request: GenerationRequest, key_index: int | None) -> Job:
         llm = self._llm
+        prompts: Iterable[Prompt] = map(llm.prepare_prompt, request.prompts)
         if request.messages is not None:
             prompts = [llm.prepare_chat(request.messages, limits.MAX_IMAGE_PIXELS)]
-        else:
-            prompts = [llm.prepare_prompt(prompt) for prompt in request.prompts]
-        longest = max(len(prompt.token_ids) for prompt in prompts)
-        if longest + request.needed_tokens > llm.max_model_len:
-            message = (
-                f"the prompt's {longest} tokens and max_tokens of {request.needed_tokens} exceed "
-                f"the context of {llm.max_model_len}"
-            )
-            raise ApiError(400, message, code="context_length_exceeded", param="max_tokens")
         # The key comes first, so no `cache_salt` reaches into the cache of another key.
         salt = sha256(f"{key_index}:{request.cache_salt}".encode()).digest()
-        requests = [llm.new_request(prompt, request.params, salt) for prompt in prompts]
+        requests = []
+        for prompt in prompts:  # After one that is too long, no more are tokenised.
+            if len(prompt.token_ids) + request.needed_tokens > llm.max_model_len:
+                message = (
+                    f"the prompt's {len(prompt.token_ids)} tokens and max_tokens of "
+                    f"{request.needed_tokens} exceed the context of {llm.max_model_len}"
+                )
+                raise ApiError(400, message, code="context_length_exceeded", param="max_tokens")
+            requests.append(llm.new_request(prompt, request.params, salt))
         return Job(requests, self._token_bytes, streams=request.stream)
 
 
