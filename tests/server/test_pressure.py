@@ -89,13 +89,15 @@ def test_a_client_that_disconnects_frees_its_pages(server, stream):
     assert server.metric("kv_cache_usage_ratio") == 0
 
 
-def test_a_client_that_leaves_the_back_of_the_queue_is_forgotten_at_once(folder):
+def test_behind_endless_requests_one_is_answered_and_one_that_leaves_is_forgotten(folder):
     with serving(folder) as server, ExitStack() as streams:
         for _ in range(4):
             streams.enter_context(server.complete(**ENDLESS, n=16, stream=True))
         with server.complete(**ENDLESS, stream=True):
             wait_for(lambda: server.sequences() == 65)
         wait_for(lambda: server.sequences() == 64)
+        assert server.complete("b", max_tokens=1).choices
+        assert server.sequences() == 64
         streams.close()
         wait_for(lambda: not server.sequences())
 
