@@ -25,7 +25,12 @@ OPTIONAL = [
     "special_tokens_map.json",
     "tokenizer_config.json",
 ]
-NOT_IN_THE_MODEL = ["chat_template.json", "preprocessor_config.json", "processor_config.json"]
+NOT_IN_THE_MODEL = [
+    "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "quantize_config.json",
+]
 
 pytestmark = pytest.mark.filterwarnings("error::braze.errors.BrazeWarning")
 

@@ -40,7 +40,9 @@ def read_config(
     """The family that runs the model, unless given, and its checked config."""
     path, fields = source.config_path, source.config_fields()
     family = family or _find_family(path, fields)
-    if scheme := fields.get("quantization_config") or fields.get("quantization"):
+    text = fields.get("text_config")
+    nested = text.get("quantization_config") if isinstance(text, dict) else None
+    if scheme := fields.get("quantization_config") or fields.get("quantization") or nested:
         method = scheme.get("quant_method", scheme) if isinstance(scheme, dict) else scheme
         raise ModelError(
             f"{path}: the checkpoint is already quantised ({method}), in a format that Braze "

@@ -24,7 +24,6 @@ _ACTIVATION_ALIASES = {"swish": "silu", "gelu_python": "gelu"} | dict.fromkeys(
 _UNSUPPORTED: dict[str, tuple[tuple[object, ...], str]] = {
     "is_causal": ((True,), "Braze's attention is causal"),
     "per_layer_config": (({},), "Braze does not override settings layer by layer"),
-    "quantization_config": (({},), "Braze does not read checkpoints that are already quantised"),
     "transformers_weights": (
         ("model.safetensors", "model.safetensors.index.json"),
         "Braze reads model.safetensors or its index",

@@ -23,6 +23,7 @@ _SMALL_FILES = [
     "chat_template.json",
     "preprocessor_config.json",
     "processor_config.json",
+    "quantize_config.json",
     INDEX_FILE,
 ]
 
