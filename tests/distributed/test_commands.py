@@ -1,6 +1,8 @@
 """The commands and the server, on several ranks."""
 
 import os
+import signal
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -66,6 +68,22 @@ def test_under_a_launcher_only_rank_zero_speaks(model, reply, tmp_path):
             rank.kill()
     assert outputs == [reply + "\n", ""]
     assert [rank.returncode for rank in ranks] == [0, 0]
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_rank_that_waits_for_rank_zero_ends_at_the_launchers_signal(model, number):
+    command = [sys.executable, "-m", "braze", "generate", model, "Hi", "--tensor-parallel-size=2"]
+    with socket.create_server(("127.0.0.1", 0)) as store:  # Rank 0 never comes to answer here.
+        store.settimeout(120)
+        host, port = store.getsockname()
+        launch = {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": host, "MASTER_PORT": str(port)}
+        with subprocess.Popen(command, env=os.environ | launch) as rank:
+            try:
+                with store.accept()[0]:
+                    rank.send_signal(number)
+                    assert rank.wait(20) == -number
+            finally:
+                rank.kill()
 
 
 def test_the_server_balances_replicas_and_notices_a_dead_one(model, reply):

@@ -17,7 +17,7 @@ from braze.llm.outputs import RequestOutput
 from braze.llm.progress import progress_bar
 from braze.llm.sampling.params import SamplingParams
 from braze.llm.text.messages import read_messages
-from braze.runtime.devices import resolve_device
+from braze.ops.selection import select_device
 
 PromptInput = str | abc.Mapping[str, Any]
 Conversation = abc.Sequence[abc.Mapping[str, Any]]
@@ -70,7 +70,7 @@ class LLM:
         overrides = {name: value for name, value in given.items() if value is not None}
         with settings.override(**overrides), torch.inference_mode():
             self.quantization: str = settings.current().quantization
-            self.device = resolve_device(settings.current().device)
+            self.device = select_device()
             files = ModelFiles(model, self.device, capacity, sizes, enable_expert_parallel)
             self.engine, self.max_model_len, self.weight_bytes, self._vision = files.load()
         self.tokenizer, self.config = files.tokenizer, files.config
