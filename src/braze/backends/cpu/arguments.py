@@ -15,6 +15,7 @@ from braze.backends.cpu.language import Array, Int, Kernel, Value
 from braze.backends.cpu.language.job import Job
 from braze.backends.cpu.language.kernel import CACHE_LINE
 from braze.errors import ArgumentError, ArgumentTypeError
+from braze.runtime.arithmetic import round_up
 
 _WORD, _DOUBLE = struct.Struct("q"), struct.Struct("d")
 
@@ -62,7 +63,7 @@ class Encoder:
                 raise ArgumentError("a per-thread workspace must be a launch's last")
             self.words += (self.workspace_bytes, *argument.shape)
             nbytes = math.prod(argument.shape) * argument.dtype.itemsize
-            self.workspace_bytes += nbytes + -nbytes % CACHE_LINE
+            self.workspace_bytes += round_up(nbytes, CACHE_LINE)
             self.thread_bytes = nbytes if argument.per_thread else 0
             return Workspace, argument.dtype, len(argument.shape)
         raise ArgumentTypeError(f"a kernel cannot take a {type(argument).__name__} by position")

@@ -19,6 +19,7 @@ from braze.backends.cpu.language.values import (
     minimum,
     where,
 )
+from braze.runtime.arithmetic import round_up
 
 if TYPE_CHECKING:
     from braze.backends.cpu.target import Target
@@ -46,7 +47,7 @@ class Kernel(Control):
         own = self.job[Job.SCRATCH] + self.thread * self.job[Job.SCRATCH_STRIDE]
         array = Array.dense(own + self.scratch_bytes, dtype, *shape)
         nbytes = math.prod(shape) * dtype.itemsize
-        self.scratch_bytes += nbytes + -nbytes % CACHE_LINE
+        self.scratch_bytes += round_up(nbytes, CACHE_LINE)
         return array
 
     def share(self, count: Int, thread: Value | None = None) -> tuple[Value, Value]:

@@ -27,6 +27,7 @@ from braze.backends.cpu.language import (
     where,
 )
 from braze.backends.cpu.language.maths import LOG2_E, exp2_nonpositive, tanh
+from braze.runtime.arithmetic import cdiv
 
 BLOCK_ROWS = 192
 """The most rows in a block."""
@@ -151,7 +152,7 @@ def attend(
             queries[row, i] = 0.0
 
     # Decoding has one token's rows, so the short tile is made to fit a group.
-    shortest = -(-heads.group // -(-heads.group // tallest))
+    shortest = cdiv(heads.group, cdiv(heads.group, tallest))
     has_many, wide = block.count > max(heads.group, _FEW_TILES * shortest), keys.widened()
     start, stop = block.visible(0, block.count - 1)
     with k.loop(first_piece * PIECE, stop_piece * PIECE, PIECE) as base:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from braze.backends.cpu.language import Array, Kernel, Lanes, Value, maximum, minimum, transpose
+from braze.runtime.arithmetic import round_up
 
 PIECE = 256
 """Keys are taken in pieces of this many, counted from a sequence's start. A query's result is
@@ -105,7 +106,7 @@ class _ScratchKeys(Keys):
     def __init__(self, k: Kernel, key_size: int, value_size: int) -> None:
         self._k, self._key_size, self._value_size = k, key_size, value_size
         self._width = k.target.tile_vectors * k.lanes
-        padded = key_size + -key_size % k.lanes
+        padded = round_up(key_size, k.lanes)
         self._keys = k.scratch(torch.float32, PIECE // self._width, padded, self._width)
         self._values = k.scratch(torch.float32, PIECE, value_size)
 

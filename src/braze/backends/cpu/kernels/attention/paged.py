@@ -16,6 +16,7 @@ from braze.backends.cpu.kernels.attention.keys import PIECE, PagedKeys
 from braze.backends.cpu.language import Array, Kernel, Value, constant, where
 from braze.backends.cpu.language.storage import narrow, rounded
 from braze.backends.cpu.launch import kernel
+from braze.runtime.arithmetic import cdiv
 from braze.runtime.processor import compute_units
 
 _MOST_PARTIAL_BYTES = 32 << 20
@@ -38,7 +39,7 @@ def launch(call: calls.PagedAttention, outs: Sequence[Tensor]) -> None:
     choice, threads = settings.current().paged_attention, compute_units()
     blocks = max(sequences * key_heads, tokens * query_heads // block_rows)
     is_scarce = threads > 1 and blocks < schedule.TASKS_PER_THREAD * threads
-    pieces = -(-table_width * page_size // PIECE)
+    pieces = cdiv(table_width * page_size, PIECE)
     fits = pieces * tokens * query_heads * heads.state_size * 4 <= _MOST_PARTIAL_BYTES
     split = is_scarce and fits if choice == "auto" else choice == "split"
     paged_attention(

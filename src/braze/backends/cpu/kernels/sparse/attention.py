@@ -14,6 +14,7 @@ from braze.backends.cpu.kernels.attention.keys import PIECE, StagedKeys
 from braze.backends.cpu.kernels.sparse.short_windows import Rows, ShortWindow
 from braze.backends.cpu.language import Array, Kernel, Value, constant
 from braze.backends.cpu.launch import kernel
+from braze.runtime.arithmetic import cdiv
 from braze.runtime.processor import compute_units
 
 _TASKS_PER_THREAD = 16  # Windows differ a lot in size.
@@ -23,7 +24,7 @@ def launch(call: calls.IndexedAttention, outs: Sequence[Tensor]) -> None:
     rows, heads, size = call.query.shape
     scoring = CallScoring(scale=size**-0.5, causal=False, window=None, soft_cap=None)
     # A row's heads lie side by side, so a task takes as many as leaves every thread enough tasks.
-    head_runs = -(-_TASKS_PER_THREAD * compute_units() // max(len(call.query_starts) - 1, 1))
+    head_runs = cdiv(_TASKS_PER_THREAD * compute_units(), max(len(call.query_starts) - 1, 1))
     indexed_attention(
         *call.tensors(),
         outs[0],

@@ -18,6 +18,7 @@ from braze.backends.cpu.language import Array, Kernel, Lanes, Value, Var, minimu
 from braze.backends.cpu.language.kernel import CACHE_LINE
 from braze.backends.cpu.launch import kernel
 from braze.backends.cpu.target import current_target
+from braze.runtime.arithmetic import cdiv
 from braze.runtime.processor import compute_units
 
 # Weights are packed again for each block of sites, and inputs for each group of columns.
@@ -30,16 +31,16 @@ _GATHER_AHEAD = 8
 def launch(call: calls.SparseConv, outs: Sequence[Tensor]) -> None:
     scheme = FloatScheme(current_target(), call.x.shape[1], torch.float32)
     sites, columns = outs[0].shape
-    panels, blocks = -(-columns // scheme.width), -(-sites // _BLOCK_SITES)
-    groups = max(-(-columns // _GROUP_COLUMNS), -(-_TASKS_PER_THREAD * compute_units() // blocks))
-    group_panels = max(-(-panels // groups), core.group_panels(scheme))
+    panels, blocks = cdiv(columns, scheme.width), cdiv(sites, _BLOCK_SITES)
+    groups = max(cdiv(columns, _GROUP_COLUMNS), cdiv(_TASKS_PER_THREAD * compute_units(), blocks))
+    group_panels = max(cdiv(panels, groups), core.group_panels(scheme))
     sparse_conv(
         call.x,
         call.weight,
         call.neighbours,
         call.bias,
         outs[0],
-        -(-sites // blocks),
+        cdiv(sites, blocks),
         group_panels,
         target=scheme.target,
         scheme=scheme,

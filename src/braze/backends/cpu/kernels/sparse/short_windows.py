@@ -26,6 +26,7 @@ from braze.backends.cpu.language import (
 )
 from braze.backends.cpu.language.kernel import CACHE_LINE
 from braze.backends.cpu.language.maths import LOG2_E, exp2_nonpositive
+from braze.runtime.arithmetic import cdiv
 
 _UNROLL = 4
 
@@ -50,7 +51,7 @@ class ShortWindow:
         self.tallest = self.height * k.target.tile_vectors
         self._keys = k.scratch(torch.float32, PIECE + self.tallest, heads.key_size)
         self._values = k.scratch(
-            torch.float32, -(-heads.value_size // self.width), PIECE, self.width
+            torch.float32, cdiv(heads.value_size, self.width), PIECE, self.width
         )
         self._columns = k.scratch(torch.float32, heads.key_size + k.lanes, self.width)
         self._weights = k.scratch(torch.float32, PIECE + self.tallest, self.band)
