@@ -77,7 +77,9 @@ def test_every_kernel_compiles(monkeypatch, name):
     listings = {}
 
     def compile_only(kernel, *values, **constants):
-        key = kernel.name, str(getattr(constants.get("scheme"), "format", ""))
+        scheme = constants.get("scheme")
+        format = str(getattr(scheme, "format", ""))
+        key = kernel.name, format if format in ("int8", "int4") else type(scheme).__name__
         if key not in listings:
             listings[key] = kernel.assembly(*values, **constants)
 
@@ -88,7 +90,7 @@ def test_every_kernel_compiles(monkeypatch, name):
             case.make(Data(0, torch.device("cpu"), "dense"), **case.parameters).run()
 
     assert {"paged_attention", "varlen_attention", "norm", "sample"} <= {key[0] for key in listings}
-    for scheme in ("int8", "int4") if name in DOT_INSTRUCTIONS else ():
+    for scheme in ("int8", "int4", "GroupedScheme") if name in DOT_INSTRUCTIONS else ():
         lines = listings["linear", scheme].splitlines()
         assert any(all(part in line for part in DOT_INSTRUCTIONS[name]) for line in lines)
     # A call into a maths or soft-float library would not link, or would be slow.

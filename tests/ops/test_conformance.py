@@ -28,6 +28,8 @@ def test_case(case):
 def test_every_operator_has_cases():
     operators = {name for name in ops.__all__ if name.islower()} - {"rms_norm", "layer_norm"}
     operators.remove("pack_experts")  # Every case of `moe` goes through it.
+    operators -= {name for name in operators if name.startswith("matrix_from")}  # No backend's.
+    operators -= {"register_format", "restore_weight", "weight_format"}
     assert operators | {"norm"} <= {case.operator for case in CASES}
 
 

@@ -18,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 from braze import settings
 from braze.backends.triton import backend
 from braze.backends.triton.target import Target
-from braze.conformance import Case, fused, moe, sparse, trials
+from braze.conformance import Case, fused, moe, quantized, sparse, trials
 from braze.conformance.data import Data
 
 F16, BF16 = torch.float16, torch.bfloat16
@@ -41,6 +41,9 @@ def model_cases():
     yield case(trials.linear, rows=300, weights="int8", residual=True, **layer)
     yield case(trials.linear, rows=300, bias=True, **layer | halves)
     yield case(trials.embedding, count=9, rows=64, width=1024, format="int8")
+    for format, rows in (("Q4_K", 1), ("Q6_K", 300), ("MXFP4", 8), ("gptq", 8), ("fp8", 300)):
+        yield case(quantized.linear, format=format, rows=(rows,), depth=1024, columns=1024)
+    yield case(quantized.embedding, format="IQ4_XS", rows=64, depth=1024)
     yield case(trials.norm, rows=9, width=4096, centred=True, residual=True, dtype=BF16)
     yield case(trials.rotary, tokens=9, heads=8, size=128, pairs=64)
     yield case(trials.write_kv, tokens=9, heads=2, size=128, value_size=128, page_size=32)

@@ -4,9 +4,16 @@ All take `out=`, and all can be traced, or recorded in a launch graph. When an i
 gradient, an operator runs its reference in plain PyTorch.
 """
 
-from braze.backends.base import PackedWeight, WeightFormat
+from braze.backends.base import PackedWeight, QuantizedMatrix, WeightFormat
 from braze.backends.base.formats import register_format, weight_format
 from braze.ops.experts import Experts, pack_experts
+from braze.ops.foreign import (
+    GGUF_FORMATS,
+    matrix_from_codes,
+    matrix_from_fp8,
+    matrix_from_gguf,
+    matrix_from_mxfp4,
+)
 from braze.ops.matmul import RmsNorm, pack_weight
 from braze.ops.registered import (
     embedding,
@@ -28,8 +35,10 @@ from braze.ops.registered import (
 from braze.ops.stored import restore_weight
 
 __all__ = [
+    "GGUF_FORMATS",
     "Experts",
     "PackedWeight",
+    "QuantizedMatrix",
     "RmsNorm",
     "WeightFormat",
     "embedding",
@@ -37,6 +46,10 @@ __all__ = [
     "indexed_attention",
     "layer_norm",
     "linear",
+    "matrix_from_codes",
+    "matrix_from_fp8",
+    "matrix_from_gguf",
+    "matrix_from_mxfp4",
     "moe",
     "neighbour_map",
     "pack_experts",

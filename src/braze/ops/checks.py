@@ -103,6 +103,13 @@ def number(name: str, value: object, low: float = -math.inf) -> None:
         raise ArgumentError(f"{name} is {value}; it must be at least {low}")
 
 
+def count(name: str, value: object, low: int) -> None:
+    """`value` is an int, and at least `low`."""
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise ArgumentTypeError(f"{name} must be an int, not {type(value).__name__}")
+    number(name, value, low)
+
+
 def choice(name: str, value: object, allowed: Sequence[object]) -> None:
     """`value` is one of `allowed`."""
     if value not in allowed:

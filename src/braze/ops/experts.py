@@ -1,14 +1,14 @@
 """Mixtures of experts: routing tokens, packing the experts, and running them."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from braze import expr
-from braze.backends.base import PackedWeight, WeightFormat, expert_calls
+from braze.backends.base import PackedWeight, QuantizedMatrix, WeightFormat, expert_calls
 from braze.backends.base.expert_calls import EXPERT_ALIGNMENT
 from braze.errors import ArgumentError, ArgumentTypeError
 from braze.ops import checks, dispatch, layout
@@ -27,8 +27,8 @@ class Experts:
     shared: int
 
     def __post_init__(self) -> None:
-        _check_count("routed", self.routed, low=1)
-        _check_count("shared", self.shared, low=0)
+        checks.count("routed", self.routed, low=1)
+        checks.count("shared", self.shared, low=0)
         count, up, down = self.routed + self.shared, self.gate_up, self.down
         if not (isinstance(up, PackedWeight) and isinstance(down, PackedWeight)) or (
             (up.gated, up.out_features) != (True, 2 * count * _aligned(down.in_features))
@@ -43,17 +43,24 @@ class Experts:
 
 
 def pack_experts(
-    gate_up: Tensor,
-    down: Tensor,
-    format: str | WeightFormat,
+    gate_up: Tensor | QuantizedMatrix,
+    down: Tensor | QuantizedMatrix,
+    format: str | WeightFormat | None = None,
     *,
-    shared: tuple[Tensor, Tensor] | None = None,
+    shared: tuple[Tensor, Tensor] | tuple[QuantizedMatrix, QuantizedMatrix] | None = None,
 ) -> Experts:
     """Pack `gate_up` [experts, 2 * inner, hidden] (gates first) and the matching `down`.
 
     `down` is [experts, hidden, inner]. `shared` is the `gate_up` and `down` matrix of an MLP
     of any width that serves every token.
+
+    If all are of `QuantizedMatrix`, the first two dimensions are merged, and each keeps its own
+    format. `shared` must then match the others, and be a multiple of `inner` wide.
     """
+    if shared is not None and (not isinstance(shared, tuple | list) or len(shared) != 2):
+        raise ArgumentTypeError("shared must be a pair of matrices: gate_up and down")
+    if isinstance(gate_up, QuantizedMatrix) or isinstance(down, QuantizedMatrix):
+        return _pack_quantized([gate_up, down, *(shared or ())], format)
     checks.floats("down", down, ("experts", "hidden", "inner"))
     routed, hidden, inner = down.shape
     checks.floats("gate_up", gate_up, (routed, 2 * inner, hidden))
@@ -95,7 +102,7 @@ def route(
     checks.choice("scoring", scoring, ("softmax", "sigmoid"))
     checks.number("scale", scale)
     for name, count in (("top_k", top_k), ("groups", groups), ("top_groups", top_groups)):
-        _check_count(name, count, low=1)
+        checks.count(name, count, low=1)
     if experts % groups or top_groups > groups:
         raise ArgumentError(f"{experts} experts cannot give {top_groups} of {groups} equal groups")
     if top_k > (eligible := experts // groups * top_groups):
@@ -147,7 +154,7 @@ def moe(
     checks.indices("ids", ids, (len(x), "top_k"))
     checks.floats("weights", weights, ids.shape)
     if first_expert is not None:
-        _check_count("first_expert", first_expert, low=0)
+        checks.count("first_expert", first_expert, low=0)
     highest_id = experts.routed - 1 if first_expert is None else _HIGHEST_ID
     checks.within("ids", ids, -1, highest_id)
     checks.choice("activation", activation, expr.ACTIVATIONS)
@@ -174,12 +181,6 @@ def moe(
     return dispatch.run(call, [dispatch.Output("out", out, x.shape, x.dtype, x.shape)], in_place)[0]
 
 
-def _check_count(name: str, value: object, low: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, int):
-        raise ArgumentTypeError(f"{name} must be an int, not {type(value).__name__}")
-    checks.number(name, value, low)
-
-
 def _aligned(rows: int) -> int:
     return rows + -rows % EXPERT_ALIGNMENT
 
@@ -190,10 +191,50 @@ def _stacked(matrices: Tensor) -> Tensor:
     return (F.pad(matrices, (0, 0, 0, padding)) if padding else matrices).flatten(0, -2)
 
 
-def _as_experts(shared: tuple[Tensor, Tensor], hidden: int, inner: int) -> tuple[Tensor, Tensor]:
+def _pack_quantized(matrices: list[Any], format: str | WeightFormat | None) -> Experts:
+    if not all(isinstance(each, QuantizedMatrix) for each in matrices):
+        raise ArgumentTypeError("if one matrix of the experts is a QuantizedMatrix, all must be")
+    gate_up, down, *shared = matrices
+    hidden, inner = gate_up.columns, down.columns
+    routed = down.shape[0] // max(hidden, 1)
+    if 0 in (routed, hidden, inner) or (gate_up.shape[0], down.shape[0]) != (
+        routed * 2 * inner,
+        routed * hidden,
+    ):
+        raise ArgumentError(
+            f"gate_up and down have shapes {list(gate_up.shape)} and {list(down.shape)}; they must "
+            "be [experts * 2 * inner, hidden] and [experts * hidden, inner]"
+        )
+    starts = torch.arange(2 * routed, device=down.device).view(routed, 2).T * inner
+    if shared:
+        width = shared[1].columns
+        if width % inner or (shared[0].shape[0], shared[1].shape[0]) != (2 * width, hidden):
+            raise ArgumentError(
+                f"the shared matrices must be [2 * width, {hidden}] and [{hidden}, width], for a "
+                f"width that is a multiple of {inner}"
+            )
+        firsts = torch.arange(0, 2 * width, inner, device=down.device).view(2, width // inner)
+        starts = torch.cat((starts, firsts + gate_up.shape[0]), 1)
+        gate_up = QuantizedMatrix.cat([gate_up, shared[0]])
+        cuts = (shared[1][:, first : first + inner] for first in range(0, width, inner))
+        down = QuantizedMatrix.cat([down, *cuts])
+
+    def stacked(matrix: QuantizedMatrix, starts: Tensor, height: int) -> QuantizedMatrix:
+        rows = torch.arange(_aligned(height), device=down.device).clamp(max=height - 1)
+        return matrix[(starts.reshape(-1, 1) + rows).flatten()]
+
+    count = starts.shape[1]
+    down_starts = torch.arange(count, device=down.device) * hidden
+    return Experts(
+        pack_weight(stacked(gate_up, starts, inner), format, gated=True),
+        pack_weight(stacked(down, down_starts, hidden), format),
+        routed,
+        count - routed,
+    )
+
+
+def _as_experts(shared: Any, hidden: int, inner: int) -> tuple[Tensor, Tensor]:
     """A gated MLP is the sum of narrower ones, so it can be cut into experts of width `inner`."""
-    if not isinstance(shared, tuple | list) or len(shared) != 2:
-        raise ArgumentTypeError("shared must be a pair of matrices: gate_up and down")
     gate_up, down = shared
     checks.floats("shared down", down, (hidden, "width"))
     width = down.shape[1]

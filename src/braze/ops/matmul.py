@@ -3,10 +3,11 @@
 from functools import cache
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from braze import expr
-from braze.backends.base import PackedWeight, WeightFormat, calls
+from braze.backends.base import PackedWeight, QuantizedMatrix, WeightFormat, calls
 from braze.backends.base.formats import weight_format
 from braze.errors import ArgumentError, ArgumentTypeError
 from braze.ops import checks, dispatch, layout
@@ -30,13 +31,31 @@ def check_norm(norm: RmsNorm | None, width: int) -> None:
     checks.number("norm.eps", norm.eps, low=0)
 
 
-def pack_weight(weight: Tensor, format: str | WeightFormat, *, gated: bool = False) -> PackedWeight:
+def pack_weight(
+    weight: Tensor | QuantizedMatrix,
+    format: str | WeightFormat | None = None,
+    *,
+    gated: bool = False,
+) -> PackedWeight:
     """Quantise an [out, in] matrix to a format, or just lay it out for speed ("none").
 
-    The result is a copy, for `linear` and `embedding`. Pass the `gated` that `linear` will get.
+    A `QuantizedMatrix` keeps its own format. The result is a copy, for `linear` and `embedding`.
+    Pass the `gated` that `linear` will get.
     """
+    if isinstance(weight, QuantizedMatrix):
+        if format not in (None, weight.format, weight.format.name):
+            raise ArgumentError(
+                f"weight is quantised as {weight.format} already; give no format, or pack its "
+                f"dequantize() as {format}"
+            )
+        _check_halves(weight, gated)
+        with unobserved():
+            backend = dispatch.backend_for(weight.device)
+            return backend.pack_quantized(weight, bool(gated), torch.float32)
     checks.floats("weight", weight, ("out_features", "in_features"))
     format = weight_format(format)
+    if format.is_quantized and not format.can_quantize:
+        raise ArgumentError(f"Braze runs {format} codes that other tools made, but makes none")
     _check_halves(weight, gated)
     with unobserved():
         source = layout.dense(weight.detach())
@@ -98,7 +117,7 @@ def linear(
     return dispatch.run(call, [dispatch.Output("out", out, shape, x.dtype, flat)], operands)[0]
 
 
-def _check_halves(weight: Tensor | PackedWeight, gated: bool) -> None:
+def _check_halves(weight: Tensor | PackedWeight | QuantizedMatrix, gated: bool) -> None:
     if isinstance(weight, PackedWeight) and weight.gated != bool(gated):
         raise ArgumentError(f"weight was packed with gated={weight.gated}, but gated is {gated}")
     if gated and weight.shape[0] % 2:

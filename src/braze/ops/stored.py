@@ -41,6 +41,12 @@ def _facts(description: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Fac
 def _restore(facts: Facts, layout: object, tensors: Mapping[str, Tensor]) -> PackedWeight:
     shape = facts.out_features, facts.in_features
     backend = REFERENCE if facts.dtype == torch.float64 else dispatch.backend_for(facts.device)
+    if "order" in tensors:
+        checks.tensor("order", tensors["order"], (torch.int32,), ("columns",))
+        ranked = tensors["order"].sort().values
+        places = torch.arange(len(ranked), device=facts.device).clamp(max=facts.in_features)
+        if len(ranked) < facts.in_features or (ranked != places).any():
+            raise ArgumentError("a stored order must name each column once")
     if layout != PORTABLE:
         return backend.restore_weight(facts, layout, tensors)
     if not facts.format.is_quantized:

@@ -9,7 +9,7 @@ from braze.backends.base.weights import PackedWeight
 from braze.expr import Expr
 
 EXPERT_ALIGNMENT = 64
-"""Each expert's rows in a stacked matrix are padded to a multiple of this, with zeros."""
+"""Each expert's rows in a stacked matrix are padded to a multiple of this; no result uses those."""
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ class WeightFormat:
         rotated: Whether columns are balanced and rows rotated before rounding, which spreads
             outliers. Inputs are transformed alike, so products stay the same.
         offset: With "minimum", each group adds a number that is stored as its scale is. With
-            "zero_point", it subtracts a byte from its levels.
+            "zero_point", it subtracts a signed byte from its levels.
         subgroups: This many groups share one float scale and minimum, and each multiplies those
             by integers of `subscale_bits` bits, which are signed if there is no minimum.
         trials: Quantising maps a group's largest weight to each of these times the lowest level,
@@ -234,6 +234,8 @@ def register_format(format: WeightFormat) -> WeightFormat:
         raise ArgumentTypeError(f"format must be a WeightFormat, not {type(format).__name__}")
     if _registered.get(format.name, format) != format:
         raise ArgumentError(f"another weight format is already registered as {format.name!r}")
+    if format.is_quantized and not format.can_quantize:
+        raise ArgumentError(f"floats cannot be rounded to {format}, so it cannot be registered")
     if format.table_format != format.name:
         weight_format(format.table_format)
     if format.name not in weight_format_names:
@@ -242,7 +244,7 @@ def register_format(format: WeightFormat) -> WeightFormat:
     return _registered.setdefault(format.name, replace(format, module=caller))
 
 
-def weight_format(name: str | WeightFormat) -> WeightFormat:
+def weight_format(name: object) -> WeightFormat:
     """The format that is registered under a name. A format stands for itself."""
     if isinstance(name, WeightFormat):
         return name

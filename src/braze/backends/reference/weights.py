@@ -29,9 +29,7 @@ class RowMajorWeight(PackedWeight):
 
     @property
     def nbytes(self) -> int:
-        if isinstance(self.matrix, Tensor):
-            return self.matrix.nbytes
-        return sum(part.nbytes for part in self.matrix.tensors().values())
+        return self.matrix.nbytes
 
     def unpack(self) -> Tensor:
         return self.matrix if isinstance(self.matrix, Tensor) else self.matrix.dequantize()
@@ -57,14 +55,16 @@ def pack_quantized(matrix: QuantizedMatrix, gated: bool, dtype: torch.dtype) -> 
 
 def quantize(weight: Tensor, format: WeightFormat) -> QuantizedMatrix:
     """Round a float matrix to a format that `can_quantize`."""
-    columns, balance = weight.shape[1], column_balance(weight, format)
+    columns, balance = weight.shape[1], column_balance(weight, format) if format.rotated else None
     padding, pieces = -columns % format.column_multiple, []
     for piece in torch.split(weight, max(_PIECE // max(columns, 1), 1)):
-        values = rotate(F.pad(piece.float() / balance, (0, padding)))
+        values = F.pad(piece.float() if balance is None else piece.float() / balance, (0, padding))
+        values = rotate(values) if format.rotated else values
         groups = torch.unflatten(values, 1, (values.shape[1] // format.group, format.group))
         codes, scales = (_search if format.trials else _fit_largest)(groups, format)
         pieces.append((pack_codes(codes.flatten(1), format), scales.flatten(1)))
     codes, scales = (torch.cat(parts) for parts in zip(*pieces, strict=True))
+    scales = scales if format.rotated else scales.to(format.scale_dtype)
     return QuantizedMatrix(format, columns, codes, scales, balance=balance)
 
 

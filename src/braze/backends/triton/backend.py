@@ -17,7 +17,6 @@ from braze.backends.base import (
     expert_calls,
 )
 from braze.backends.base import sparse_calls as sparse
-from braze.backends.base.formats import INT4, INT8, NONE
 from braze.backends.base.fused import Fused
 from braze.backends.reference import weights
 from braze.backends.triton.kernels import (
@@ -83,8 +82,6 @@ class TritonBackend(Backend):
             return f"has no kernel for {type(call).__name__}"
         if any(type(weight) is not weights.RowMajorWeight for weight in call.packed_weights()):
             return "cannot read weights that another backend packed"
-        if any(weight.format not in (INT8, INT4, NONE) for weight in call.packed_weights()):
-            return "has no kernel for this weight format"
         if _head_size(call) > attention.LARGEST_HEAD:
             return f"attends with heads of at most {attention.LARGEST_HEAD} values"
         if _row_width(call) > WIDEST_ROW:

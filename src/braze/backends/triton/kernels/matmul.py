@@ -2,15 +2,14 @@
 
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from braze.backends.base.formats import BLOCK
 from braze.backends.reference.weights import RowMajorWeight
+from braze.backends.triton.kernels.codes import Codes, codes_of, load_weights
 from braze.backends.triton.kernels.common import dot, narrow, store_tile, tile_indices, widen
-from braze.backends.triton.kernels.quantized import load_weights
 from braze.backends.triton.target import Target, power_of_two, tiles
 
 SHORT_ROWS = 16
@@ -21,20 +20,23 @@ _GEMV_ROWS = 1
 
 
 class Weights(NamedTuple):
-    """[columns, depth] floats with any strides, or dense codes and their scales."""
+    """[columns, depth] floats with any strides, or the dense parts of a `QuantizedMatrix`."""
 
     data: Tensor
     stride: int
     depth_stride: int
     scales: Tensor | None
+    offsets: Tensor | None = None
+    subscales: Tensor | None = None
+    form: Codes | None = None
 
 
 def weights_of(weight: RowMajorWeight) -> Weights:
     matrix = weight.matrix
     if isinstance(matrix, Tensor):
         return Weights(matrix, matrix.stride(0), matrix.stride(1), None)
-    codes = matrix.codes.view(torch.int8) if matrix.format.bits == 8 else matrix.codes
-    return Weights(codes, codes.stride(0), 1, matrix.scales)
+    parts = matrix.scales, matrix.offsets, matrix.subscales
+    return Weights(matrix.codes, 0, 1, *parts, codes_of(matrix.format))
 
 
 class Tile(NamedTuple):
@@ -120,7 +122,7 @@ def accumulate(
             places = offset + rows[:, None] * weights.stride + steps * weights.depth_stride
             b = tl.load(weights.data + places, is_row[:, None] & inside, 0)
         else:
-            b = load_weights(weights.data, weights.scales, rows, is_row, first, DEPTH, STEP)
+            b = load_weights(weights, rows, is_row, first, DEPTH, STEP)
             if not IS_VECTOR:
                 b = narrow(b, tl.bfloat16)
         if IS_VECTOR:

@@ -6,10 +6,12 @@ import triton.language as tl
 from torch import Tensor
 
 from braze.backends.base import calls
+from braze.backends.base.formats import NONE
 from braze.backends.reference.weights import RowMajorWeight
 from braze.backends.triton.kernels import matmul, quantized
+from braze.backends.triton.kernels.codes import load_weights
 from braze.backends.triton.kernels.common import load_tile, narrow, put, store_tile, tile_indices
-from braze.backends.triton.kernels.quantized import load_weights, rotate
+from braze.backends.triton.kernels.quantized import own_columns, rotate
 from braze.backends.triton.launch import heads, kernel, matrix
 from braze.backends.triton.target import Target, tiles
 
@@ -18,8 +20,8 @@ from braze.backends.triton.target import Target, tiles
 def embedding(
     ids,
     table,
-    scales,
     balance,
+    order,
     out,
     n_ids,
     n_rows,
@@ -30,15 +32,17 @@ def embedding(
 ):
     places, columns = tile_indices(tl.program_id(0), ROWS), tile_indices(tl.program_id(1), COLUMNS)
     rows = tl.load(ids + places, places < n_ids, other=-1).to(tl.int64)
-    is_row, is_column = (rows >= 0) & (rows < n_rows), columns < WIDTH
-    if scales is None:
-        values = load_tile(table, rows, columns, is_row[:, None] & is_column[None, :])
+    is_row = (rows >= 0) & (rows < n_rows)
+    if table.scales is None:
+        values = load_tile(table, rows, columns, is_row[:, None] & (columns < WIDTH)[None, :])
     else:
-        first = tl.program_id(1) * COLUMNS
-        values = load_weights(table.data, scales, rows, is_row, first, PADDED, COLUMNS)
-        values = rotate(values, table.data.dtype.element_ty == tl.uint8, True)
-        values *= tl.load(balance + columns, is_column, other=0)[None, :]
-    store_tile(out, places, columns, values, (places < n_ids)[:, None] & is_column[None, :])
+        values = load_weights(table, rows, is_row, tl.program_id(1) * COLUMNS, PADDED, COLUMNS)
+        if balance is None:
+            columns = own_columns(order, columns, WIDTH, PADDED, table.form.interleaved)
+        else:
+            values = rotate(values, table.form.interleaved, True)
+            values *= tl.load(balance + columns, columns < WIDTH, other=0)[None, :]
+    store_tile(out, places, columns, values, (places < n_ids)[:, None] & (columns < WIDTH)[None, :])
 
 
 @kernel
@@ -117,17 +121,18 @@ def write_kv(
 
 def launch_embedding(call: calls.Embedding, outs: Sequence[Tensor], target: Target) -> None:
     (rows, width), table = call.table.shape, call.table
-    scales = balance = None
-    if not isinstance(table, Tensor):
-        assert isinstance(table, RowMajorWeight)
-        balance = None if isinstance(table.matrix, Tensor) else table.matrix.balance
-        table, _, _, scales = matmul.weights_of(table)
-    tile = quantized.rotation_tile(width, target)
+    if isinstance(table, Tensor):
+        table = RowMajorWeight.of(table, NONE, False, table.dtype)
+    assert isinstance(table, RowMajorWeight)
+    balance, order, padded = None, None, width
+    if not isinstance(table.matrix, Tensor):
+        balance, order, padded = table.matrix.balance, table.matrix.order, table.matrix.width
+    tile = quantized.rotation_tile(padded, target)
     embedding(
-        (tiles(len(call.ids), tile.rows), tiles(width, tile.columns)),
-        *(call.ids, matrix(table), scales, balance, matrix(outs[0]), len(call.ids), rows),
+        (tiles(len(call.ids), tile.rows), tiles(padded, tile.columns)),
+        *(call.ids, matmul.weights_of(table), balance, order, matrix(outs[0]), len(call.ids), rows),
         WIDTH=width,
-        PADDED=quantized.padded(width),
+        PADDED=padded,
         **tile.constants,
     )
 

@@ -1,4 +1,4 @@
-"""Integer codes in a panel, as the bytes that a target's dot product reads.
+"""Codes in a panel, and integer ones as the bytes that a target's dot product reads.
 
 A panel holds each column's words as `braze.backends.base.codes` packs them, with the same word of
 all its columns side by side.
@@ -11,28 +11,42 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from braze.backends.base.codes import EACH_BYTE, as_dtype
 from braze.backends.base.formats import RUN, WeightFormat
 from braze.backends.base.quantized import QuantizedMatrix
 from braze.backends.cpu.kernels.matmul.scheme import Record, Scheme
-from braze.backends.cpu.language import Array, Lanes, Value, concat
+from braze.backends.cpu.language import Array, Lanes, Value, concat, constant, where
 
 RUN_WORDS = RUN // 4
 """A run of codes, or of inputs, fills this many int32 when each takes a byte."""
 
-_MOST_PLANES = 4
-_EACH_BYTE = 0x01010101
+_MOST_PLANES = 5
+
+
+def widen_scale(scale: Value) -> Value:
+    """A loaded scale as float32. The lowest two exponents stand for subnormal numbers."""
+    if scale.dtype.is_floating_point:
+        return scale
+    exponent = scale.to(torch.int32)
+    subnormal = constant(1 << 21, torch.int32) << (exponent & 1)
+    return where(exponent < 2, subnormal, exponent - 1 << 23).view(torch.float32)
 
 
 @dataclass(frozen=True)
-class CodeScheme(Scheme):
-    """What the schemes of integer codes share. A step's first planes hold its codes."""
+class QuantizedScheme(Scheme):
+    """A format's codes and scales, of which each row stores `stored_depth` with its padding."""
 
     format: WeightFormat
+    stored_depth: int
 
     @property
     @abstractmethod
-    def runs(self) -> int:
-        """How many runs of codes `word` can address from one place in the planes."""
+    def step_size(self) -> int:
+        """How many weights of a row a step holds."""
+
+    @property
+    def steps(self) -> int:
+        return self.stored_depth // self.step_size
 
     @abstractmethod
     def to_planes(self, matrix: QuantizedMatrix) -> list[Tensor]:
@@ -42,11 +56,21 @@ class CodeScheme(Scheme):
     def from_planes(self, planes: Sequence[Tensor]) -> dict[str, Tensor]:
         """The inverse of `to_planes`: the rows' parts, by name."""
 
+
+@dataclass(frozen=True)
+class CodeScheme(QuantizedScheme):
+    """What the schemes of integer codes share. A step's first planes hold its codes."""
+
+    @property
+    @abstractmethod
+    def runs(self) -> int:
+        """How many runs of codes `word` can address from one place in the planes."""
+
     @property
     def code_planes(self) -> tuple[Record, ...]:
         """The words of `runs` runs are dealt out over these planes."""
         words = self.runs * self.format.bits
-        count = _MOST_PLANES if words % _MOST_PLANES == 0 else 2
+        count = max(n for n in range(1, _MOST_PLANES + 1) if words % n == 0)
         return (Record(torch.int32, words // count * self.width),) * count
 
     @property
@@ -60,11 +84,11 @@ class CodeScheme(Scheme):
         levels = self.format.integers
         if isinstance(levels, range):
             return -levels[0] - 128 * self.flips_sign
-        return self.target.dot.weight_offset
+        return -min(levels) if self.target.dot.weight_offset else 0
 
     def deal(self, codes: Tensor) -> Sequence[Tensor]:
         """Packed codes [rows, bytes], as each of the `code_planes` holds them."""
-        words = (codes ^ 0x80 if self.flips_sign else codes).contiguous().view(torch.int32)
+        words = as_dtype(codes ^ 0x80 if self.flips_sign else codes, torch.int32)
         return words.view(len(words), -1, len(self.code_planes)).unbind(2)
 
     def gather(self, planes: Sequence[Tensor]) -> Tensor:
@@ -85,7 +109,7 @@ class CodeScheme(Scheme):
             packed = self.word(planes, run * self.format.bits + low + place % size)[columns]
             shift = place // size * size - low
             moved = packed >> shift if shift >= 0 else packed << -shift
-            fields.append(moved if size == 8 else moved & ((1 << size) - 1 << low) * _EACH_BYTE)
+            fields.append(moved if size == 8 else moved & ((1 << size) - 1 << low) * EACH_BYTE)
         return _union(fields)
 
     def load_bytes(self, planes: Sequence[Array], word: int, columns: Lanes) -> Value:
@@ -97,7 +121,7 @@ class CodeScheme(Scheme):
 
     def look_up(self, table: Sequence[int], codes: Value) -> Value:
         """Replace each byte of a register by its entry."""
-        entries = tuple(entry % 256 for entry in (*table, *[self.zero] * (16 - len(table))))
+        entries = tuple(entry % 256 for entry in (*table, *[table[0]] * (16 - len(table))))
         return self.target.lookup(entries, codes.view(torch.uint8)).view(torch.int32)
 
     def store_codes(self, planes: Sequence[Array], words: Value, column: Value) -> None:
@@ -120,8 +144,10 @@ class CodeScheme(Scheme):
         levels, size = self.format.integers, self.target.lanes
         if not isinstance(levels, range):
             table = [level + self.zero for level in levels]
-            starts = range(0, codes.lanes, size)
-            codes = concat([self.look_up(table, codes[start : start + size]) for start in starts])
+            count = codes.lanes
+            picks = (range(start, start + size) for start in range(0, count, size))
+            parts = (codes.shuffle(lane % count for lane in lanes) for lanes in picks)
+            codes = concat([self.look_up(table, part) for part in parts])[:count]
         return (codes.view(torch.uint8) - self.zero % 256).view(torch.int8)
 
 

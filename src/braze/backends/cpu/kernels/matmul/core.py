@@ -27,6 +27,7 @@ from braze.backends.cpu.language import (
     minimum,
     where,
 )
+from braze.runtime.arithmetic import cdiv
 from braze.runtime.processor import compute_units
 
 BLOCK_ROWS = 264
@@ -68,7 +69,7 @@ def block_rows(scheme: Scheme, rows: int, columns: int) -> int:
     """How many rows to stage at a time: the fewest equal blocks, of whole tiles, that cover all."""
     most = pass_rows(scheme)
     if rows > most:  # Threads that have too few panels to share take a band of rows each.
-        threads, panels = compute_units(), -(-columns // scheme.width)
+        threads, panels = compute_units(), cdiv(columns, scheme.width)
         most *= min(max(_PIECES_PER_THREAD * threads // panels, 1), threads)
     if rows <= most:
         return max(rows, 1)
@@ -117,7 +118,7 @@ def multiply(
     # Many rows stay in L2 while a chunk of every panel passes. A few rows stay in L1 anyway, so
     # for them each panel is read to its end, and the weights are read in unbroken streams.
     chunk = chunk_steps(scheme)
-    chunks = max(-(-scheme.steps // chunk), 1)
+    chunks = max(cdiv(scheme.steps, chunk), 1)
     count = panel_count * chunks
 
     def locate(number: Value) -> Place:

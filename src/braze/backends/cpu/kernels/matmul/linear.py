@@ -14,9 +14,9 @@ from braze.backends.cpu.arguments import Workspace
 from braze.backends.cpu.kernels.matmul import core
 from braze.backends.cpu.kernels.matmul.floats import FloatScheme
 from braze.backends.cpu.kernels.matmul.panels import Columns, MatrixPanels, PackedPanels, Panels
-from braze.backends.cpu.kernels.matmul.scheme import Reader, Scheme
+from braze.backends.cpu.kernels.matmul.scheme import Scheme
+from braze.backends.cpu.kernels.matmul.staging import ColumnMap, stage
 from braze.backends.cpu.kernels.matmul.weights import PanelWeight
-from braze.backends.cpu.kernels.norm import inverse_rms
 from braze.backends.cpu.language import Array, Kernel, Lanes, Value, minimum, where
 from braze.backends.cpu.launch import kernel
 from braze.backends.cpu.lowering import lower
@@ -56,18 +56,18 @@ def _launch(call: calls.Linear, out: Tensor, is_private: bool) -> None:
         scheme: Scheme = FloatScheme(current_target(), depth, torch.float32)
         is_transposed = weight.stride(1) != 1 and depth > 1
         source, data = ("transposed", weight.T) if is_transposed else ("matrix", weight)
-        balance, sliced = None, True
+        mapping, sliced = ColumnMap(), True
     else:
         assert isinstance(weight, PanelWeight)
         scheme, source, data = weight.scheme, "packed", weight.data
-        balance, sliced = weight.balance, weight.sliced
+        mapping, sliced = weight.mapping, weight.sliced
 
     block_rows = core.block_rows(scheme, rows, out.shape[1] * (1 + call.gated))
     linear(
         call.x,
         call.norm_gain,
         call.norm_eps,
-        balance,
+        mapping,
         data,
         call.operands,
         out,
@@ -88,7 +88,7 @@ def linear(
     x: Array,
     norm_gain: Array | None,
     norm_eps: Value,
-    balance: Array | None,
+    mapping: ColumnMap,
     data: Array,
     operands: tuple[Array, ...],
     out: Array,
@@ -122,8 +122,7 @@ def linear(
         count = minimum(out.size(0) - base, block_rows)
         first, stop = k.share(count)
         with k.loop(where(private, 0, first), where(private, count, stop)) as row:
-            read = _reader(k, x.at(base + row), scheme.depth, norm_gain, norm_eps, balance)
-            scheme.stage_row(k, read, staged.at(row))
+            stage(k, scheme, mapping, x.at(base + row), norm_gain, norm_eps, staged.at(row))
         with k.when(~private):
             k.barrier()
 
@@ -138,19 +137,6 @@ def linear(
             core.multiply(
                 k, scheme, rows, piece.rows, weights, piece.first_panel, piece.panels, finish
             )
-
-
-def _reader(
-    k: Kernel, x: Array, depth: int, gain: Array | None, eps: Value, balance: Array | None
-) -> Reader:
-    """One row, normalised if there is a gain, and balanced if the weights were."""
-    scale = None if gain is None else inverse_rms(k, depth, x.__getitem__, eps)
-
-    def read(i: Lanes) -> Value:
-        values = x[i] if gain is None or scale is None else x[i] * scale * gain[i]
-        return values if balance is None else values * balance[i]
-
-    return read
 
 
 def _finish(

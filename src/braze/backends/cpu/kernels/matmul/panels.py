@@ -11,6 +11,7 @@ from braze.backends.cpu.kernels.matmul.prefetch import Prefetcher
 from braze.backends.cpu.kernels.matmul.scheme import Panel, Scheme
 from braze.backends.cpu.language import Array, Int, Kernel, Lanes, Value, minimum, where
 from braze.backends.cpu.language.kernel import CACHE_LINE
+from braze.runtime.arithmetic import cdiv
 
 # A chunk of a panel is reused by every tile of rows, so it should stay in L1.
 _CHUNK_BYTES = 25 << 10
@@ -96,13 +97,14 @@ class PackedPanels(Panels):
         distance = (later.panel - now.panel) * scheme.steps + later.step - now.step
         # A single tile just keeps a little ahead of itself, at full pace.
         is_single = rows <= scheme.tile_heights[0]
-        lead = where(is_single, -(-_STREAM_AHEAD // scheme.planes[0].nbytes), distance)
+        lead = where(is_single, cdiv(_STREAM_AHEAD, scheme.planes[0].nbytes), distance)
         upcoming = self.panel(now.panel).offset(now.step + lead)
         longest = scheme.planes[0].nbytes
 
         def fetch(line: Value) -> None:
             for plane, record in zip(upcoming.planes, scheme.planes, strict=True):
-                offset = line * (CACHE_LINE * record.nbytes // longest)
+                whole, rest = divmod(CACHE_LINE * record.nbytes, longest)
+                offset = line * whole + (line * cdiv(rest << 8, longest) >> 8)
                 plane.view(torch.uint8, 1).prefetch(offset, level=2)
 
         return Prefetcher(k, where(is_single, 1, rows), longest, fetch)
@@ -136,7 +138,7 @@ class MatrixPanels(Panels):
     def prefetcher(self, k: Kernel, now: Place, later: Place, rows: Value) -> Prefetcher:
         matrix, columns = self._matrix, self._columns
         line = CACHE_LINE // matrix.dtype.itemsize
-        per_step = -(-columns.width // line)
+        per_step = cdiv(columns.width, line)
         step_bytes = (
             per_step * CACHE_LINE if self._transposed else columns.width * matrix.dtype.itemsize
         )

@@ -37,7 +37,6 @@ from braze.backends.cpu.language import (
 )
 from braze.backends.cpu.language.maths import nearest_int
 from braze.backends.cpu.language.storage import rounded
-from braze.runtime.arithmetic import cdiv
 
 _WORDS = BLOCK // 4
 # The most that is prefetched from a plane at once.
@@ -83,22 +82,28 @@ def _from_words(words: Value) -> Value:
 
 def packs_short_runs(format: WeightFormat) -> bool:
     """Whether `RotatedScheme.pack` keeps the runs of this format short enough for int16 sums."""
-    if isinstance(format.levels, range) and not format.trials:
-        return True
-    return _RUN * max(level**2 for level in format.integers) <= _LONGEST_RUN**2
+    return (isinstance(format.levels, range) and not format.trials) or _levels_are_small(format)
 
 
 def has_short_runs(matrix: QuantizedMatrix) -> bool:
     """Whether the runs of these codes are, though they may have been made for another target."""
     format = matrix.format
-    squares = torch.zeros(1 << format.bits, dtype=torch.int32, device=matrix.device)
-    squares[: len(format.integers)] = squares.new_tensor(format.integers).square()
-    return _RUN * int(squares.max()) <= _LONGEST_RUN**2 or all(
-        bool((squares[codes.int()].view(-1, _RUN).sum(1) <= _LONGEST_RUN**2).all())
-        for codes in (
-            unpack_codes(matrix.codes[rows], format) for rows in row_pieces(*matrix.shape)
-        )
-    )
+    if _levels_are_small(format):
+        return True
+    if not isinstance(format.levels, range):
+        return False
+    for rows in row_pieces(*matrix.shape):
+        levels = unpack_codes(matrix.codes[rows], format).int() + format.levels[0]
+        if (levels.square().view(-1, _RUN).sum(1) > _LONGEST_RUN**2).any():
+            return False
+    return True
+
+
+def _levels_are_small(format: WeightFormat) -> bool:
+    levels = format.integers
+    if isinstance(levels, range):  # Stored codes may pass the last level.
+        levels = levels[0], levels[0] + (1 << format.bits) - 1
+    return _RUN * max(level**2 for level in levels) <= _LONGEST_RUN**2
 
 
 @dataclass(frozen=True)
@@ -116,8 +121,8 @@ class RotatedScheme(CodeScheme):
         return BLOCK // RUN
 
     @property
-    def steps(self) -> int:
-        return cdiv(self.depth, BLOCK)
+    def step_size(self) -> int:
+        return BLOCK
 
     @property
     def row_step(self) -> Record:

@@ -12,6 +12,7 @@ from braze.backends.cpu.kernels.matmul.prefetch import Prefetcher
 from braze.backends.cpu.language import Array, Int, Kernel, Lanes, Value
 from braze.backends.cpu.language.kernel import CACHE_LINE
 from braze.backends.cpu.target import Target
+from braze.runtime.arithmetic import cdiv
 
 Reader = Callable[[Lanes], Value]
 """Gives the values of one row, as float32, and zero in the lanes that are not in use."""
@@ -72,7 +73,7 @@ class Scheme(ABC):
 
         Rows a power of two apart would compete for the same few places in the cache.
         """
-        lines = -(-self.steps * self.row_step.nbytes // CACHE_LINE) | 1
+        lines = cdiv(self.steps * self.row_step.nbytes, CACHE_LINE) | 1
         return lines * CACHE_LINE // self.row_step.dtype.itemsize
 
     @property

@@ -9,21 +9,25 @@ from torch import Tensor
 
 from braze import settings
 from braze.backends.base import PackedWeight, QuantizedMatrix, StoredWeight, WeightFormat
-from braze.backends.base.quantized import row_pieces
+from braze.backends.base.quantized import row_parts, row_pieces
 from braze.backends.base.rotation import column_balance
 from braze.backends.base.weights import Facts
 from braze.backends.cpu.compiler import toolchain
-from braze.backends.cpu.kernels.matmul import rotated
-from braze.backends.cpu.kernels.matmul.codes import CodeScheme
+from braze.backends.cpu.kernels.matmul import rotated, staging
+from braze.backends.cpu.kernels.matmul.codes import QuantizedScheme
+from braze.backends.cpu.kernels.matmul.float8 import Float8Scheme
 from braze.backends.cpu.kernels.matmul.floats import FloatScheme
+from braze.backends.cpu.kernels.matmul.grouped import GroupedScheme
 from braze.backends.cpu.kernels.matmul.panels import Columns, PackedPanels
 from braze.backends.cpu.kernels.matmul.rotated import RotatedScheme
 from braze.backends.cpu.kernels.matmul.scheme import Scheme
-from braze.backends.cpu.language import Array, Kernel, Lanes, Value
+from braze.backends.cpu.kernels.matmul.staging import ColumnMap
+from braze.backends.cpu.language import Array, Kernel, Value
 from braze.backends.cpu.launch import kernel
 from braze.backends.cpu.target import current_target
+from braze.backends.reference.weights import quantize
 from braze.errors import ArgumentError
-from braze.runtime.arithmetic import cdiv
+from braze.runtime.arithmetic import cdiv, round_up
 from braze.runtime.graph import unobserved
 from braze.runtime.memory import allocate_resident
 
@@ -39,11 +43,16 @@ class PanelWeight(PackedWeight):
     scheme: Scheme
     data: Tensor
     balance: Tensor | None
+    order: Tensor | None
     sliced: bool
 
     @property
+    def mapping(self) -> ColumnMap:
+        return ColumnMap(self.balance, self.order)
+
+    @property
     def nbytes(self) -> int:
-        return self.data.nbytes + (0 if self.balance is None else self.balance.nbytes)
+        return sum(part.nbytes for part in self._tensors().values())
 
     def unpack(self) -> Tensor:
         dtype = torch.float32 if self.format.is_quantized else self.dtype
@@ -54,28 +63,31 @@ class PanelWeight(PackedWeight):
 
     def quantized(self) -> QuantizedMatrix:
         scheme = self.scheme
-        if not isinstance(scheme, CodeScheme):
+        if not isinstance(scheme, QuantizedScheme):
             return super().quantized()
-        matrix = QuantizedMatrix.zeros(
-            scheme.format, self.out_features, self.in_features, self.balance
-        )
+        parts = {
+            name: self.data.new_empty((self.out_features, size), dtype=dtype)
+            for name, (dtype, size) in row_parts(scheme.format, scheme.stored_depth).items()
+        }
         for rows, places in self._pieces():
             planes = [place.permute(0, 3, 1, 2).flatten(0, 1).flatten(1) for place in places]
             for name, part in scheme.from_planes(planes).items():
-                getattr(matrix, name)[rows] = part
-        return replace(matrix, format=self.format)
+                parts[name][rows] = part
+        return QuantizedMatrix(self.format, self.in_features, **parts, **self.mapping._asdict())
 
     def stored(self, *, native: bool = False) -> StoredWeight:
         if not native:
             return super().stored()
-        scheme, tensors = self.scheme, {"data": self.data}
+        scheme = self.scheme
         layout: dict[str, Any] = {"kernels": _kernels(scheme.target.name)}
         if isinstance(scheme, RotatedScheme):
             layout["is_narrow"] = scheme.is_narrow
             layout["has_wide_scales"] = scheme.format != self.format
-        if self.balance is not None:
-            tensors["balance"] = self.balance
-        return self._stored(layout, tensors)
+        return self._stored(layout, self._tensors())
+
+    def _tensors(self) -> dict[str, Tensor]:
+        parts = {"data": self.data, **self.mapping._asdict()}
+        return {name: part for name, part in parts.items() if part is not None}
 
     def _pieces(self) -> Iterator[tuple[Tensor, list[Tensor]]]:
         """Runs of panels: their columns' rows, and each plane as [panels, steps, n, width]."""
@@ -85,7 +97,9 @@ class PanelWeight(PackedWeight):
         sizes = [panels * scheme.steps * plane.nbytes for plane in scheme.planes]
         planes = [
             part.view(plane.dtype).view(panels, scheme.steps, -1, scheme.width)
-            for part, plane in zip(self.data.view(-1).split(sizes), scheme.planes, strict=True)
+            for part, plane in zip(
+                torch.split(self.data.view(-1), sizes), scheme.planes, strict=True
+            )
         ]
         halves = 1 + self.gated
         count = self.out_features // halves
@@ -100,7 +114,7 @@ class PanelWeight(PackedWeight):
         unpack_rows(
             ids,
             self.data,
-            self.balance,
+            self.mapping,
             self.out_features,
             out,
             target=self.scheme.target,
@@ -110,25 +124,29 @@ class PanelWeight(PackedWeight):
 
 
 def pack_weight(weight: Tensor, format: WeightFormat, gated: bool) -> PanelWeight:
-    """Lay a float matrix out, or quantise it to a rotated format."""
+    """Lay a float matrix out, or quantise it."""
+    if format.is_quantized and not format.rotated:
+        return pack_quantized(quantize(weight, format), gated, weight.dtype)
     facts = Facts.of(weight, format, gated, weight.dtype)
-    scheme = _scheme(facts, rotated.packs_short_runs(format) if format.rotated else False)
-    balance = column_balance(weight, format) if format.rotated else None
-    packed = _allocate(facts, scheme, balance)
-    inverse = None if balance is None else balance.reciprocal()
+    mapping = ColumnMap(column_balance(weight, format) if format.rotated else None)
+    scheme = _scheme(facts, mapping, format.rotated and rotated.packs_short_runs(format))
+    packed = _allocate(facts, scheme, mapping)
+    inverse = None if mapping.balance is None else mapping.balance.reciprocal()
     pack_panels(weight, inverse, packed.data, target=scheme.target, scheme=scheme, halves=1 + gated)
     return packed
 
 
 def pack_quantized(matrix: QuantizedMatrix, gated: bool, dtype: torch.dtype) -> PanelWeight:
-    """Lay codes and scales out as they are."""
-    facts = Facts.of(matrix, matrix.format, gated, dtype)
-    is_narrow = current_target().dot.narrow and rotated.has_short_runs(matrix)
-    scheme = _scheme(facts, is_narrow, matrix.scales.dtype == torch.float32)
-    assert isinstance(scheme, CodeScheme)
-    packed = _allocate(facts, scheme, None if matrix.balance is None else matrix.balance.clone())
+    """Lay codes and scales out as they are, which only transposes them."""
+    format = matrix.format
+    facts = Facts.of(matrix, format, gated, dtype)
+    mapping = ColumnMap(*(x if x is None else x.clone() for x in (matrix.balance, matrix.order)))
+    is_narrow = format.rotated and current_target().dot.narrow and rotated.has_short_runs(matrix)
+    scheme = _scheme(facts, mapping, is_narrow, matrix.scales.dtype != format.scale_dtype)
+    assert isinstance(scheme, QuantizedScheme)
+    packed = _allocate(facts, scheme, mapping)
     for rows, places in packed._pieces():
-        for place, part in zip(places, scheme.to_planes(matrix.take_rows(rows)), strict=True):
+        for place, part in zip(places, scheme.to_planes(matrix[rows]), strict=True):
             panels, steps, size, width = place.shape
             place.copy_(part.reshape(panels, width, steps, size).permute(0, 2, 3, 1))
     return packed
@@ -138,37 +156,49 @@ def restore(facts: Facts, layout: Mapping[str, Any], tensors: Mapping[str, Tenso
     """Take the tensors of `stored(native=True)` as they lie, if they are what kernels will read."""
     if layout["kernels"] != _kernels(current_target().name):
         raise ArgumentError("the weight was stored for another instruction set or version")
-    scheme = _scheme(facts, layout.get("is_narrow", False), layout.get("has_wide_scales", False))
-    expected = {"data": (torch.uint8, _data_shape(facts, scheme), True)}
-    if facts.format.rotated:
+    format, mapping = facts.format, ColumnMap(tensors.get("balance"), tensors.get("order"))
+    options = layout.get("is_narrow", False), layout.get("has_wide_scales", False)
+    scheme = _scheme(facts, mapping, *options)
+    expected: dict[str, object] = {"data": (torch.uint8, _data_shape(facts, scheme), True)}
+    if format.rotated:
         expected["balance"] = torch.float32, (facts.in_features,), True
+    elif mapping.order is not None and isinstance(scheme, QuantizedScheme):
+        expected["order"] = torch.int32, (scheme.stored_depth,), True
     found = {name: (x.dtype, tuple(x.shape), x.is_contiguous()) for name, x in tensors.items()}
     if found != expected or tensors["data"].data_ptr() % 4:
         raise ArgumentError("the stored tensors are not the dense, aligned ones described")
-    return PanelWeight(*facts, scheme, tensors["data"], tensors.get("balance"), _is_sliced())
+    return PanelWeight(*facts, scheme, tensors["data"], *mapping, _is_sliced())
 
 
 def _kernels(target: str) -> str:
     return f"{target} {toolchain()}"
 
 
-def _scheme(facts: Facts, has_short_runs: bool, has_wide_scales: bool = False) -> Scheme:
+def _scheme(
+    facts: Facts, mapping: ColumnMap, has_short_runs: bool, has_wide_scales: bool = False
+) -> Scheme:
     target, format, depth = current_target(), facts.format, facts.in_features
     if not format.is_quantized:
         return FloatScheme(target, depth, facts.dtype)
+    stored = round_up(
+        depth if mapping.order is None else len(mapping.order), format.column_multiple
+    )
+    if not format.rotated:
+        kind = GroupedScheme if format.integers else Float8Scheme
+        return kind(target, depth, format, stored)
     if has_wide_scales:  # Other backends round to a rotated format with float32 scales.
         format = replace(format, scale_dtype=torch.float32)
-    return RotatedScheme(target, depth, format, target.dot.narrow and has_short_runs)
+    return RotatedScheme(target, depth, format, stored, target.dot.narrow and has_short_runs)
 
 
 def _data_shape(facts: Facts, scheme: Scheme) -> tuple[int, int]:
     return cdiv(facts.out_features, scheme.width), scheme.steps * scheme.step_bytes
 
 
-def _allocate(facts: Facts, scheme: Scheme, balance: Tensor | None) -> PanelWeight:
+def _allocate(facts: Facts, scheme: Scheme, mapping: ColumnMap) -> PanelWeight:
     panels, panel_bytes = _data_shape(facts, scheme)
     data = allocate_resident(panels * panel_bytes).view(panels, panel_bytes)
-    return PanelWeight(*facts, scheme, data, balance, _is_sliced())
+    return PanelWeight(*facts, scheme, data, *mapping, _is_sliced())
 
 
 def _is_sliced() -> bool:
@@ -198,7 +228,7 @@ def unpack_rows(
     k: Kernel,
     ids: Array,
     data: Array,
-    balance: Array | None,
+    mapping: ColumnMap,
     rows: Value,
     out: Array,
     *,
@@ -209,8 +239,5 @@ def unpack_rows(
     columns = Columns(rows // halves, scheme.width, halves)
     with k.parallel(ids.size(0)) as n:
         index, column = columns.place_of(k.checked(ids[n], 0, rows - 1))
-
-        def write(i: Lanes, values: Value) -> None:
-            out[n, i] = values if balance is None else values * balance[i]
-
-        scheme.unpack(k, PackedPanels(scheme, data).panel(index), column, write)
+        panel = PackedPanels(scheme, data).panel(index)
+        staging.unpack(k, scheme, mapping, panel, column, out.at(n))

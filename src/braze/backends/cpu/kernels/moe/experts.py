@@ -18,9 +18,9 @@ from braze.backends.cpu.arguments import Workspace
 from braze.backends.cpu.kernels.matmul import core
 from braze.backends.cpu.kernels.matmul.panels import PackedPanels
 from braze.backends.cpu.kernels.matmul.scheme import Scheme
+from braze.backends.cpu.kernels.matmul.staging import ColumnMap, stage
 from braze.backends.cpu.kernels.matmul.weights import PanelWeight
 from braze.backends.cpu.kernels.moe.plan import Held, Plan
-from braze.backends.cpu.kernels.norm import inverse_rms
 from braze.backends.cpu.language import Array, Int, Kernel, Lanes, Value, constant, fma, minimum
 from braze.backends.cpu.launch import kernel
 from braze.backends.cpu.lowering import lower
@@ -35,7 +35,7 @@ class Product(NamedTuple):
     """One of the two products: its stacked weights, and the memory of its staged rows."""
 
     data: Array
-    balance: Array | None
+    mapping: ColumnMap
     staging: Array
 
 
@@ -62,7 +62,7 @@ def launch(call: expert_calls.Moe, outs: Sequence[Tensor]) -> None:
 
     def product(weight: PanelWeight, rows: int) -> tuple[object, ...]:
         staging = Workspace(weight.scheme.row_step.dtype, (rows, weight.scheme.row_size))
-        return weight.data, weight.balance, staging
+        return weight.data, weight.mapping, staging
 
     moe(
         call.x,
@@ -105,8 +105,8 @@ def moe(
     held: Held,
     residual: Array | None,
     out: Array,
-    up_fields: tuple[Array, Array | None, Array],
-    down_fields: tuple[Array, Array | None, Array],
+    up_fields: tuple[Array, ColumnMap, Array],
+    down_fields: tuple[Array, ColumnMap, Array],
     plan_fields: tuple[Array, ...],
     gated: Array,
     totals: Array,
@@ -124,7 +124,8 @@ def moe(
     with k.when(k.thread == 0):
         plan.fill(k, ids, weights, held)
     with k.parallel(x.size(0)) as token:
-        _stage(k, up_scheme, up, token, x.at(token), norm_gain, norm_eps)
+        staged = _staged(up_scheme, up).at(token)
+        stage(k, up_scheme, up.mapping, x.at(token), norm_gain, norm_eps, staged)
         for i in k.vectors(hidden):
             totals[token, i] = 0.0 if residual is None else residual[token, i]
     k.barrier()
@@ -133,7 +134,8 @@ def moe(
         _gate(k, up_scheme, up, plan, runs, _aligned(down_scheme.depth), gate, gated)
         k.barrier()
         with k.parallel(plan.run_starts[runs[1]] - plan.run_starts[runs[0]]) as pair:
-            _stage(k, down_scheme, down, pair, gated.at(pair), None, norm_eps)
+            staged = _staged(down_scheme, down).at(pair)
+            stage(k, down_scheme, down.mapping, gated.at(pair), None, norm_eps, staged)
         k.barrier()
         _project(k, down_scheme, down, plan, runs, _aligned(hidden), totals)
         k.barrier()
@@ -146,24 +148,6 @@ def moe(
 def _staged(scheme: Scheme, product: Product) -> Array:
     staging = product.staging
     return staging.view(staging.dtype, staging.size(0), scheme.row_size)
-
-
-def _stage(
-    k: Kernel,
-    scheme: Scheme,
-    product: Product,
-    place: Value,
-    row: Array,
-    gain: Array | None,
-    eps: Value,
-) -> None:
-    scale = 1.0 if gain is None else inverse_rms(k, scheme.depth, row.__getitem__, eps)
-
-    def read(i: Lanes) -> Value:
-        values = row[i] if gain is None else row[i] * scale * gain[i]
-        return values if product.balance is None else values * product.balance[i]
-
-    scheme.stage_row(k, read, _staged(scheme, product).at(place))
 
 
 def _gate(
