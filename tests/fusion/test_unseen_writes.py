@@ -101,6 +101,18 @@ def test_a_parameter_that_another_thread_updates_raises(in_worker, write):
     assert_write_is_caught(weight, lambda: in_worker(lambda: write(weight)))
 
 
+@pytest.mark.filterwarnings("ignore:a quantised weight")
+def test_a_quantised_weight_that_another_thread_updates_gives_eagers_answer(in_worker):
+    with torch.inference_mode(False):
+        model = braze.quantize(nn.Sequential(nn.Linear(64, 64, bias=False)), "int8")
+    expected = model(randn(20, 64))
+    with braze.fuse() as report:
+        y = model(randn(20, 64))
+        in_worker(model[0].weight.zero_)
+    assert report.kernels == 1
+    assert_same(y, expected)
+
+
 def test_only_what_depends_on_the_write_is_lost(in_worker):
     x, other = randn(*LARGE), randn(*LARGE, seed=1)
     with braze.fuse():
@@ -196,6 +208,17 @@ def test_inputs_are_not_read_again_unless_something_could_write(mapped_weight, m
         monkeypatch.setattr(guards, "_has_other_threads", lambda answer=has_threads: answer)
         report = fused(lambda: F.linear(x, mapped_weight, bias) + x @ mapped_weight.T)
         assert (report.fused_ops, checked) == (3, expected)
+
+
+def test_a_traced_graph_takes_no_checksum(in_worker, monkeypatch):
+    from braze.fusion.dynamo import backend
+
+    monkeypatch.delattr("braze.fusion.guards.checksum")
+    x = randn(*LARGE)
+    with braze.runtime.profile() as times:
+        y = backend(torch.fx.symbolic_trace(lambda x: x * 2 + 1), [x])(x)
+    assert list(times) == ["fused"]
+    assert_same(y, x * 2 + 1, exact=True)
 
 
 def test_a_thread_may_start_while_the_queue_runs(monkeypatch):

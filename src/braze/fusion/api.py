@@ -94,7 +94,7 @@ def _eager_block(builders: Sequence[Builder]) -> Iterator[Report]:
 
 
 @contextmanager
-def block(builders: Sequence[Builder]) -> Iterator[Report]:
+def block(builders: Sequence[Builder], is_traced: bool = False) -> Iterator[Report]:
     report = Report()
     if missing := internals.missing():
         warn_once(f"this PyTorch lacks {', '.join(missing)}, so braze.fuse runs code unfused")
@@ -104,12 +104,12 @@ def block(builders: Sequence[Builder]) -> Iterator[Report]:
         outer = capture.stream
         outer.drain("a block began")
         try:
-            with capture.using(Stream(report, (*outer.builders, *builders))):
+            with capture.using(Stream(report, (*outer.builders, *builders), is_traced)):
                 yield report
         finally:
             outer.report.include(report)
     else:
-        stream = Stream(report, builders)
+        stream = Stream(report, builders, is_traced)
         active.capture = capture = Capture(stream)
         try:
             with capture, capture.using(stream):

@@ -12,7 +12,7 @@ def backend(graph: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Calla
     """Run a traced graph through the stream, so that it takes the same builders and plans."""
 
     def run(*inputs: Any) -> Any:
-        with block(()):
+        with block((), is_traced=True):
             return graph(*inputs)
 
     return run

@@ -31,7 +31,7 @@ _HOUSEKEEPING = ("tqdm.", "ipykernel.", "IPython.")
 
 
 class Guard:
-    """Holds `alias`, which keeps the tensor's memory and layout even if the program changes its."""
+    """`alias` keeps the input's memory and layout, even after a `set_` on the tensor."""
 
     def __init__(self, tensor: Tensor, layout: Layout) -> None:
         self._dense_bytes = _dense_bytes(layout) if tensor.is_cpu else 0

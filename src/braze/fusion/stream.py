@@ -32,13 +32,14 @@ MAX_HELD_BYTES = 1 << 28
 
 
 class Stream:
-    """All that is queued is for one device, in or out of inference mode, under one `settings`.
+    """Queued operations share one device, one inference mode and one `settings`.
 
     Other threads drain it too, so `lock` is held while it changes.
     """
 
-    def __init__(self, report: Report, builders: Sequence[Builder]) -> None:
+    def __init__(self, report: Report, builders: Sequence[Builder], is_traced: bool) -> None:
         self.report, self.builders = report, tuple(builders)
+        self._is_traced = is_traced
         self.lock = threading.RLock()
         self.recipes: list[Recipe] = []
         self._sources: list[tuple[int, ...]] = []
@@ -88,19 +89,28 @@ class Stream:
     def _source_of(self, tensor: Tensor, place: Layout) -> int:
         if (promise := self.promise_of(tensor)) is not None:
             return promise.source
-        is_packed = type(tensor) is PackedTensor
-        if not is_packed and is_shared(tensor):
-            tensor = tensor.clone()
-        key = id(tensor) if is_packed else (tensor.data_ptr(), place)
+        if type(tensor) is PackedTensor:
+            key: object = id(tensor.packed), tensor.dtype
+        else:
+            tensor = tensor.clone() if is_shared(tensor) else tensor
+            key = tensor.data_ptr(), place
         if key not in self._input_numbers:
-            number = ~len(self._inputs)
-            if not is_packed:
-                self._guards[number] = Guard(tensor, place)
-            self._inputs.append(tensor if is_packed else self._guards[number].alias)
-            self._input_numbers[key] = number
-            if type(tensor) is Tensor:
-                self._held_bytes += tensor.untyped_storage().nbytes()
+            self._input_numbers[key] = self._add_input(tensor, place)
         return self._input_numbers[key]
+
+    def _add_input(self, tensor: Tensor, place: Layout) -> int:
+        number = ~len(self._inputs)
+        if type(tensor) is PackedTensor:  # A write replaces the packed matrix, so keep this one.
+            self._inputs.append(PackedTensor(tensor.packed, tensor.dtype))
+            return number
+        if self._is_traced:  # A graph cannot signal another thread, or call NumPy.
+            self._inputs.append(tensor.detach())
+        else:
+            self._guards[number] = guard = Guard(tensor, place)
+            self._inputs.append(guard.alias)
+        if type(tensor) is Tensor:
+            self._held_bytes += tensor.untyped_storage().nbytes()
+        return number
 
     def drain(self, reason: str) -> None:
         """Compute every pending tensor. If that fails, they are computed eagerly first."""
