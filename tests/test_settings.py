@@ -29,7 +29,7 @@ def described(name):
 
 
 def test_override_beats_variable_beats_alias_beats_default(monkeypatch):
-    assert described("quantization") == ("int8", "default")
+    assert described("quantization") == ("auto", "default")
     monkeypatch.setenv("VLLM_BR_QUANT_METHOD", "INT4")
     assert described("quantization") == ("int4", "VLLM_BR_QUANT_METHOD")
     monkeypatch.setenv("BRAZE_QUANTIZATION", "none")

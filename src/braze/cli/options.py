@@ -14,7 +14,11 @@ Temperature = Annotated[
     ),
 ]
 Quantization = Annotated[
-    str | None, typer.Option(help="int8, int4 or none. By default, BRAZE_QUANTIZATION or int8.")
+    str | None,
+    typer.Option(
+        help="auto, int8, int4 or none. By default, BRAZE_QUANTIZATION or auto, which keeps a "
+        "quantised file's own codes, and gives floats int8."
+    ),
 ]
 Device = Annotated[
     str | None, typer.Option(help="cpu, cuda:1 and so on. By default, BRAZE_DEVICE or auto.")

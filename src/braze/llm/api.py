@@ -29,7 +29,7 @@ class LLM:
 
     Args:
         model: A name on the Hugging Face hub, or a folder.
-        quantization: "int8", "int4" or "none". By default, the setting.
+        quantization: "auto", "int8", "int4" or "none". By default, the setting.
         device: "auto", "cpu", or another PyTorch device. By default, the setting.
         max_model_len: The most tokens in a prompt and its output. By default, the model's limit.
         kv_cache_tokens: The tokens that the KV cache holds, over all sequences.
@@ -69,10 +69,10 @@ class LLM:
         given = {"quantization": quantization, "device": None if device is None else str(device)}
         overrides = {name: value for name, value in given.items() if value is not None}
         with settings.override(**overrides), torch.inference_mode():
-            self.quantization: str = settings.current().quantization
             self.device = select_device()
             files = ModelFiles(model, self.device, capacity, sizes, enable_expert_parallel)
-            self.engine, self.max_model_len, self.weight_bytes, self._vision = files.load()
+            loaded = files.load()
+        self.engine, self.max_model_len, self.weight_bytes, self._vision, self.quantization = loaded
         self.tokenizer, self.config = files.tokenizer, files.config
         self.sampling_defaults = files.sampling_defaults
         try:

@@ -8,7 +8,7 @@ from pydantic import ByteSize, Field, NonNegativeInt, field_validator
 
 from braze.settings.schema import About, Schema
 
-weight_format_names = ["int8", "int4", "none"]
+weight_format_names = ["auto", "int8", "int4", "none"]
 """What `quantization` takes. Formats lie above settings, so `ops.register_format` adds to this."""
 
 
@@ -92,10 +92,11 @@ class Settings(Schema):
     quantization: Annotated[
         str,
         About(
-            "Format of a model's weights. ops.register_format adds others.",
+            "Format of a model's weights. auto keeps a quantised file's own codes, and gives "
+            "floats int8. ops.register_format adds others.",
             aliases={"VLLM_BR_QUANT_METHOD": {}},
         ),
-    ] = "int8"
+    ] = "auto"
 
     @field_validator("quantization")
     @classmethod

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from braze import ops, settings
+from braze import settings
 from braze.errors import warn_once
 from braze.llm.cache.sizing import Capacity, cache_tokens, context_length, fit_context, new_manager
 from braze.llm.cache.storage import page_bytes
@@ -25,6 +25,7 @@ class Loaded(NamedTuple):
     max_model_len: int
     weight_bytes: int
     vision: Vision | None
+    quantization: str  # in use: a format's name, or the file's own scheme
 
 
 def load(
@@ -37,10 +38,9 @@ def load(
     """The whole model, in this process."""
     context = context_length(config, capacity)
     checkpoint = source.checkpoint(family.unused_weights)
-    format = ops.weight_format(settings.current().quantization)
     total = sum(count for count, _ in checkpoint.sizes().values())
     with progress_bar("Loading", total) as advance:
-        weights = WeightLoader(checkpoint, format, device, advance)
+        weights = WeightLoader(checkpoint, settings.current().quantization, device, advance)
         weights.check_fits(config)
         vision = family.load_vision(config, weights)
         model = family(config, weights, context)
@@ -52,7 +52,7 @@ def load(
     pages = {each: each.pool_size(tokens) for each in pools}
     runner = Runner(model, pages, context, config.vocab_size, device)
     engine = LocalEngine(runner, Scheduler(new_manager(pools, tokens, device, capacity)))
-    return Loaded(engine, context, model.weight_bytes, vision)
+    return Loaded(engine, context, model.weight_bytes, vision, weights.quantization)
 
 
 def warn_of_unread(path: Path, names: set[str]) -> None:

@@ -1,13 +1,16 @@
 """Turns a checkpoint's tensors into packed layers as they are read."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
 from braze import ops
-from braze.errors import ModelError, OutOfMemoryError, warn_once
+from braze.errors import ArgumentError, ModelError, OutOfMemoryError, warn_once
+from braze.llm.layers import matrices
 from braze.llm.layers.blocks import Mlp
 from braze.llm.layers.buffers import Buffers
+from braze.llm.layers.composite import GateAndUp, PaddedInputs, SideBySide
 from braze.llm.layers.mixture import Mixture, Router
 from braze.llm.layers.projection import (
     Dimension,
@@ -18,13 +21,19 @@ from braze.llm.layers.projection import (
     Split,
     as_split,
 )
-from braze.llm.sources.checkpoint import Checkpoint
+from braze.llm.sources.checkpoint import Checkpoint, Matrix
 from braze.llm.sources.config import Activation, ModelConfig
+from braze.runtime.arithmetic import round_up
 from braze.runtime.devices import free_bytes
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _COMPARED_ELEMENTS = 1 << 20
 _PADDING_ROOM = 1.08  # Packed matrices are padded, and bring their columns' balance.
+
+
+def float_format(quantization: str) -> ops.WeightFormat:
+    """The format that a value of the `quantization` setting gives to matrices of floats."""
+    return ops.weight_format("int8" if quantization == "auto" else quantization)
 
 
 class WeightLoader:
@@ -33,35 +42,46 @@ class WeightLoader:
     def __init__(
         self,
         checkpoint: Checkpoint,
-        format: ops.WeightFormat,
+        quantization: str,
         device: torch.device,
         on_read: Callable[[int], None] = lambda _elements: None,
     ) -> None:
-        self.checkpoint, self.format, self.device = checkpoint, format, device
+        self.checkpoint, self.format, self.device = checkpoint, float_format(quantization), device
+        scheme = checkpoint.scheme
+        if scheme is not None and quantization not in ("auto", "none"):
+            raise ArgumentError(
+                f"{checkpoint.path} is already quantised as {scheme}, and rounding it again to "
+                f'{quantization} would only add error; use quantization="auto" to keep its codes, '
+                'or "none" to widen them'
+            )
+        self.quantization = scheme if scheme and quantization == "auto" else self.format.name
         self.buffers = Buffers(device)
         self.projections = Projections()
         self._on_read = on_read
 
     def check_fits(self, config: ModelConfig, share: float = 1.0) -> None:
         """Refuse a model that would not fit, before any of it is read. We hold `share` of it."""
-        packed, largest, widest = 0.0, 0, 0
+        packed, largest, widest = 0.0, 0.0, 0.0
         for name, (count, stored) in self.checkpoint.sizes().items():
             is_table = name in (_EMBEDDING, _HEAD)
             format = ops.weight_format(self.format.table_format) if is_table else self.format
+            has_codes = self.checkpoint.scheme is not None and stored < 2 * count
+            keeps_codes = has_codes and format.is_quantized and name not in self.checkpoint.widened
+            read = 4 * count if has_codes and not keeps_codes else stored
             if name.startswith("visual."):  # A vision tower runs in float32.
                 packed += 4 * count
-            elif format.bits_per_weight is None:
-                packed += stored
+            elif keeps_codes or format.bits_per_weight is None:
+                packed += read
             else:
                 packed += count * format.bits_per_weight / 8 * _PADDING_ROOM
-            if stored > largest:
-                largest, widest = stored, stored // count
+            if read > largest:
+                largest, widest = read, read / count
         # The largest tensor is held whole while it is packed, and a layer's experts twice over.
         needed = (packed + max(largest, 2 * config.stacked_weights * widest)) * share
         free = free_bytes(self.device)
         if needed > free:
             raise OutOfMemoryError(
-                f"the model needs {needed / 1e6:,.1f} MB with quantization={self.format.name!r}, "
+                f"the model needs {needed / 1e6:,.1f} MB with quantization={self.quantization!r}, "
                 f"but {self.device} has {free / 1e6:,.1f} MB free"
             )
 
@@ -79,11 +99,7 @@ class WeightLoader:
 
     def read(self, name: str, *dimensions: Dimension) -> torch.Tensor:
         """The tensor `name`, cut to our part of each `Split`."""
-        splits = [as_split(each) for each in dimensions]
-        shape = tuple(each.whole for each in splits)
-        tensor = self.checkpoint.read(name, shape, [each.own for each in splits])
-        self._on_read(tensor.numel())
-        return tensor.to(self.device)
+        return self.checkpoint.read(name, *self._request(dimensions)).to(self.device)
 
     def norm(self, name: str, width: int, eps: float) -> ops.RmsNorm:
         return ops.RmsNorm(self.read(f"{name}.weight", width).float(), eps)
@@ -97,10 +113,28 @@ class WeightLoader:
         gated: bool = False,
     ) -> Projection:
         """One layer that computes all of `outputs` (name: width) side by side."""
-        weight = _join([self.read(f"{name}.weight", n, inputs) for name, n in outputs.items()])
-        packed = ops.pack_weight(weight, self.format, gated=gated)
-        biases = [self.read(f"{name}.bias", n).float() for name, n in outputs.items() if bias]
-        return self.projections.add(packed, _join(biases) if bias else None, outputs, inputs)
+        columns = as_split(inputs)
+        blocks = self._whole_blocks(columns)
+        if blocks != columns:
+            whole = self.projection(outputs, blocks, bias=bias, gated=gated)
+            start = columns.own.start - blocks.own.start
+            own = slice(start, start + columns.size)
+            padded = self.buffers.get(f"inputs at {own}", blocks.size).zero_()
+            return PaddedInputs(whole.weight, blocks=whole, columns=own, padded=padded)
+
+        parts, unclaimed = [], list(outputs.items())
+        for weight in self._pack_rows(outputs, inputs, gated):
+            held: dict[str, Dimension] = {}
+            while sum(as_split(rows).size for rows in held.values()) < weight.out_features:
+                held.update([unclaimed.pop(0)])
+            biases = [self.read(f"{name}.bias", n).float() for name, n in held.items() if bias]
+            parts.append(self._part(weight, torch.cat(biases) if bias else None, held, inputs))
+        if len(parts) == 1:
+            return parts[0]
+        if not gated:
+            return SideBySide(parts[0].weight, parts=tuple(parts))
+        ups = self.buffers.get("ups", parts[1].out_features)
+        return GateAndUp(parts[0].weight, parts=tuple(parts), ups=ups)
 
     def output(self, name: str, hidden: int, inputs: Dimension, *, bias: bool = False) -> Output:
         """A block's last projection."""
@@ -109,16 +143,12 @@ class WeightLoader:
 
     def tables(self, rows: int, width: int, *, tied: bool) -> tuple[Embedding, Projection]:
         """The embedding and the output head."""
-        embedding_name, head_name = self._table_names(tied=tied)
-        matrix = self.read(embedding_name, rows, width)
-        table = ops.pack_weight(matrix, self.format.table_format)
-        if head_name == embedding_name or (tied and self._holds_copy(head_name, matrix)):
-            return Embedding(table), Projection(table)
-        if tied:
-            self._warn_of_untied_head()
-        del matrix
-        head = ops.pack_weight(self.read(head_name, rows, width), self.format.table_format)
+        table, head = self._tables(as_split(rows), width, tied=tied)
         return Embedding(table), Projection(head)
+
+    def router(self, name: str, experts: int, hidden: int) -> ops.PackedWeight:
+        """Kept as floats: a small error here would choose another expert."""
+        return ops.pack_weight(matrices.floats(self._matrix(name, experts, hidden)), "none")
 
     def mixture(
         self,
@@ -131,36 +161,139 @@ class WeightLoader:
     ) -> Mlp:
         """A mixture of experts that are each `width` wide.
 
-        `names` are the stacked gate_up and down, or else each expert's gate, up and down, with
-        `{}` for its number.
+        `names` are the stacks of gate_up and down, or of gate, up and down; or else each expert's
+        gate, up and down, with `{}` for its number.
         """
         count, hidden = router.weight.shape
         experts = self._experts(names, as_split(count), hidden, self.columns(width))
         return Mixture(norm, router, experts, activation, self.buffers)
 
+    def _request(self, dimensions: Sequence[Dimension]) -> tuple[tuple[int, ...], list[range]]:
+        """The shape and the runs to ask the checkpoint for."""
+        splits = [as_split(each) for each in dimensions]
+        self._on_read(math.prod(each.size for each in splits))
+        return tuple(each.whole for each in splits), [each.own for each in splits]
+
+    def _matrix(self, name: str, *dimensions: Dimension) -> Matrix:
+        """Our part of a matrix, or of a stack of them as one matrix."""
+        matrix = self.checkpoint.read_matrix(name, *self._request(dimensions)).to(self.device)
+        if isinstance(matrix, torch.Tensor):
+            return matrix.flatten(0, -2)
+        return matrix if self.format.is_quantized else matrix.dequantize()
+
+    def _whole_blocks(self, columns: Split) -> Split:
+        """The fewest columns that cover `columns`, and that the checkpoint can give."""
+        (own, whole), block = columns, self.checkpoint.column_multiple
+        return Split(
+            range(own.start // block * block, min(round_up(own.stop, block), whole)), whole
+        )
+
+    def _part(
+        self,
+        weight: ops.PackedWeight,
+        bias: torch.Tensor | None,
+        outputs: Mapping[str, Dimension],
+        inputs: Dimension,
+    ) -> Projection:
+        """The projection by one packed weight."""
+        return self.projections.add(weight, bias, outputs, inputs)
+
+    def _pack_rows(
+        self, outputs: Mapping[str, Dimension], inputs: Dimension, gated: bool
+    ) -> list[ops.PackedWeight]:
+        """The rows of `outputs`, in one weight if they agree in format."""
+        joined = matrices.join_neighbours(
+            [self._matrix(f"{name}.weight", rows, inputs) for name, rows in outputs.items()]
+        )
+        is_whole = len(joined) == 1
+        return [matrices.pack(each, self.format, gated=gated and is_whole) for each in joined]
+
     def _experts(
         self, names: Sequence[str], count: Split, hidden: int, inner: Split
     ) -> ops.Experts:
-        if len(names) == 3:
-            halves = (name.format(expert) for expert in count.own for name in names[:2])
-            gate_up = torch.stack([self.read(name, inner, hidden) for name in halves])
-            down = torch.stack([self.read(names[2].format(n), hidden, inner) for n in count.own])
-            return ops.pack_experts(gate_up.view(count.size, -1, hidden), down, self.format)
-        (own, whole), both = inner, 2 * inner.whole
-        ups = range(whole + own.start, whole + own.stop)
-        runs = [range(both)] if inner.size == whole else [own, ups]
-        gate_up = _join([self.read(names[0], count, Split(run, both), hidden) for run in runs], 1)
-        return ops.pack_experts(gate_up, self.read(names[1], count, hidden, inner), self.format)
-
-    def _holds_copy(self, name: str, matrix: torch.Tensor) -> bool:
-        """Whether the tensor `name` equals `matrix`. It is read a piece at a time."""
-        rows, width = matrix.shape
-        step = max(_COMPARED_ELEMENTS // width, 1)
-        runs = (range(first, min(first + step, rows)) for first in range(0, rows, step))
-        return all(
-            self.read(name, Split(run, rows), width).to(matrix).equal(matrix[run.start : run.stop])
-            for run in runs
+        if self._whole_blocks(inner) != inner:
+            raise ArgumentError(
+                f"an expert's {inner.whole} columns are in blocks of "
+                f"{self.checkpoint.column_multiple} ({self.checkpoint.scheme}), which is too few "
+                "blocks for this tensor_parallel_size; use fewer tensor ranks, or pipeline stages"
+            )
+        gate_up, down = (
+            matrices.stack_experts(read(names, count, hidden, inner), self.format)
+            for read in (self._gates_and_ups, self._downs)
         )
+        return matrices.pack_experts(gate_up, down, count.size, self.format)
+
+    def _gates_and_ups(
+        self, names: Sequence[str], count: Split, hidden: int, inner: Split
+    ) -> list[Matrix]:
+        if "{}" in names[0]:
+            halves = (name.format(expert) for expert in count.own for name in names[:2])
+            return [self._matrix(name, inner, hidden) for name in halves]
+        own, whole = inner
+        if len(names) == 3:
+            stacks = [(name, inner) for name in names[:2]]
+        elif inner.size == whole:
+            return [self._matrix(names[0], count, 2 * whole, hidden)]
+        else:
+            runs = own, range(whole + own.start, whole + own.stop)
+            stacks = [(names[0], Split(run, 2 * whole)) for run in runs]
+        gates, ups = (self._matrix(name, count, rows, hidden) for name, rows in stacks)
+        return matrices.alternate(gates, ups, count.size)
+
+    def _downs(self, names: Sequence[str], count: Split, hidden: int, inner: Split) -> list[Matrix]:
+        if "{}" in names[-1]:
+            return [self._matrix(names[-1].format(each), hidden, inner) for each in count.own]
+        return [self._matrix(names[-1], count, hidden, inner)]
+
+    def _tables(
+        self,
+        rows: Split,
+        width: int,
+        *,
+        tied: bool,
+        used: tuple[bool, bool] = (True, True),
+        zero_row: bool = False,
+    ) -> tuple[ops.PackedWeight, ops.PackedWeight]:
+        """The embedding and the head. One that is not `used` is empty."""
+        names = self._table_names(tied=tied)
+
+        def read(index: int) -> Matrix:
+            if not used[index]:
+                return torch.empty(0, width, device=self.device)
+            return self._matrix(names[index], rows, width)
+
+        def pack(matrix: Matrix) -> ops.PackedWeight:
+            padded = matrices.with_zero_row(matrix) if zero_row else matrix
+            return matrices.pack(padded, self.format.table_format)
+
+        def pack_distinct() -> list[ops.PackedWeight]:
+            matrix = read(0)
+            table = pack(matrix)
+            may_share = tied and all(used)
+            if may_share and (names[0] == names[1] or self._holds_copy(names[1], rows, matrix)):
+                return [table]
+            del matrix
+            return [table, pack(read(1))]
+
+        tables = pack_distinct()
+        if tied and all(used) and len(tables) == 2:
+            warn_once(
+                f"tie_word_embeddings is true, but {self.checkpoint.path} holds an {_HEAD} "
+                "that differs from the embedding; using that head"
+            )
+        return tables[0], tables[-1]
+
+    def _holds_copy(self, name: str, rows: Split, matrix: Matrix) -> bool:
+        """Whether those rows of the tensor `name` equal `matrix`. It is read a piece at a time."""
+        width = matrix.shape[1]
+        step = max(_COMPARED_ELEMENTS // width, 1)
+        for first in range(0, rows.size, step):
+            piece = slice(first, first + step)
+            ours = matrices.floats(matrix[piece])
+            theirs = self._matrix(name, Split(rows.own[piece], rows.whole), width)
+            if not matrices.floats(theirs).to(ours).equal(ours):
+                return False
+        return True
 
     def _table_names(self, *, tied: bool) -> tuple[str, str]:
         """Of the embedding and the head. A tied pair is stored under either name, or both."""
@@ -172,13 +305,3 @@ class WeightLoader:
                 "in config.json"
             )
         return _EMBEDDING, _EMBEDDING
-
-    def _warn_of_untied_head(self) -> None:
-        warn_once(
-            f"tie_word_embeddings is true, but {self.checkpoint.path} holds an {_HEAD} "
-            "that differs from the embedding; using that head"
-        )
-
-
-def _join(tensors: list[torch.Tensor], dim: int = 0) -> torch.Tensor:
-    return tensors[0] if len(tensors) == 1 else torch.cat(tensors, dim)

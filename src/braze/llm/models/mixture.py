@@ -4,12 +4,14 @@ from typing import Self, TypeVar
 
 from pydantic import AliasChoices, Field, PositiveInt, model_validator
 
-from braze import ops
 from braze.llm.layers.blocks import Mlp
 from braze.llm.layers.loader import WeightLoader
 from braze.llm.layers.mixture import Router
 from braze.llm.models.decoder import Decoder
 from braze.llm.sources.config import ModelConfig
+
+# As GGUF files hold the experts of every family.
+_STACKS = tuple(f"mlp.experts.{name}_proj" for name in ("gate", "up", "down"))
 
 
 class MixtureConfig(ModelConfig):
@@ -58,13 +60,14 @@ class MixtureDecoder(Decoder[Config]):
             if f"{layer}.{block}.experts.gate_up_proj" in weights.checkpoint:
                 experts = f"{block}.experts.gate_up_proj", f"{block}.experts.down_proj"
                 router = f"{block}.{its_router}.weight"
-        # Never quantised: a small error here would choose another expert.
-        matrix = weights.read(f"{layer}.{router}", config.num_experts, config.hidden_size)
+        if f"{layer}.{_STACKS[0]}" in weights.checkpoint:
+            experts, router = _STACKS, "mlp.gate.weight"
+        matrix = weights.router(f"{layer}.{router}", config.num_experts, config.hidden_size)
         return weights.mixture(
             index,
             [f"{layer}.{name}" for name in experts],
             config.expert_width,
             self.load_norm(weights, f"{layer}.post_attention_layernorm"),
-            Router(ops.pack_weight(matrix, "none"), config.num_experts_per_tok, renormalize, scale),
+            Router(matrix, config.num_experts_per_tok, renormalize, scale),
             config.hidden_act,
         )

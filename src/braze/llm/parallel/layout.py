@@ -69,8 +69,7 @@ def plan_layout(
     current = settings.current()
     if tensor > 1 and multiplies_in_torch() and current.quantization != "none":
         raise ArgumentError(
-            f"BRAZE_OVERLAP_GEMM=torch needs float weights, not {current.quantization}; "
-            'pass quantization="none"'
+            'BRAZE_OVERLAP_GEMM=torch needs float weights; pass quantization="none"'
         )
     return Layout(tensor, pipeline, data, splits_experts)
 

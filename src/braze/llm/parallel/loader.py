@@ -6,7 +6,7 @@ from contextlib import closing
 import torch
 import torch.distributed as dist
 
-from braze import ops, settings
+from braze import settings
 from braze.distributed import groups
 from braze.errors import ArgumentError, BrazeError, DeviceError, StateError
 from braze.llm.cache.sizing import Capacity, context_length, fit_context, new_manager
@@ -43,14 +43,14 @@ def load_on_ranks(
     setup = Setup(source.path, name, layout, device.type, context, capacity)
     rank = check_launch(layout, device)
     checkpoint = source.checkpoint(family.unused_weights)
-    weights = WeightLoader(checkpoint, ops.weight_format(current.quantization), device)
+    weights = WeightLoader(checkpoint, current.quantization, device)
     vision = family.load_vision(config, weights)
 
     world = None if rank is None else torchrun.join(setup, config)
     engine: Engine
     if rank and world is not None:
         engine, sizes = _follow(setup, rank, world)
-        return Loaded(engine, sizes.context, sizes.weight_bytes, vision)
+        return Loaded(engine, sizes.context, sizes.weight_bytes, vision, weights.quantization)
 
     processes = Processes() if world is None else None
     ranks = Ranks(current.comm_timeout, processes)
@@ -77,7 +77,7 @@ def load_on_ranks(
             error if isinstance(error, BrazeError) else StateError("rank 0 gave up loading")
         )
         raise
-    return Loaded(engine, context, weight_bytes, vision)
+    return Loaded(engine, context, weight_bytes, vision, weights.quantization)
 
 
 def check_launch(layout: Layout, device: torch.device) -> int | None:

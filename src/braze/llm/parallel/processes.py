@@ -9,8 +9,9 @@ import sys
 
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-from braze import ops, settings
+from braze import settings
 from braze.errors import ArgumentError, OutOfMemoryError
+from braze.llm.layers.loader import float_format
 from braze.llm.parallel.messages import Address, Launch, Setup, encode
 from braze.runtime.processor import free_memory
 
@@ -37,7 +38,7 @@ class Processes:
 
     def start(self, setup: Setup, address: Address) -> None:
         current = settings.current()
-        format, values = ops.weight_format(current.quantization), current.model_dump(mode="json")
+        format, values = float_format(current.quantization), current.model_dump(mode="json")
         if "__main__" in (format.module, setup.family.partition(":")[0]):
             raise ArgumentError(
                 "ranks cannot import a family or a weight format that the script itself defines; "

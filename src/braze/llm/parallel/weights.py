@@ -1,9 +1,9 @@
 """Loads one rank's part of a model, by the splits that its layers declare."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import torch
-import torch.nn.functional as F
 
 from braze import ops, settings
 from braze.errors import ArgumentError
@@ -27,9 +27,9 @@ from braze.llm.sources.config import Activation, ModelConfig
 
 class ShardLoader(WeightLoader):
     def __init__(
-        self, checkpoint: Checkpoint, format: ops.WeightFormat, config: ModelConfig, mesh: Mesh
+        self, checkpoint: Checkpoint, quantization: str, config: ModelConfig, mesh: Mesh
     ) -> None:
-        super().__init__(checkpoint, format, mesh.device)
+        super().__init__(checkpoint, quantization, mesh.device)
         self._shard, self._reducer = mesh.shard, mesh.tensor_reducer
         self._last_layer = config.num_hidden_layers - 1
         self.replicas = None
@@ -42,8 +42,10 @@ class ShardLoader(WeightLoader):
         return split(count, self._shard.layout.pipeline)[self._shard.stage]
 
     def columns(self, width: int) -> Split:
-        """Whole blocks where possible, so that quantising pads nothing."""
-        runs = split(width, self._tensor_ranks(width, "columns"), self.format.column_multiple)
+        """Whole blocks where possible, so that nothing is padded."""
+        ranks, stored = self._tensor_ranks(width, "columns"), self.checkpoint.column_multiple
+        both = math.lcm(self.format.column_multiple, stored)
+        runs = split(width, ranks, both if width >= both * ranks else stored)
         return Split(runs[self._shard.index], width)
 
     def heads(self, count: int, groups: int) -> tuple[Split, Split]:
@@ -52,15 +54,14 @@ class ShardLoader(WeightLoader):
         ]
         return Split(heads, count), Split(keys, groups)
 
-    def projection(
+    def _part(
         self,
+        weight: ops.PackedWeight,
+        bias: torch.Tensor | None,
         outputs: Mapping[str, Dimension],
         inputs: Dimension,
-        *,
-        bias: bool = False,
-        gated: bool = False,
     ) -> Projection:
-        plain = super().projection(outputs, inputs, bias=bias, gated=gated)
+        plain = super()._part(weight, bias, outputs, inputs)
         if self._reducer is None or not isinstance(inputs, Split):
             return plain
         return RowParallel.of(plain, self._reducer, is_first=self._shard.index == 0)
@@ -69,7 +70,8 @@ class ShardLoader(WeightLoader):
         """A stage that does not use a table gets an empty one."""
         reducer = self._reducer if settings.current().shard_embedding else None
         vocabulary = Split(range(rows), rows) if reducer is None else self.columns(rows)
-        table, head = self._table_parts(vocabulary, width, tied=tied, padded=reducer is not None)
+        used, is_split = (self._shard.is_first, self._shard.is_last), reducer is not None
+        table, head = self._tables(vocabulary, width, tied=tied, used=used, zero_row=is_split)
         if reducer is None:
             return Embedding(table), Projection(head)
         tokens = torch.zeros(MAX_STEP_TOKENS, dtype=torch.int32, device=self.device)
@@ -106,29 +108,3 @@ class ShardLoader(WeightLoader):
                 f"tensor_parallel_size is {count}, but a layer has only {most} {things}"
             )
         return count
-
-    def _table_parts(
-        self, vocabulary: Split, width: int, *, tied: bool, padded: bool
-    ) -> tuple[ops.PackedWeight, ops.PackedWeight]:
-        def read(name: str, is_used: bool) -> torch.Tensor:
-            if not is_used:
-                return torch.empty(0, width, device=self.device)
-            return self.read(name, vocabulary, width)
-
-        def pack(matrix: torch.Tensor) -> ops.PackedWeight:
-            rows = F.pad(matrix, (0, 0, 0, 1)) if padded else matrix
-            return ops.pack_weight(rows, self.format.table_format)
-
-        shard = self._shard
-        embedding_name, head_name = self._table_names(tied=tied)
-        matrix = read(embedding_name, shard.is_first)
-        table = pack(matrix)
-        holds_both = shard.is_first and shard.is_last
-        if holds_both and head_name == embedding_name:
-            return table, table
-        head = read(head_name, shard.is_last)
-        if holds_both and tied:
-            if head.to(matrix).equal(matrix):
-                return table, table
-            self._warn_of_untied_head()
-        return table, pack(head)

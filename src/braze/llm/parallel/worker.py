@@ -10,7 +10,7 @@ from contextlib import closing
 import torch
 import torch.distributed as dist
 
-from braze import ops, settings
+from braze import settings
 from braze.distributed import groups, topology
 from braze.errors import BrazeError, RankError
 from braze.llm.cache.sizing import cache_tokens
@@ -126,9 +126,7 @@ class Worker(threading.Thread):
         source = open_source(setup.path)
         family, config = read_config(source, known)
         checkpoint = source.checkpoint(family.unused_weights)
-        weights = ShardLoader(
-            checkpoint, ops.weight_format(self._settings.quantization), config, mesh
-        )
+        weights = ShardLoader(checkpoint, self._settings.quantization, config, mesh)
         parts = layout.tensor * layout.pipeline * (layout.data if layout.splits_experts else 1)
         weights.check_fits(config, share=mesh.tenants / parts)
         model = family(config, weights, setup.context)

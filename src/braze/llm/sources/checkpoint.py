@@ -6,12 +6,25 @@ from pathlib import Path
 
 import torch
 
+from braze import ops
+
+Matrix = torch.Tensor | ops.QuantizedMatrix
+
 
 class Checkpoint(ABC):
     """Tensors under transformers' names and in its layout, read one at a time.
 
     A `shape` is what the config implies; if the tensor has another, or is absent, that is an error.
+
+    Attributes:
+        scheme: What the weights are quantised as, such as "Q4_K_M" or "awq". None for floats.
+        column_multiple: Every matrix can be cut at multiples of this many columns.
+        widened: The quantised tensors that `read_matrix` gives as floats.
     """
+
+    scheme: str | None = None
+    column_multiple: int = 1
+    widened: frozenset[str] = frozenset()
 
     def __init__(self, path: Path, files: Sequence[Path], names: Iterable[str]) -> None:
         self.path, self.files = path, files  # The folder or file that errors name, and all read.
@@ -28,3 +41,11 @@ class Checkpoint(ABC):
     @abstractmethod
     def read(self, name: str, shape: tuple[int, ...], runs: Sequence[range]) -> torch.Tensor:
         """The part of a tensor that `runs` give, one for each dimension, as floats."""
+
+    def read_matrix(self, name: str, shape: tuple[int, ...], runs: Sequence[range]) -> Matrix:
+        """Like `read`, but with the file's own codes. Columns are cut at `column_multiple`.
+
+        For a stack of experts, `shape` and `runs` have three dimensions, and the codes are the
+        experts' rows, one expert after another.
+        """
+        return self.read(name, shape, runs)
