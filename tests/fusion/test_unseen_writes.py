@@ -156,7 +156,7 @@ def test_a_thread_may_write_once_the_queue_is_synchronized(in_worker):
 )
 def test_numpy_writes_to_a_parameter_give_eagers_answer(grad_mode, wrap, shape):
     def program(weight, array):
-        before = weight.T * 2 + 1
+        before = weight * 2 + 1, weight.T * 2 + 1
         array[5, 7] += 1
         return before, weight * 2 + 1
 

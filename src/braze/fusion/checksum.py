@@ -41,7 +41,10 @@ def checksum(tensor: Tensor) -> Tensor:
     sums = torch.empty(sum(rows), dtype=torch.int64, device=tensor.device)
     weights = _weights(width, tensor.device)
     pieces = [Piece(_PROGRAM, (part, weights.expand(part.shape)), ()) for part in parts]
-    outs = [out.view(*x.shape[:-1], 1) for out, x in zip(sums.split(rows), parts, strict=True)]
+    outs = [
+        out.view(*part.shape[:-1], 1)
+        for out, part in zip(sums.split_with_sizes(rows), parts, strict=True)
+    ]
     with unobserved():
         run_programs(pieces, outs)
     return sums
