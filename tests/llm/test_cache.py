@@ -78,21 +78,20 @@ class Memory:
     pages=st.integers(22, 30),
     cached_pages=st.integers(0, 30),
     paged=st.booleans(),
-    most=st.sampled_from([1, 3, 64]),
+    stages=st.integers(1, 3),
 )
 def test_every_sequence_finishes_and_reads_only_its_own_past(
-    llm, requests, pools, pages, cached_pages, paged, most
+    llm, requests, pools, pages, cached_pages, paged, stages
 ):
     pools = [each for each in pools if paged or each != WINDOW]
     manager = CacheManager(
         pools, pages * PAGE_SIZE, cached_tokens=cached_pages * PAGE_SIZE, paged=paged
     )
-    scheduler, memory, everyone, doomed = Scheduler(manager), Memory(pools), [], set()
+    scheduler, memory, everyone, doomed = Scheduler(manager, stages), Memory(pools), [], set()
 
     def advance():
-        step = scheduler.schedule(offline=False, most=most)
+        step = scheduler.schedule(offline=False)
         assert step.sequences or not scheduler.queued or any(each.finish_reason for each in doomed)
-        assert len(step.sequences) <= most
         assert sum(len(each.token_ids) for each in step.plan.chunks) <= MAX_STEP_TOKENS
         for number, pool in enumerate(manager.pools.values()):
             tables = [list(s.cache.tables[number].values()) for s in everyone if s.cache.tables]

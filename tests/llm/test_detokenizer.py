@@ -117,7 +117,7 @@ def test_a_run_of_broken_characters_streams_and_is_stopped_on():
     assert streamed(Detokenizer(BYTES, []), [], [HALF] * 3) == ["", "\ufffd", "\ufffd" * 2]
     detokenizer = Detokenizer(BYTES, [], ("\ufffd" * 2,))
     detokenizer.update([HALF] * 100)
-    assert (detokenizer.stopped_by, detokenizer.tokens_seen) == ("\ufffd" * 2, 3)
+    assert detokenizer.stopped_by == "\ufffd" * 2
 
 
 @pytest.mark.parametrize("stop", ["語 x", "<s>the"])

@@ -64,10 +64,13 @@ def submit(folder):
 
         submit.step = llm.engine.step
         submit.stats = llm.engine.stats
+        submit.scheduler = llm.engine.scheduler
         yield submit
 
 
-def test_a_short_request_and_a_stream_go_on_beside_a_long_prompt(submit, plans):
+@pytest.mark.parametrize("stages", [1, 2, 4])
+def test_a_short_request_and_a_stream_go_on_beside_a_long_prompt(submit, plans, stages):
+    submit.scheduler._stages = stages
     [stream] = submit(3)
     submit.step()
     [long] = submit(1200, seed=1)
@@ -111,6 +114,33 @@ def test_a_newcomer_takes_pages_from_a_request_that_holds_them_all(submit):
     assert not any(each.finish_reason for each in hoard)
 
 
+def test_a_prompt_with_no_room_blocks_nobody_and_preempts_only_when_that_helps(submit):
+    older = [submit(1180, seed, max_tokens=60)[0] for seed in range(6)]
+    submit.scheduler.pace._seconds_per_cost = 1e-6
+    while not older[-1].generated:
+        submit.step()
+    choices = submit(1, n=4, max_tokens=9)
+    submit.step()
+    [large], [small] = submit(1200, seed=7, max_tokens=1), submit(5, max_tokens=1)
+    submit.step()
+    assert (large.cache.length, small.generated) == (0, 1)
+    while not large.finish_reason:
+        submit.step()
+    assert all(each.finish_reason for each in choices)
+    assert submit.stats().preemptions == 0
+
+
+def test_a_prompt_that_goes_on_from_a_long_prefix_pays_for_its_position(submit, plans, monkeypatch):
+    monkeypatch.setattr("braze.llm.engine.pace._ATTENTION_PARITY", 32)
+    [earlier] = submit(700, max_tokens=1)
+    while not earlier.finish_reason:
+        submit.step(offline=True)
+    submit.scheduler.pace._seconds_per_cost = 0.3 / 600
+    submit(10, seed=1), submit(1200)
+    submit.step()
+    assert [(each.start, len(each.token_ids)) for each in plans[-1].chunks] == [(0, 10), (672, 32)]
+
+
 def test_an_offline_request_that_is_alone_takes_whole_steps(submit, plans):
     submit(1200)
     submit.step(offline=True)
@@ -121,4 +151,4 @@ def test_an_offline_request_that_is_alone_takes_whole_steps(submit, plans):
 def test_steps_shorten_as_the_context_grows():
     pace = Pace()
     pace.observe([Chunk(0, 0, [0] * 512, "prefill", [])], 0.5)
-    assert [pace.tokens(0.3, position) for position in (0, 8000, 10**6)] == [256, 64, 32]
+    assert [pace.tokens(0.3, position) for position in (0, 8000, 10**6)] == [307, 104, 32]

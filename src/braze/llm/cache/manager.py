@@ -121,30 +121,34 @@ class CacheManager:
         """
         if start % PAGE_SIZE and start // PAGE_SIZE == end // PAGE_SIZE:
             return True  # It stays within a page that it holds.
-        is_new = cache.slot is None
-        tables = [{} for _ in self.pools] if is_new else cache.tables
-        claims = []
-        for (retention, pool), table in zip(self.pools.items(), tables, strict=True):
-            prefix = retention.reads(start) if is_new else ()
-            shared = {index: pool.index.pages[cache.page_key(index)] for index in prefix}
-            # A prompt takes all its lasting pages at once, so that it cannot get stuck halfway.
-            stop = cache.max_length if pool.contiguous else len(cache.token_ids)
-            written = retention.writes(start, stop if retention.keeps_all else end)
-            fresh = [index for index in written if index not in table]
-            if not pool.can_take(len(fresh), shared.values(), spare):
-                return False
-            claims.append((pool, shared, fresh))
-        if is_new:
+        claims = self._claims(cache, start, end)
+        if not all(
+            pool.can_take(len(fresh), shared.values(), spare) for pool, shared, fresh in claims
+        ):
+            return False
+        if cache.slot is None:
             cache.slot = self._free_slots.pop() if self._free_slots else self.admitted
-            cache.tables, cache.length = tables, start
+            cache.tables, cache.length = [{} for _ in claims], start
             self.admitted += 1
         for number, (pool, shared, fresh) in enumerate(claims):
             pages = {index: pool.hold(page) for index, page in shared.items()}
             pages.update(zip(fresh, pool.take(len(fresh)), strict=True))
-            tables[number].update(pages)
+            cache.tables[number].update(pages)
             cache.new_pages += [(number, index, page) for index, page in pages.items()]
         # Others may read these in this same step, since each layer stores before it attends.
         self._publish(cache, range(start // PAGE_SIZE, end // PAGE_SIZE), recurrent=False)
+        return True
+
+    def would_fit(
+        self, cache: SequenceCache, start: int, end: int, spare: int, victims: list[SequenceCache]
+    ) -> bool:
+        """Whether `reserve` would succeed once `victims` had given up their pages."""
+        if not victims:
+            return False
+        for number, (pool, shared, fresh) in enumerate(self._claims(cache, start, end)):
+            released = [page for each in victims for page in each.tables[number].values()]
+            if not pool.can_take(len(fresh), shared.values(), spare, released):
+                return False
         return True
 
     def commit(self, cache: SequenceCache, end: int) -> None:
@@ -183,6 +187,22 @@ class CacheManager:
             self._free_slots.append(cache.slot)
             self.admitted -= 1
             cache.clear()
+
+    def _claims(
+        self, cache: SequenceCache, start: int, end: int
+    ) -> list[tuple[PagePool, dict[int, int], list[int]]]:
+        """In each pool: the published pages to hold, by index, and the indices for new ones."""
+        claims = []
+        for number, (retention, pool) in enumerate(self.pools.items()):
+            prefix, table = (
+                (retention.reads(start), {}) if cache.slot is None else ((), cache.tables[number])
+            )
+            shared = {index: pool.index.pages[cache.page_key(index)] for index in prefix}
+            # A prompt takes all its lasting pages at once, so that it cannot get stuck halfway.
+            stop = cache.max_length if pool.contiguous else len(cache.token_ids)
+            written = retention.writes(start, stop if retention.keeps_all else end)
+            claims.append((pool, shared, [index for index in written if index not in table]))
+        return claims
 
     def _shares(self, cache: SequenceCache) -> bool:
         return self._shares_prefixes and cache.salt is not None

@@ -1,5 +1,6 @@
 """Which pages are free, and how many sequences hold each of the others."""
 
+from collections import Counter
 from collections.abc import Iterable
 
 from braze.llm.cache.prefix_index import PrefixIndex
@@ -29,15 +30,25 @@ class PagePool:
         self._states = bytearray(self.size)
         self._holders: dict[int, int] = {}
 
-    def can_take(self, count: int, shared: Iterable[int], spare: int) -> bool:
-        """Whether `spare` pages would be left after holding `shared` and taking `count` more."""
+    def can_take(
+        self, count: int, shared: Iterable[int], spare: int, released: Iterable[int] = ()
+    ) -> bool:
+        """Whether `spare` pages would be left after holding `shared` and taking `count` more.
+
+        `released` lists a page once for each holder that would first let go of it.
+        """
+        freed = {page for page, times in Counter(released).items() if times == self._holders[page]}
         if self.contiguous:
-            return self._find_run(count) >= 0
-        return self.free >= count + sum(page in self.index.idle for page in shared) + spare
+            states = self._states.copy()
+            for page in freed:
+                states[page] = _EMPTY
+            return bytes([_EMPTY]) * count in states
+        revived = sum(page in self.index.idle or page in freed for page in shared)
+        return self.free + len(freed) >= count + revived + spare
 
     def take(self, count: int) -> list[int]:
         if self.contiguous:
-            first = self._find_run(count)
+            first = self._states.find(bytes([_EMPTY]) * count)
             return [self.hold(page) for page in range(first, first + count)]
         return [self.hold(self._vacate()) for _ in range(count)]
 
@@ -53,9 +64,6 @@ class PagePool:
             del self._holders[page]
             if not self.index.keep_idle(page):
                 self._states[page] = _EMPTY
-
-    def _find_run(self, count: int) -> int:
-        return self._states.find(bytes([_EMPTY]) * count)
 
     def _vacate(self) -> int:
         page = self._states.find(_EMPTY)

@@ -10,6 +10,7 @@ FEWEST_TOKENS = 32
 
 # About here, a token's attention costs as much as its weights. Measuring corrects the rest.
 _ATTENTION_PARITY = 4096
+_UNMEASURED_SECONDS = 0.005  # for a token
 
 
 def _cost(position: int) -> float:
@@ -20,13 +21,14 @@ class Pace:
     """Follows the speed of the latest long step. How a prompt is cut never changes its result."""
 
     def __init__(self) -> None:
-        self._cost_per_second = 0.0
+        self._seconds_per_cost = _UNMEASURED_SECONDS
 
     def observe(self, chunks: Iterable[Chunk], seconds: float) -> None:
         cost = sum(len(each.token_ids) * _cost(each.start) for each in chunks)
-        self._cost_per_second = cost / max(seconds, 1e-6)
+        self._seconds_per_cost = max(seconds, 1e-6) / cost
+
+    def seconds(self, tokens: int, position: int) -> float:
+        return tokens * _cost(position) * self._seconds_per_cost
 
     def tokens(self, seconds: float, position: int) -> int:
-        """A power of two, so that the same shapes of step recur and their graphs replay."""
-        affordable = int(self._cost_per_second * seconds / _cost(position))
-        return min(1 << max(affordable, FEWEST_TOKENS).bit_length() - 1, MAX_STEP_TOKENS)
+        return int(min(max(seconds / self.seconds(1, position), FEWEST_TOKENS), MAX_STEP_TOKENS))

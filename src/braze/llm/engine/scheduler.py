@@ -1,5 +1,6 @@
 """Decides what each step computes: continuous batching, shared fairly among requests."""
 
+import math
 from collections.abc import Iterator
 from itertools import chain, islice, zip_longest
 from typing import NamedTuple, get_args
@@ -9,6 +10,7 @@ from braze.llm.engine.pace import FEWEST_TOKENS, Pace
 from braze.llm.engine.plan import Chunk, StepPlan, StepResult, Task
 from braze.llm.engine.sequence import Sequence
 from braze.llm.limits import MAX_STEP_SEQUENCES, MAX_STEP_TOKENS
+from braze.runtime.arithmetic import cdiv
 
 # A newcomer waits for the step under way, and then takes part in a shared one.
 _LONE_STEP_SECONDS = 0.8
@@ -24,7 +26,8 @@ class Step(NamedTuple):
 class Scheduler:
     """Priority goes to every request's first sequence, oldest first, then to every second one.
 
-    A sequence that needs pages takes them from those of lower priority. The cache holds any one
+    A sequence that needs pages takes them from those of lower priority, if that gives it enough.
+    The cache holds any one
     sequence, so the first always advances. One that lost its pages keeps its tokens, and computes
     again whatever the prefix cache no longer has.
     """
@@ -35,7 +38,7 @@ class Scheduler:
         self.preemptions = 0
         # Any thread may append. Only the stepping thread removes.
         self.requests: list[list[Sequence]] = []
-        self._most_running = MAX_STEP_SEQUENCES * stages
+        self._stages = stages
         self._steps = 0
 
     @property
@@ -51,13 +54,14 @@ class Scheduler:
     def by_priority(self) -> Iterator[Sequence]:
         return filter(None, chain.from_iterable(zip_longest(*self.requests)))
 
-    def schedule(self, *, offline: bool, most: int = MAX_STEP_SEQUENCES) -> Step:
-        """The next step, for up to `most` sequences. Its chunks count as computed from here on.
+    def schedule(self, *, offline: bool) -> Step:
+        """The next step. Its chunks count as computed from here on.
 
         `offline` says that no other request is expected, so one that is alone takes whole steps.
         """
         self._steps += 1
-        front = list(islice(self.by_priority(), max(self._most_running, len(self.requests))))
+        running = max(MAX_STEP_SEQUENCES * self._stages, len(self.requests))
+        front = list(islice(self.by_priority(), running))
         prompts, decoding = {}, []
         for place, sequence in enumerate(front):
             pending = len(sequence.token_ids) - sequence.cache.length  # 0 while it is in flight
@@ -68,11 +72,14 @@ class Scheduler:
             elif pending:
                 prompts[sequence] = place
 
+        # In a pipeline, sequences are shared out, so that every stage has some.
+        share = min(cdiv(len(front), self._stages), MAX_STEP_SEQUENCES)
         chunks: dict[Sequence, Chunk] = {}
         if prompts:
-            budget = MAX_STEP_TOKENS - min(len(decoding), most)
-            places = max(most - len(decoding), most // 4, 1)
-            self._prefill(prompts, chunks, budget, places, offline=offline)
+            budget = MAX_STEP_TOKENS - min(len(decoding), share)
+            room = max(MAX_STEP_SEQUENCES - len(decoding), MAX_STEP_SEQUENCES // 4)
+            self._prefill(prompts, chunks, budget, min(max(share, 2), room), offline=offline)
+        most = min(len(chunks) + share, MAX_STEP_SEQUENCES)
         if len(chunks) + len(decoding) > most:  # They take turns.
             decoding.sort(key=lambda each: each.last_step)
         for sequence in decoding:
@@ -138,10 +145,11 @@ class Scheduler:
         go in turn, and each can reuse the prefix of the one before.
         """
         first, *others = prompts
-        is_alone = len(self.requests) == 1
-        if not (offline and is_alone):
-            seconds = _LONE_STEP_SECONDS if is_alone else _SHARED_STEP_SECONDS
-            budget = min(budget, self.pace.tokens(seconds, self._start(first)))
+        seconds = _SHARED_STEP_SECONDS
+        if len(self.requests) == 1:
+            seconds = math.inf if offline else _LONE_STEP_SECONDS
+        # A power of two, so that the same shapes of step recur and their graphs replay.
+        budget = min(budget, 1 << self.pace.tokens(seconds, self._start(first)).bit_length() - 1)
         rivals = [each for each in others if each.siblings is not first.siblings]
         left = {each: len(each.token_ids) - self._start(each) for each in (first, *rivals)}
         half = budget // 2
@@ -150,19 +158,28 @@ class Scheduler:
         )
         set_aside = min(sum(left[each] for each in shorter), half)
 
-        is_full = False
+        refused: list[Sequence] = []
         for sequence in dict.fromkeys((first, *shorter, *others)):
-            if not budget or len(chunks) == places:
+            if not budget or seconds <= 0 or len(chunks) == places:
                 break
-            if sequence.cache.slot is None and is_full:
+            is_waiting = sequence.cache.slot is None
+            # Only a shorter prompt of another request may pass one that has no room.
+            if is_waiting and any(
+                each.siblings is sequence.siblings
+                or left.get(sequence, 0) >= left.get(each, math.inf)
+                for each in refused
+            ):
                 continue
+            start = self._start(sequence)
             tokens = budget - set_aside if sequence is first else budget
+            tokens = min(tokens, self.pace.tokens(seconds, start))  # A later position costs more.
             # Leave a page for each one ahead, or the newcomer would be pre-empted at once.
-            spare = prompts[sequence] if sequence.cache.slot is None else 0
-            if self._reserve(sequence, tokens, chunks, spare):
-                budget -= len(chunks[sequence].token_ids)
-            else:
-                is_full = True
+            if not self._reserve(sequence, tokens, chunks, prompts[sequence] if is_waiting else 0):
+                refused.append(sequence)
+                continue
+            budget -= len(chunks[sequence].token_ids)
+            if sequence is not first:
+                seconds -= self.pace.seconds(len(chunks[sequence].token_ids), start)
 
     def _start(self, sequence: Sequence) -> int:
         cache = sequence.cache
@@ -175,21 +192,23 @@ class Scheduler:
         cache, start = sequence.cache, self._start(sequence)
         end = self.cache.chunk_end(cache, start, min(start + tokens, len(sequence.token_ids)))
         is_admission = cache.slot is None
-        while not self.cache.reserve(cache, start, end, spare=spare):
-            victim = next((each for each in self._behind(sequence) if each not in chunks), None)
-            if victim is None:
+        if not self.cache.reserve(cache, start, end, spare=spare):
+            victims = [each for each in self._behind(sequence) if each not in chunks]
+            if not self.cache.would_fit(cache, start, end, spare, [each.cache for each in victims]):
                 return False
-            self.preemptions += not victim.finish_reason
-            self.cache.truncate(victim.cache, 0)
+            while not self.cache.reserve(cache, start, end, spare=spare):
+                victim = victims.pop()
+                self.preemptions += not victim.finish_reason
+                self.cache.truncate(victim.cache, 0)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = start
         chunks[sequence] = sequence.chunk(start, end, is_admission=is_admission)
         return True
 
     def _behind(self, sequence: Sequence) -> list[Sequence]:
-        """Those of lower priority that hold pages, the lowest first."""
+        """Those of lower priority that hold pages, in order."""
         ranked = (
             each for each in self.by_priority() if each.cache.slot is not None or each is sequence
         )
         holders = list(islice(ranked, self.cache.admitted + (sequence.cache.slot is None)))
-        return holders[: holders.index(sequence) : -1]
+        return holders[holders.index(sequence) + 1 :]

@@ -11,14 +11,12 @@ from braze.llm.engine.loop import Engine
 from braze.llm.engine.plan import Admission, Chunk, StepResult
 from braze.llm.engine.scheduler import Scheduler, Step
 from braze.llm.engine.sequence import Sequence
-from braze.llm.limits import MAX_STEP_SEQUENCES
 from braze.llm.parallel.layout import Layout
 from braze.llm.parallel.link import send_all
 from braze.llm.parallel.messages import Done, Progress, Ready, Run, Update
 from braze.llm.parallel.ranks import Ranks
 from braze.llm.sampling.params import SamplingParams
 from braze.llm.sampling.sampler import SamplingSpec
-from braze.runtime.arithmetic import cdiv
 
 _DUMMY = Admission(SamplingSpec.of(SamplingParams(temperature=0, seed=0), 0, 1))
 _random = random.Random()  # Unseeded requests draw from the global one.
@@ -107,11 +105,7 @@ class ParallelEngine(Engine):
 
     def _dispatch(self, replicas: list[int], *, offline: bool) -> bool:
         """Send these replicas their next step, if any of them has one."""
-        steps = []
-        for scheduler in (self.schedulers[replica] for replica in replicas):
-            # Sequences are shared out, so that every stage has some.
-            most = min(cdiv(scheduler.queued, self._stages), MAX_STEP_SEQUENCES)
-            steps.append(scheduler.schedule(offline=offline, most=max(most, 1)))
+        steps = [self.schedulers[replica].schedule(offline=offline) for replica in replicas]
         if not any(step.sequences for step in steps):
             return False
         if len(steps) > 1:

@@ -72,11 +72,6 @@ class Detokenizer:
         return self._state.stopped_by
 
     @property
-    def tokens_seen(self) -> int:
-        """The prompt's included. Tokens after the one that completed a stop string are not seen."""
-        return self._state.seen
-
-    @property
     def holds_text(self) -> bool:
         """Whether `certain_text` leaves out an ending that may begin a stop string."""
         return bool(self._state.held)
