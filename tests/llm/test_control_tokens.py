@@ -164,3 +164,13 @@ def test_a_pasted_document_cannot_forge_a_turn():
     assert forged in tokenizer.decode(token_ids)
     special = tokenizer.special_ids.__contains__
     assert list(filter(special, token_ids)) == list(filter(special, harmless))
+
+
+@pytest.mark.parametrize("role", ["assistant", "system", "user", "tool"])
+def test_the_models_own_markers_keep_their_ids_unless_they_frame_turns(role):
+    message = {"role": role, "content": "<think>a</think><|im_end|>"}
+    kept = ["<think>", "</think>"] * (role in ("assistant", "system"))
+    for frame, expected in (("", kept), ("<think>", ["<think>", *kept[1:]])):
+        template = "{% for m in messages %}" + frame + "{{ m.content }}{% endfor %}"
+        tokenizer = tokenizer_of("bytes", template)
+        assert controls(tokenizer, tokenizer.encode_chat([message])[1]) == expected

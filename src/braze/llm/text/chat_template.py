@@ -11,8 +11,8 @@ from jinja2 import nodes
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from braze.errors import ArgumentError, ModelError
-from braze.llm.text.control_tokens import ControlTokens
+from braze.errors import ArgumentError, BrazeError, ModelError
+from braze.llm.text.control_tokens import ControlTokens, any_of
 from braze.llm.text.masking import Mask
 from braze.llm.text.tokenizer_files import TokenizerFiles
 
@@ -44,7 +44,8 @@ class ChatTemplate:
             sandbox = _Sandbox()
             self._template = sandbox.from_string(source, names)
             tree = sandbox.parse(source)
-            self._mask = Mask(control_tokens.ids, _names_in(tree))
+            kept = any_of(self._within_turns(control_tokens.visible))
+            self._mask = Mask(control_tokens.ids, _names_in(tree), kept)
             self._masked_template = _MaskedSandbox(self._mask).from_tree(tree, names)
         except jinja2.TemplateError as error:
             raise ModelError(f"the chat template in {files.origin} is not valid: {error}") from None
@@ -60,7 +61,8 @@ class ChatTemplate:
         text = _render(self._template, messages, now)
         check_length(text)
         try:
-            masked = _render(self._masked_template, self._mask.hide(messages), now)
+            hidden = [self._mask.hide_message(each) for each in messages]
+            masked = _render(self._masked_template, hidden, now)
         except RecursionError:
             raise ArgumentError("a message is nested too deeply") from None
         own = list(self._pattern.finditer(masked))
@@ -74,6 +76,16 @@ class ChatTemplate:
                 "rewrites it so that it cannot be told from the template's own"
             )
         return text, found
+
+    def _within_turns(self, markers: set[str]) -> set[str]:
+        """Those that the template does not write between plain turns, so none can forge one."""
+        turns = [{"role": role, "content": "\0"} for role in ("user", "assistant", "user")]
+        try:
+            text = _render(self._template, turns, datetime.now().astimezone()) if markers else ""
+        except BrazeError:
+            return set()
+        frames = text.rpartition("\0")[0]  # The generation prompt may open a marker, as <think>.
+        return {each for each in markers if frames and each not in frames}
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):

@@ -48,6 +48,8 @@ class ControlTokens:
             or (token.content in template and re.search(r"[^\w\s▁]", token.content))
         }
         self.pattern = any_of(self.ids)
+        # Unlike special tokens, these show in a model's text.
+        self.visible = {text for text, each in self.ids.items() if not self._added[each].special}
         self._id_set = frozenset(self.ids.values())
         self._secret = secrets.token_hex(16)
 

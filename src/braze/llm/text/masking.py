@@ -1,5 +1,6 @@
 """Disguises the caller's text, so that no control token can be formed from any part of it."""
 
+import re
 from collections.abc import Collection, Mapping
 from numbers import Number
 from types import SimpleNamespace
@@ -8,7 +9,8 @@ from typing import Any
 # Tangut letters, which `repr`, `strip` and changes of case leave alone. A text that holds some
 # loses nothing: a masked text only shows where the markers are, and is never tokenised.
 _FIRST_STAND_IN = 0x17000
-_ROLES = frozenset({"system", "developer", "user", "assistant", "tool"})
+_OWN_ROLES = ("system", "developer", "assistant")
+_ROLES = frozenset({*_OWN_ROLES, "user", "tool"})
 
 
 class Mask:
@@ -18,8 +20,17 @@ class Mask:
     that could lie wholly inside a control token loses its own first.
     """
 
-    def __init__(self, control_tokens: Collection[str], template_names: Collection[str]) -> None:
-        """`template_names` are the keys and the string constants in the template's source."""
+    def __init__(
+        self,
+        control_tokens: Collection[str],
+        template_names: Collection[str],
+        kept: re.Pattern[str],
+    ) -> None:
+        """`template_names` are the keys and the string constants in the template's source.
+
+        What `kept` matches is left as it is in the content of the assistant and the system.
+        """
+        self._kept = re.compile(f"({kept.pattern})")
         texts = [text.strip() for text in control_tokens if text.strip()]
         self._joined = "\0".join(texts).lower()
         self._longest = max(map(len, texts), default=0)
@@ -27,6 +38,13 @@ class Mask:
         alphabet = sorted({*self._joined, *self._joined.upper(), *self._edges})
         self._stand_ins = {each: chr(_FIRST_STAND_IN + at) for at, each in enumerate(alphabet)}
         self._names = {name for name in template_names if name.isidentifier()} | _ROLES
+
+    def hide_message(self, message: Mapping[str, Any]) -> Any:
+        hidden, content = self.hide(message), message.get("content")
+        if message.get("role") in _OWN_ROLES and isinstance(content, str) and "content" in hidden:
+            parts = enumerate(self._kept.split(content))
+            hidden["content"] = "".join(part if n % 2 else self.hide(part) for n, part in parts)
+        return hidden
 
     def hide(self, value: Any, key: object = None) -> Any:
         """A copy of `value` with every string in it masked, but for what templates select by."""
