@@ -10,7 +10,7 @@ from braze.backends.base.rotation import rotate
 from braze.backends.cpu import target as targets
 from braze.backends.cpu.launch import KernelFunction
 from braze.backends.cpu.target import TARGETS, current_target
-from braze.conformance import CASES, Case, run_case, trials
+from braze.conformance import CASES, Case, quantized, run_case, trials
 from braze.conformance.data import Data
 
 DOT_INSTRUCTIONS = {
@@ -70,6 +70,28 @@ def test_the_largest_products_do_not_overflow(monkeypatch, target):
     exact = x @ weight.unpack().T
     sizes = (x * weight.balance).norm(dim=1)[:, None] * (matrix / weight.balance).norm(dim=1)
     assert ((ops.linear(x, weight) - exact).abs() / sizes).max() < 0.02
+
+
+@pytest.mark.parametrize(
+    ("name", "format"),
+    [
+        *(("avx2", format) for format in ("Q4_K", "Q5_0", "Q5_1", "Q6_K", "Q8_0", "IQ4_NL")),
+        ("neon", "Q8_0"),
+        ("generic", "MXFP4"),
+    ],
+)
+def test_foreign_codes_multiply_exactly_at_their_extremes(monkeypatch, name, format):
+    """Inputs of one size round to exactly 127, and meet rows of the lowest and highest code."""
+    use(monkeypatch, RUNNABLE[list(TARGETS).index(name)])
+    data = Data(0, torch.device("cpu"), "dense")
+    matrix, x = quantized.random_matrix(data, format, 21, 256), data.normal(31, 256).sign()
+    matrix.codes[0], matrix.codes[1], x[0], x[1] = 0, 255, 1, -1
+    weight, exact = ops.pack_weight(matrix), x @ matrix.dequantize().T
+    assert weight.unpack().equal(matrix.dequantize())
+    assert weight.quantized().codes.equal(matrix.codes)
+    with settings.override(gemv_threshold=1):
+        torch.testing.assert_close(ops.linear(x, weight), exact, atol=1e-4, rtol=1e-5)
+        assert ops.linear(x[:7], weight).equal(ops.linear(x, weight)[:7])
 
 
 @pytest.mark.parametrize("name", TARGETS)

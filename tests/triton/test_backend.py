@@ -11,7 +11,7 @@ import torch
 import braze
 from braze import ops, runtime, settings
 from braze.backends.base.calls import Call
-from braze.conformance import Case, fused, moe, run_case, sparse, trials
+from braze.conformance import Case, fused, moe, quantized, run_case, sparse, trials
 from braze.errors import BrazeWarning, StateError
 from braze.ops import sparse as sparse_ops
 from braze.ops.dispatch import backend_for
@@ -44,6 +44,8 @@ TILED = [
         for dtypes in ({"dtype": F16, "weight_dtype": F16}, {"dtype": BF16, "weight_dtype": BF16})
     ),
     Case(trials.embedding, {"count": 2, "rows": 3, "width": 2100, "format": "int4"}),
+    Case(quantized.linear, {"format": "Q6_K", "rows": (1, 40), "depth": 768, "columns": 9}),
+    Case(quantized.linear, {"format": "gptq", "rows": (2,), "depth": 2100, "columns": 3}),
     Case(trials.paged_attention, {"lengths": ((50, 140), (1, 70)), "window": 75} | HEADS),
     Case(trials.varlen_attention, {"lengths": ((70, 70),), "causal": True, "dtype": F16} | HEADS),
     Case(trials.sample, {"rows": 2, "vocabulary": 9000, "top_k": 5000, "top_p": 0.99}),
@@ -98,6 +100,19 @@ def test_moe_static_max_tokens(device, launches, limit):
         holds(device, moe.moe, tokens=5, **EXPERTS)
     assert len(only(launches, "group_pairs")) == (limit == 5)
     assert {launch["ROWS"] == 16 for launch in only(launches, "expert_product")} == {limit == 5}
+
+
+@pytest.mark.parametrize(("tokens", "limit"), [(1, 5), (5, 5), (5, 4)])
+def test_a_replay_skips_the_choices_of_other_ranks(device, tokens, limit):
+    ones = torch.ones(2, 32, 16, device=device)
+    experts, x = ops.pack_experts(ones, ones[:, :16], "none"), ones[0, :tokens]
+    ids, weights = torch.tensor([[4, 5]] * tokens, device=device), x[:, :2].clone()
+    with settings.override(moe_static_max_tokens=limit), runtime.record() as graph:
+        out = ops.moe(x, experts, weights, ids, residual=x, first_expert=4)
+    assert out.min() > 1000
+    ids[:, 0], ids[:, 1], weights[:] = -1, 6, math.nan
+    graph.replay()
+    assert out.equal(x)
 
 
 @pytest.mark.parametrize(("warp_size", "warps"), [(32, 4), (64, 2)])

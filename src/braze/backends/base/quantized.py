@@ -14,9 +14,11 @@ from braze.backends.base.rotation import rotate
 from braze.errors import ArgumentError, ArgumentTypeError
 from braze.runtime.arithmetic import round_up
 
-# Conversions take about this many weights at a time, which bounds their memory.
-_PIECE = 1 << 21
+# Conversions take about this many weights at a time, which bounds their memory. Transposing
+# pieces whose size is a power of two would thrash the cache.
+_PIECE = 700_000
 _LARGEST_REGROUPED = 128
+_INDICES = torch.int32, torch.int64
 
 
 def row_pieces(rows: int, columns: int) -> Iterator[slice]:
@@ -142,13 +144,16 @@ class QuantizedMatrix:
         self, index: slice | Tensor | tuple[slice | Tensor, slice]
     ) -> "QuantizedMatrix":
         rows, columns = index if isinstance(index, tuple) else (index, slice(None))
-        is_list = isinstance(rows, Tensor) and rows.ndim == 1
+        is_list = isinstance(rows, Tensor) and rows.ndim == 1 and rows.dtype in _INDICES
         if not (is_list or isinstance(rows, slice)) or not isinstance(columns, slice):
-            raise ArgumentTypeError("take rows by a slice or a 1-D tensor, and columns by a slice")
-        try:
+            raise ArgumentTypeError("take rows by a slice or 1-D indices, and columns by a slice")
+        if isinstance(rows, slice):
             matrix = self._rebuilt(lambda name: getattr(self, name)[rows])
-        except IndexError as error:
-            raise ArgumentError(f"these are not rows of the matrix: {error}") from error
+        elif ((rows < 0) | (rows >= len(self.codes))).any():
+            raise ArgumentError(f"some of these are not rows of a matrix with {len(self.codes)}")
+        else:
+            ids = rows.to(self.device)
+            matrix = self._rebuilt(lambda name: getattr(self, name).index_select(0, ids))
         taken = range(self.columns)[columns]
         return matrix if taken == range(self.columns) else matrix._take_columns(taken)
 
@@ -251,7 +256,9 @@ def grouped(
     matrix = QuantizedMatrix.empty(format, len(scales), width, scales)
     for rows in row_pieces(len(scales), width):
         piece = torch.nn.functional.pad(codes(rows), (0, width - columns if is_in_order else 1))
-        matrix.codes[rows] = pack_codes(piece if is_in_order else piece[:, order], format)
+        matrix.codes[rows] = pack_codes(
+            piece if is_in_order else piece.gather(1, order.expand(len(piece), -1)), format
+        )
         matrix.scales[rows] = scales[rows][:, sources]
         if offsets is not None and matrix.offsets is not None:
             matrix.offsets[rows] = offsets[rows][:, sources]

@@ -36,6 +36,7 @@ _SMALLEST_SCALE = 2.0**-120
 _SCALE = RUN_WORDS
 # The most that a pair of inputs adds to an int16 sum for each unit of a weight's byte.
 _PAIR = 2 * 127
+_INT16_MAX = 2**15 - 1
 
 Bytes = Callable[[int, Lanes], Value]
 """Gives one word of a run's weights for a vector of columns, as the dot product reads it."""
@@ -96,6 +97,18 @@ class GroupedScheme(CodeScheme):
         return 1 + (self.format.offset is not None)
 
     @property
+    def _largest_byte(self) -> int:
+        levels = self.format.integers
+        return (1 << self.format.bits) - 1 if isinstance(levels, range) else max(levels) + self.zero
+
+    @property
+    def _sums_fit_int16(self) -> bool:
+        """Whether a target without VNNI can sum a whole unit in int16, wrapping on the way."""
+        largest_level = max(abs(self.zero), abs(self._largest_byte - self.zero))
+        words = RUN_WORDS // self._units
+        return self.target.dot.narrow and largest_level * _PAIR * words <= _INT16_MAX
+
+    @property
     def _staged_words(self) -> int:
         return RUN_WORDS + 1 + 2 * self._units
 
@@ -124,7 +137,13 @@ class GroupedScheme(CodeScheme):
             run[Lanes(_SCALE + 1, self._units)] = (totals.to(torch.float32) * scale).view(
                 torch.int32
             )
-            run[Lanes(_SCALE + 1 + self._units, self._units)] = totals * -self.zero
+            if self._sums_fit_int16:  # Each half of a word sums every other pair of inputs.
+                totals = codes.fold(Value.__add__, 2)
+                while totals.lanes > 2 * self._units:
+                    totals = Value.__add__(*totals.halves(totals.lanes // self._units))
+            starts = totals * -self.zero
+            starts = starts.to(torch.int16).view(torch.int32) if self._sums_fit_int16 else starts
+            run[Lanes(_SCALE + 1 + self._units, self._units)] = starts
 
     def widen(self, k: Kernel, panel: Panel, steps: Int, wide: Panel) -> None:
         with k.loop(steps) as step:
@@ -254,8 +273,10 @@ class GroupedScheme(CodeScheme):
         words = range(unit * size, (unit + 1) * size)
         if not dot.narrow:
             return run_through(words, totals, weights)
+        if self._sums_fit_int16:
+            return [[*map(dot.total, sums)] for sums in run_through(words, totals, weights)]
         for shift, largest, load in self._digits(weights):
-            span = min(size, 1 << (32767 // (_PAIR * largest)).bit_length() - 1)
+            span = min(size, 1 << (_INT16_MAX // (_PAIR * largest)).bit_length() - 1)
             for first in words[::span]:
                 tile = [[zero] * len(self.vectors) for _ in inputs]
                 tile = run_through(range(first, first + span), tile, load)
@@ -270,12 +291,8 @@ class GroupedScheme(CodeScheme):
 
         Each digit has its shift, its largest value, and what loads it.
         """
-        levels = self.format.integers
-        largest = (
-            (1 << self.format.bits) - 1 if isinstance(levels, range) else max(levels) + self.zero
-        )
-        if largest * _PAIR <= 32767:
-            return [(0, max(largest, 1), weights)]
+        if self._largest_byte * _PAIR <= _INT16_MAX:
+            return [(0, max(self._largest_byte, 1), weights)]
         return [
             (0, 15, lambda word, i: weights(word, i) & 15 * EACH_BYTE),
             (4, 15, lambda word, i: weights(word, i) >> 4 & 15 * EACH_BYTE),

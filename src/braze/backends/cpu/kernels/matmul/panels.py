@@ -17,6 +17,7 @@ from braze.runtime.arithmetic import cdiv
 _CHUNK_BYTES = 25 << 10
 # How far a single tile prefetches in each plane, in bytes, to cover the latency of memory.
 _STREAM_AHEAD = 512
+_MOST_AHEAD = 1024
 
 
 def chunk_steps(scheme: Scheme) -> int:
@@ -97,15 +98,23 @@ class PackedPanels(Panels):
         distance = (later.panel - now.panel) * scheme.steps + later.step - now.step
         # A single tile just keeps a little ahead of itself, at full pace.
         is_single = rows <= scheme.tile_heights[0]
-        lead = where(is_single, cdiv(_STREAM_AHEAD, scheme.planes[0].nbytes), distance)
-        upcoming = self.panel(now.panel).offset(now.step + lead)
-        longest = scheme.planes[0].nbytes
+        longest, starts = scheme.planes[0].nbytes, []
+        for plane, record in zip(
+            self.panel(now.panel).offset(now.step).planes, scheme.planes, strict=True
+        ):
+            # Scales are read as a step begins, so they must be whole steps ahead.
+            near = cdiv(_STREAM_AHEAD, longest) * record.nbytes
+            near = min(near, _MOST_AHEAD) if record == scheme.planes[0] else near
+            lead = where(is_single, near, distance * record.nbytes)
+            starts.append(plane.view(torch.uint8, 1).offset(lead))
 
-        def fetch(line: Value) -> None:
-            for plane, record in zip(upcoming.planes, scheme.planes, strict=True):
-                whole, rest = divmod(CACHE_LINE * record.nbytes, longest)
-                offset = line * whole + (line * cdiv(rest << 8, longest) >> 8)
-                plane.view(torch.uint8, 1).prefetch(offset, level=2)
+        def fetch(line: Value, level: int) -> None:
+            for start, record in zip(starts, scheme.planes, strict=True):
+                # A short plane has fewer lines, and asking for one twice slows the others.
+                every = 1 << max((longest // record.nbytes).bit_length() - 1, 0)
+                pace = cdiv(CACHE_LINE * record.nbytes << 8, longest)
+                with k.when(line & every - 1 == 0):
+                    start.prefetch(line * pace >> 8, level=level)
 
         return Prefetcher(k, where(is_single, 1, rows), longest, fetch)
 
@@ -147,7 +156,7 @@ class MatrixPanels(Panels):
         else:
             corner = matrix.offset(later.panel * columns.per_panel, later.step)
 
-        def fetch(number: Value) -> None:
+        def fetch(number: Value, _level: int) -> None:
             number &= 2**31 - 1  # Known to be positive, it divides by shifts.
             if self._transposed:
                 step, column = number // per_step, number % per_step * line

@@ -72,7 +72,7 @@ class PanelWeight(PackedWeight):
         for rows, places in self._pieces():
             planes = [place.permute(0, 3, 1, 2).flatten(0, 1).flatten(1) for place in places]
             for name, part in scheme.from_planes(planes).items():
-                parts[name][rows] = part
+                parts[name].index_copy_(0, rows, part)
         return QuantizedMatrix(self.format, self.in_features, **parts, **self.mapping._asdict())
 
     def stored(self, *, native: bool = False) -> StoredWeight:
