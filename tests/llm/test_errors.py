@@ -23,7 +23,7 @@ from tests.llm.checkpoints import edit_json, prompt_of, write_checkpoint
         ({"rope_parameters": {"rope_type": "yarn"}}, "needs a factor"),
         ({"rope_scaling": {"factor": 2.0}}, "no rope_type"),
         ({"text_config": 5}, "must be an object"),
-        ({"quantization_config": {"quant_method": "gptq"}}, r"quantised \(gptq\)"),
+        ({"quantization_config": {"quant_method": "hqq"}}, r"quantised \(hqq\)"),
         ({"hidden_act": "mish"}, "hidden_act is 'mish'"),
         ({"hidden_size": None}, "hidden_size: Field required"),
         ({"num_attention_heads": 0}, "num_attention_heads is 0"),

@@ -9,6 +9,7 @@ from pydantic import ValidationError
 from braze.errors import ModelError
 from braze.llm.models.decoder import Decoder
 from braze.llm.sources.config import ModelConfig
+from braze.llm.sources.schemes.config import find_scheme
 from braze.llm.sources.source import Source
 
 Model = Decoder[Any]
@@ -40,14 +41,8 @@ def read_config(
     """The family that runs the model, unless given, and its checked config."""
     path, fields = source.config_path, source.config_fields()
     family = family or _find_family(path, fields)
-    text = fields.get("text_config")
-    nested = text.get("quantization_config") if isinstance(text, dict) else None
-    if scheme := fields.get("quantization_config") or fields.get("quantization") or nested:
-        method = scheme.get("quant_method", scheme) if isinstance(scheme, dict) else scheme
-        raise ModelError(
-            f"{path}: the checkpoint is already quantised ({method}), in a format that Braze "
-            "does not read; use the original, which Braze quantises as it loads"
-        )
+    if source.path.is_dir():
+        find_scheme(path, fields)  # It refuses what cannot be run, before any weight is fetched.
     try:
         return family, family.config_type.model_validate(fields)
     except ValidationError as error:

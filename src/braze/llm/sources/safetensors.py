@@ -4,18 +4,18 @@ import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 
 from braze.errors import MissingFileError, ModelError
-from braze.llm.sources.checkpoint import Checkpoint
+from braze.llm.sources.checkpoint import Checkpoint, Matrix
 from braze.llm.sources.files import read_json
+from braze.llm.sources.schemes.config import QUANTIZE_CONFIG, find_scheme
+from braze.llm.sources.schemes.stored import FLOATS, StoredTensor, stored_tensors
+from braze.llm.sources.schemes.weights import QuantizedWeight, gather_weights
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
-_FLOAT_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
 # Multimodal checkpoints nest their parts in a way that depends on the version that saved them.
 _PREFIXES = {
     "language_model.model.": "model.",
@@ -31,8 +31,12 @@ _PREFIX = re.compile(f"^({'|'.join(map(re.escape, _PREFIXES))})")
 def weight_files(folder: Path) -> list[Path]:
     """The files that should hold the weights. Any others in the folder are ignored."""
     index = folder / INDEX_FILE
-    if (folder / SINGLE_FILE).exists() or not index.exists():
+    if (folder / SINGLE_FILE).exists():
         return [folder / SINGLE_FILE]
+    if not index.exists():  # AutoGPTQ gives its file a name of its own.
+        stem = read_json(folder / QUANTIZE_CONFIG, optional=True).get("model_file_base_name")
+        named = [file for file in folder.glob("*.safetensors") if file.stem == stem]
+        return named or [folder / SINGLE_FILE]
     shards = read_json(index).get("weight_map")
     if not isinstance(shards, dict) or not shards:
         raise ModelError(f"{index} has no weight_map")
@@ -42,61 +46,64 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(shards.values()))]
 
 
-def _open(path: Path) -> Any:
+def _open(path: Path) -> list[StoredTensor]:
     if not path.exists():
         pickles = [*path.parent.glob("pytorch_model*.bin"), *path.parent.glob("*.pt*")]
         hint = f"Braze never loads pickled weights such as {pickles[0].name}" if pickles else None
         raise MissingFileError(f"the weight file {path} is missing" + (f"; {hint}" if hint else ""))
-    try:
-        # Mapped pages would count against the process for as long as the file stayed open.
-        return safe_open(path, framework="pt", backend="pread")
-    except (SafetensorError, OSError) as error:
-        raise ModelError(f"the weight file {path} is truncated or damaged: {error}") from None
+    return stored_tensors(path)
 
 
 class SafetensorsCheckpoint(Checkpoint):
-    """Tensors whose names start with one of `ignored` are as good as absent."""
+    """Tensors whose names start with one of `ignored` are as good as absent.
+
+    The tensors of a quantised layer count as one, with the name that its floats would have.
+    """
 
     def __init__(self, folder: Path, ignored: tuple[str, ...] = ()) -> None:
-        paths = weight_files(folder)
-        self._tensors = {}  # by plain name: the file, and the name in it
-        for file in map(_open, paths):
-            for stored in file.keys():  # noqa: SIM118
-                name = _PREFIX.sub(lambda found: _PREFIXES[found[0]], stored)
+        config = folder / "config.json"
+        scheme = find_scheme(config, read_json(config, optional=True))
+        paths, tensors = weight_files(folder), {}
+        for path in paths:
+            for tensor in _open(path):
+                name = _PREFIX.sub(lambda found: _PREFIXES[found[0]], tensor.name)
                 # Older checkpoints store the rotary frequencies.
                 if not name.startswith(ignored) and not name.endswith("inv_freq"):
-                    self._tensors[name] = file, stored
+                    tensors[name] = tensor
+        plain, quantized = gather_weights(tensors, scheme)
+        self._tensors: dict[str, StoredTensor | QuantizedWeight] = {**plain, **quantized}
+        if quantized:  # These say what the codes stand for.
+            paths += [path for path in (config, folder / QUANTIZE_CONFIG) if path.exists()]
         super().__init__(folder, paths, self._tensors)
+        if scheme and quantized:
+            self.scheme = scheme.name
+            self.column_multiple = max(each.column_multiple for each in quantized.values())
+        # AutoGPTQ gives every layer a bias, of zeros if the model has none.
+        for name in (f"{each.removesuffix('weight')}bias" for each in quantized):
+            if name in plain and not plain[name].expect(FLOATS).read().any():
+                self.unread.discard(name)
 
     def sizes(self) -> dict[str, tuple[int, int]]:
-        sizes = {}
-        for name, (file, stored) in self._tensors.items():
-            header = file.get_slice(stored)
-            count = math.prod(header.get_shape())
-            sizes[name] = count, count * _FLOAT_BYTES.get(header.get_dtype(), 1)
-        return sizes
+        return {name: (math.prod(x.shape), x.nbytes) for name, x in self._tensors.items()}
 
     def read(self, name: str, shape: tuple[int, ...], runs: Sequence[range]) -> torch.Tensor:
-        header = self._header(name, shape)
-        file, stored = self._tensors[name]
-        is_whole = tuple(map(len, runs)) == shape
-        part = tuple(slice(run.start, run.stop) for run in runs)
-        tensor: torch.Tensor = file.get_tensor(stored) if is_whole else header[part]
-        return tensor
+        matrix = self.read_matrix(name, shape, runs)
+        if isinstance(matrix, torch.Tensor):
+            return matrix
+        return matrix.dequantize().view(*map(len, runs))
 
-    def _header(self, name: str, shape: tuple[int, ...]) -> Any:
+    def read_matrix(self, name: str, shape: tuple[int, ...], runs: Sequence[range]) -> Matrix:
         if name not in self._tensors:
             raise ModelError(f"config.json calls for {name}, which {self.path} does not hold")
-        file, stored = self._tensors[name]
-        header = file.get_slice(stored)
-        if header.get_dtype() not in _FLOAT_BYTES:
-            raise ModelError(
-                f"{name} is stored as {header.get_dtype()}, a quantised or unusual format that "
-                f"Braze does not read; use a checkpoint in {', '.join(_FLOAT_BYTES)}"
+        tensor = self._tensors[name]
+        if isinstance(tensor, StoredTensor) and tensor.dtype not in FLOATS:
+            raise tensor.error(
+                f"is stored as {tensor.dtype}, with no scales in a scheme that the config names; "
+                f"without them Braze reads {', '.join(FLOATS)}"
             )
-        if tuple(header.get_shape()) != shape:
-            raise ModelError(
-                f"{name} has shape {header.get_shape()}, but config.json implies {list(shape)}"
+        if tensor.shape != shape:
+            raise tensor.error(
+                f"has shape {list(tensor.shape)}, but config.json implies {list(shape)}"
             )
         self.unread.discard(name)
-        return header
+        return tensor.read(*runs)

@@ -1,0 +1,1 @@
+"""Quantised safetensors: what a config says of them, and how each library lays a layer out."""
