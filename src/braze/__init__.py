@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 __all__ = [
     "LLM",
     "BrazeError",
+    "LoRARequest",
     "SamplingParams",
     "__version__",
     "cache",
@@ -27,6 +28,7 @@ __version__ = "0.1.0"
 _SUBMODULES = {"cache", "distributed", "fusion", "ops", "runtime", "settings", "sparse"}
 _HOMES = {
     "LLM": "llm",
+    "LoRARequest": "llm",
     "SamplingParams": "llm",
     "BrazeError": "errors",
     "fuse": "fusion",
@@ -37,7 +39,7 @@ if TYPE_CHECKING:
     from braze import cache, distributed, fusion, ops, runtime, settings, sparse
     from braze.errors import BrazeError
     from braze.fusion import fuse
-    from braze.llm import LLM, SamplingParams
+    from braze.llm import LLM, LoRARequest, SamplingParams
     from braze.nn import quantize
 else:  # Hidden from type checkers, which would otherwise accept any name.
 

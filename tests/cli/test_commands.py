@@ -16,7 +16,8 @@ from braze.cli import main
 from braze.errors import BrazeWarning
 from braze.llm.engine.request import Stream
 from braze.llm.sources.hub import locate
-from tests.llm.checkpoints import REAL_MODEL, write_checkpoint
+from tests.llm.adapters import write_adapter
+from tests.llm.checkpoints import REAL_MODEL, load_oracle, write_checkpoint
 
 GREEDY = SamplingParams(max_tokens=8, temperature=0)
 OPTIONS = ["--max-tokens", "8", "--temperature", "0", "--quantization", "none"]
@@ -53,9 +54,9 @@ def streamed(monkeypatch):
     """The prompt and the parameters of each answer."""
     calls, stream = [], LLM.stream
 
-    def record(llm, *arguments):
+    def record(llm, *arguments, **options):
         calls.append(arguments)
-        return stream(llm, *arguments)
+        return stream(llm, *arguments, **options)
 
     monkeypatch.setattr(LLM, "stream", record)
     return calls
@@ -243,3 +244,26 @@ def test_serve_refuses_a_busy_port_or_an_empty_key_before_it_loads(run):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "cannot listen" in run("serve", "absent/", "--port", taken.getsockname()[1])[0]
     assert "--api-key is empty" in run("serve", "absent/", "--api-key", "")[0]
+
+
+def test_generate_and_chat_take_an_adapter(run, folder, llm, tmp_path):
+    lora = write_adapter(tmp_path, load_oracle(folder))
+    expected = llm.chat([user("Hi")], GREEDY, lora_request=lora)[0].outputs[0].text
+    assert expected != reply(llm, user("Hi"))
+    assert run("generate", folder, "Hi", "--lora", tmp_path, *OPTIONS)[1] == f"{expected}\n"
+    assert expected in run("chat", folder, "--lora", tmp_path, *OPTIONS, stdin="Hi\n")[1]
+
+
+@pytest.mark.parametrize(
+    ("modules", "message"),
+    [
+        (["sql"], "takes NAME=PATH"),
+        (["a=.", "a=.."], "'a' would be the name of two models"),
+        (["base=."], "'base' would be the name of two models"),
+        (["a=./absent"], "no adapter folder"),
+    ],
+)
+def test_serve_checks_its_adapters_before_it_loads(run, tmp_path, modules, message):
+    options = [part for each in modules for part in ("--lora-modules", each)]
+    code, _, _ = run("serve", tmp_path, "--served-model-name", "base", "--enable-lora", *options)
+    assert message in code

@@ -92,11 +92,11 @@ def load(folder, **options):
 
 
 @contextmanager
-def serving(folder, *, keys=(), allowed_hosts=(), max_requests=256, **options):
+def serving(folder, *, keys=(), allowed_hosts=(), max_requests=256, adapters=(), **options):
     access = Access.for_address("127.0.0.1", keys, allowed_hosts=allowed_hosts)
     with load(folder, **options) as llm, listener.bind("127.0.0.1", 0) as socket:
         socket.setsockopt(SOL_SOCKET, SO_SNDBUF, 1 << 16)  # A client that lags soon fills it.
-        app = create_app(llm, NAME, access=access, max_requests=max_requests)
+        app = create_app(llm, NAME, access=access, max_requests=max_requests, adapters=adapters)
         uvicorn, server = listener.server_for(app), Server(socket.getsockname()[1], llm, *keys[:1])
         thread = threading.Thread(target=uvicorn.run, args=([socket],), daemon=True)
         thread.start()

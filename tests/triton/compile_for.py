@@ -18,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 from braze import settings
 from braze.backends.triton import backend
 from braze.backends.triton.target import Target
-from braze.conformance import Case, fused, moe, quantized, sparse, trials
+from braze.conformance import Case, fused, lora, moe, quantized, sparse, trials
 from braze.conformance.data import Data
 
 F16, BF16 = torch.float16, torch.bfloat16
@@ -52,6 +52,7 @@ def model_cases():
     yield case(trials.paged_attention, lengths=((1, 900),), page_size=32, **heads)
     yield case(trials.varlen_attention, lengths=((99, 99),), window=9, dtype=BF16, **heads)
     yield case(sparse.indexed_attention, lengths=((70, 70),), size=64, value_size=64, dtype=F16)
+    yield case(lora.lora_update, rows=9, depth=1024, width=1024, ranks=(0, 16), fused=True)
     yield case(moe.route, tokens=9, experts=64, top_k=4, groups=8, top_groups=2, bias=True)
     yield case(moe.moe, tokens=9, experts=4, top_k=2, format="int8", hidden=1024, inner=128)
     yield case(sparse.neighbour_map, voxels=99, sites=99)

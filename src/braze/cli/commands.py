@@ -7,6 +7,7 @@ import typer
 
 import braze
 from braze.cli import cache
+from braze.cli.adapters import Lora, lora_request
 from braze.cli.options import (
     DataParallel,
     Device,
@@ -57,6 +58,7 @@ def generate(
     temperature: Temperature = None,
     quantization: Quantization = None,
     device: Device = None,
+    lora: Lora = None,
     raw: Annotated[
         bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")
     ] = False,
@@ -83,10 +85,12 @@ def generate(
     )
     if works_for_rank_zero(load):
         return
+    adapter = None if lora is None else lora_request(lora)
     text = read_prompt(prompt)
     request = text if raw else [user_message(text)]
     with load() as llm:
-        answer(llm, request, params.with_defaults({"temperature": 0.0} | llm.sampling_defaults))
+        params = params.with_defaults({"temperature": 0.0} | llm.sampling_defaults)
+        answer(llm, request, params, adapter)
 
 
 @app.command()
@@ -96,14 +100,16 @@ def chat(
     temperature: Temperature = None,
     quantization: Quantization = None,
     device: Device = None,
+    lora: Lora = None,
 ) -> None:
     """Hold a conversation. Ctrl-C stops an answer, and Ctrl-D leaves."""
     from braze.cli.talk import converse
 
     import_engine()
     params = braze.SamplingParams(max_tokens=max_tokens, temperature=temperature)
+    adapter = None if lora is None else lora_request(lora)
     with braze.LLM(model, quantization=quantization, device=device) as llm:
-        converse(llm, params.with_defaults({"temperature": 0.7} | llm.sampling_defaults))
+        converse(llm, params.with_defaults({"temperature": 0.7} | llm.sampling_defaults), adapter)
 
 
 app.command()(serve)

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 import braze
+from braze.cli.adapters import LoraModules, lora_requests
 from braze.cli.options import (
     DataParallel,
     Device,
@@ -42,6 +43,8 @@ def serve(
     served_model_name: Annotated[
         str | None, typer.Option(help="The name that clients use. By default, MODEL.")
     ] = None,
+    lora_modules: LoraModules = None,
+    enable_lora: Annotated[bool, typer.Option("--enable-lora", hidden=True)] = False,  # vLLM's
     quantization: Quantization = None,
     device: Device = None,
     max_model_len: Annotated[
@@ -89,6 +92,8 @@ def serve(
     )
     if works_for_rank_zero(load):
         return
+    name = served_model_name or model
+    adapters = lora_requests(lora_modules or [], name)
     with listener.bind(host, port) as socket:
         access = Access.for_address(
             socket.getsockname()[0],
@@ -98,7 +103,7 @@ def serve(
             allow_unauthenticated=allow_unauthenticated,
         )
         with load() as llm:
+            app = create_app(llm, name, access=access, max_requests=max_requests, adapters=adapters)
             if access.is_key_generated:
                 print(f"API key, made for this run: {access.keys[0]}", file=sys.stderr)
-            name = served_model_name or model
-            listener.run(create_app(llm, name, access=access, max_requests=max_requests), socket)
+            listener.run(app, socket)

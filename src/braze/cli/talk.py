@@ -9,7 +9,7 @@ from braze.cli.stdin import read_turns
 from braze.errors import ArgumentError
 
 if TYPE_CHECKING:
-    from braze import LLM, SamplingParams
+    from braze import LLM, LoRARequest, SamplingParams
 
 Message = dict[str, str]
 
@@ -21,11 +21,13 @@ def user_message(text: str) -> Message:
     return {"role": "user", "content": text}
 
 
-def answer(llm: "LLM", prompt: str | list[Message], params: "SamplingParams") -> str:
+def answer(
+    llm: "LLM", prompt: str | list[Message], params: "SamplingParams", lora: "LoRARequest | None"
+) -> str:
     """Print the answer and its speed, and return it."""
     start = first = time.perf_counter()
     tokens_at_first = 0
-    with closing(llm.stream(prompt, params)) as stream:
+    with closing(llm.stream(prompt, params, lora_request=lora)) as stream:
         for piece in stream:
             if not tokens_at_first:
                 first = time.perf_counter()
@@ -50,8 +52,9 @@ def answer(llm: "LLM", prompt: str | list[Message], params: "SamplingParams") ->
     return output.text
 
 
-def converse(llm: "LLM", params: "SamplingParams") -> None:
+def converse(llm: "LLM", params: "SamplingParams", lora: "LoRARequest | None") -> None:
     """Answer each turn on stdin. A turn that is interrupted or refused is forgotten."""
+    llm.load_adapter(lora)  # One that does not fit is refused before anyone types.
     history: list[Message] = []
     for turn in read_turns():
         if turn.strip() == "/clear":
@@ -59,7 +62,7 @@ def converse(llm: "LLM", params: "SamplingParams") -> None:
             continue
         asked = [*history, user_message(turn)]
         try:
-            history = [*asked, {"role": "assistant", "content": answer(llm, asked, params)}]
+            history = [*asked, {"role": "assistant", "content": answer(llm, asked, params, lora)}]
         except KeyboardInterrupt:
             print(flush=True)
         except ArgumentError as error:

@@ -9,7 +9,7 @@ import sys
 
 import torch
 
-from braze.conformance import fused, moe, sparse, trials
+from braze.conformance import fused, lora, moe, sparse, trials
 from braze.conformance.runner import Case, run_case
 from braze.ops.selection import choose
 
@@ -30,6 +30,7 @@ CASES = (
     Case(trials.sample, {"rows": 2, "vocabulary": 131, "top_k": 5, "top_p": 0.9}),
     Case(moe.route, {"tokens": 3, "experts": 5, "top_k": 2}),
     Case(moe.moe, {"tokens": 3, "experts": 2, "top_k": 1, "format": "int8"}),
+    Case(lora.lora_update, {"rows": 11, "depth": 131, "width": 37, "ranks": (5, 0)}),
     Case(fused.fused, {"program": "softmax", "rows": 3, "width": 45}),
     Case(sparse.neighbour_map, {"voxels": 90, "sites": 20}),
     Case(sparse.sparse_conv, {"voxels": 9, "sites": 20, "depth": 19, "columns": 9, "taps": 2}),

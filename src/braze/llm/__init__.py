@@ -9,14 +9,18 @@ from braze.llm.engine.request import Request
 from braze.llm.engine.sequence import Prompt, Sequence
 from braze.llm.outputs import CompletionOutput, FinishReason, Logprob, RequestOutput
 from braze.llm.sampling.params import SamplingParams
+from braze.llm.sources.adapter import Adapter
+from braze.llm.sources.adapter_cache import LoRARequest
 from braze.llm.text.tokenizer import Tokenizer
 
 __all__ = [
     "LLM",
+    "Adapter",
     "CompletionOutput",
     "Engine",
     "EngineStats",
     "FinishReason",
+    "LoRARequest",
     "Logprob",
     "Prompt",
     "Request",

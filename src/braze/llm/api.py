@@ -16,12 +16,15 @@ from braze.llm.loading import ModelFiles
 from braze.llm.outputs import RequestOutput
 from braze.llm.progress import progress_bar
 from braze.llm.sampling.params import SamplingParams
+from braze.llm.sources.adapter import Adapter
+from braze.llm.sources.adapter_cache import AdapterCache, LoRARequest
 from braze.llm.text.messages import read_messages
 from braze.ops.selection import select_device
 
 PromptInput = str | abc.Mapping[str, Any]
 Conversation = abc.Sequence[abc.Mapping[str, Any]]
 ParamsInput = SamplingParams | abc.Sequence[SamplingParams] | None
+LoraInput = LoRARequest | abc.Sequence[LoRARequest | None] | None
 
 
 class LLM:
@@ -38,6 +41,7 @@ class LLM:
         pipeline_parallel_size: How many stages the layers are shared out over.
         data_parallel_size: How many replicas the requests are shared out over.
         enable_expert_parallel: Whether replicas share out a mixture's experts. By default they do.
+        enable_lora: Accepted for vLLM's sake. Adapters work without it.
     """
 
     def __init__(
@@ -53,6 +57,7 @@ class LLM:
         pipeline_parallel_size: int = 1,
         data_parallel_size: int = 1,
         enable_expert_parallel: bool | None = None,
+        enable_lora: bool = True,
     ) -> None:
         if not isinstance(model, str | os.PathLike):
             raise ArgumentTypeError(f"model must be a hub name or a folder, not {model!r:.80}")
@@ -63,6 +68,7 @@ class LLM:
         for kind, size in zip(("tensor", "pipeline", "data"), sizes, strict=True):
             _check_count(f"{kind}_parallel_size", size)
         _check_flag("enable_prefix_caching", enable_prefix_caching)
+        _check_flag("enable_lora", enable_lora)
         if enable_expert_parallel is not None:
             _check_flag("enable_expert_parallel", enable_expert_parallel)
         capacity = Capacity(max_model_len, kv_cache_tokens, enable_prefix_caching)
@@ -80,6 +86,7 @@ class LLM:
         except BaseException:
             self.close()
             raise
+        self._adapters = AdapterCache(self.engine.layer_shapes)
 
     def generate(
         self,
@@ -87,15 +94,20 @@ class LLM:
         sampling_params: ParamsInput = None,
         *,
         use_tqdm: bool = False,
+        lora_request: LoraInput = None,
     ) -> list[RequestOutput]:
         """Continue each prompt: a string, or `{"prompt_token_ids": [...]}`.
 
         `use_tqdm`, which is vLLM's name for it, shows a progress bar if stderr is a terminal.
+        `lora_request` is one adapter for all prompts, or a list with one (or None) for each.
         """
         if isinstance(prompts, str | bytes | abc.Mapping) or not isinstance(prompts, abc.Iterable):
             prompts = [prompts]
         return self._complete(
-            [self.prepare_prompt(prompt) for prompt in prompts], sampling_params, use_tqdm
+            [self.prepare_prompt(prompt) for prompt in prompts],
+            sampling_params,
+            lora_request,
+            use_tqdm,
         )
 
     def chat(
@@ -104,6 +116,7 @@ class LLM:
         sampling_params: ParamsInput = None,
         *,
         use_tqdm: bool = False,
+        lora_request: LoraInput = None,
     ) -> list[RequestOutput]:
         """Answer a conversation (a list of `{"role": ..., "content": ...}`), or a list of them."""
         several = isinstance(messages, list | tuple) and any(
@@ -111,28 +124,44 @@ class LLM:
         )
         conversations: abc.Sequence[Any] = messages if several else [messages]
         return self._complete(
-            [self.prepare_chat(each) for each in conversations], sampling_params, use_tqdm
+            [self.prepare_chat(each) for each in conversations],
+            sampling_params,
+            lora_request,
+            use_tqdm,
         )
 
     def stream(
-        self, prompt: PromptInput | Conversation, sampling_params: SamplingParams | None = None
+        self,
+        prompt: PromptInput | Conversation,
+        sampling_params: SamplingParams | None = None,
+        *,
+        lora_request: LoRARequest | None = None,
     ) -> Stream:
         """Iterate over pieces of the text that `generate` gives, or `chat` for a conversation."""
         chat = isinstance(prompt, list | tuple)
         request = self.new_request(
-            self.prepare_chat(prompt) if chat else self.prepare_prompt(prompt), sampling_params
+            self.prepare_chat(prompt) if chat else self.prepare_prompt(prompt),
+            sampling_params,
+            adapter=self.load_adapter(lora_request),
         )
         if len(request.sequences) > 1:
             raise ArgumentError(f"stream gives one completion, but n is {len(request.sequences)}")
         return Stream(self.engine, request)
 
-    def logits(self, token_ids: abc.Iterable[int]) -> torch.Tensor:
+    def logits(
+        self, token_ids: abc.Iterable[int], *, lora_request: LoRARequest | None = None
+    ) -> torch.Tensor:
         """The float32 logits that follow each token, as [tokens, vocabulary]."""
         prompt = Prompt(None, self._checked_prompt(token_ids, room=0))
         shape = len(prompt.token_ids), self.config.vocab_size
         logits = torch.empty(shape, dtype=torch.float32, device=self.device)
         sequence = Sequence(
-            prompt, SamplingParams(), self.tokenizer, self.max_model_len, prompt_logits=logits
+            prompt,
+            SamplingParams(),
+            self.tokenizer,
+            self.max_model_len,
+            adapter=self.load_adapter(lora_request),
+            prompt_logits=logits,
         )
         self._finish([sequence])
         if sequence.error:
@@ -142,7 +171,7 @@ class LLM:
     def close(self) -> None:
         """Free the model, and end any ranks. Requests still running raise `StateError`."""
         self.engine.close()
-        self._vision = None
+        self._vision, self._adapters = None, AdapterCache({})
 
     def __enter__(self) -> Self:
         return self
@@ -191,27 +220,49 @@ class LLM:
             )
         return token_ids
 
-    def new_request(self, prompt: Prompt, params: object, cache_salt: bytes = b"") -> Request:
-        """Only requests with the same `cache_salt` share entries of the prefix cache."""
+    def load_adapter(self, request: LoRARequest | None) -> Adapter | None:
+        """The adapter as its files now are, checked against this model."""
+        if request is None:
+            return None
+        if not isinstance(request, LoRARequest):
+            raise ArgumentTypeError(f"lora_request must be a LoRARequest, not {request!r:.80}")
+        self.engine.check_open()
+        return self._adapters.load(request)
+
+    def new_request(
+        self,
+        prompt: Prompt,
+        params: object,
+        cache_salt: bytes = b"",
+        adapter: Adapter | None = None,
+    ) -> Request:
+        """Only requests with the same `cache_salt` and adapter share the prefix cache's entries."""
         params = SamplingParams() if params is None else params
         if not isinstance(params, SamplingParams):
             raise ArgumentTypeError(f"expected SamplingParams, not {params!r:.80}")
         checked_token_ids(params.stop_token_ids, self.config.vocab_size, "stop_token_ids")
         arguments = prompt, params.with_defaults(self.sampling_defaults), self.tokenizer
         sequences = [
-            Sequence(*arguments, self.max_model_len, index=index, cache_salt=cache_salt)
+            Sequence(
+                *arguments, self.max_model_len, index=index, cache_salt=cache_salt, adapter=adapter
+            )
             for index in range(params.n)
         ]
         return Request(prompt, sequences)
 
     def _complete(
-        self, prompts: list[Prompt], params: ParamsInput, use_tqdm: bool
+        self, prompts: list[Prompt], params: ParamsInput, lora: LoraInput, use_tqdm: bool
     ) -> list[RequestOutput]:
         _check_flag("use_tqdm", use_tqdm)
-        each = params if isinstance(params, list | tuple) else [params] * len(prompts)
-        if len(each) != len(prompts):
-            raise ArgumentError(f"{len(each)} SamplingParams were given for {len(prompts)} prompts")
-        requests = [self.new_request(*pair) for pair in zip(prompts, each, strict=True)]
+        each_params = _one_each(params, "SamplingParams", len(prompts))
+        loras = _one_each(lora, "LoRARequests", len(prompts))
+        adapters: dict[object, Adapter | None] = {}  # Each folder is looked at once.
+        requests = []
+        for prompt, own_params, own_lora in zip(prompts, each_params, loras, strict=True):
+            key = own_lora.lora_path if isinstance(own_lora, LoRARequest) else id(own_lora)
+            if key not in adapters:
+                adapters[key] = self.load_adapter(own_lora)
+            requests.append(self.new_request(prompt, own_params, adapter=adapters[key]))
         self._finish([sequence for request in requests for sequence in request.sequences], use_tqdm)
         results = [request.output() for request in requests]
         for index, request in enumerate(requests):
@@ -230,6 +281,13 @@ class LLM:
                     advance(1)
         finally:
             self.engine.cancel(sequences)
+
+
+def _one_each(given: Any, name: str, prompts: int) -> abc.Sequence[Any]:
+    each = given if isinstance(given, list | tuple) else [given] * prompts
+    if len(each) != prompts:
+        raise ArgumentError(f"{len(each)} {name} were given for {prompts} prompts")
+    return each
 
 
 def _check_flag(name: str, value: object) -> None:

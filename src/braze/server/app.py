@@ -1,7 +1,6 @@
 """The routes."""
 
-import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -13,8 +12,9 @@ from starlette.exceptions import HTTPException
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from braze.llm import LLM
+from braze.llm import LLM, LoRARequest
 from braze.server.access import Access
+from braze.server.catalog import Catalog
 from braze.server.driver import Driver
 from braze.server.errors import ApiError
 from braze.server.metrics import Metrics
@@ -22,13 +22,14 @@ from braze.server.protocols import PROTOCOLS
 from braze.server.service import Endpoint, Service
 
 
-def create_app(llm: LLM, name: str, *, access: Access, max_requests: int) -> FastAPI:
+def create_app(
+    llm: LLM, name: str, *, access: Access, max_requests: int, adapters: Iterable[LoRARequest] = ()
+) -> FastAPI:
     """The app has `llm` to itself for as long as it runs."""
+    catalog = Catalog(llm, name, adapters)
     metrics = Metrics(llm.engine)
     driver = Driver(llm.engine, metrics)
-    service = Service(llm, name, driver, max_requests)
-    card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "braze"}
-    card["max_model_len"] = llm.max_model_len
+    service = Service(llm, catalog, driver, max_requests)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -52,12 +53,11 @@ def create_app(llm: LLM, name: str, *, access: Access, max_requests: int) -> Fas
 
     @app.get("/v1/models")
     async def list_models() -> dict[str, Any]:
-        return {"object": "list", "data": [card]}
+        return {"object": "list", "data": list(catalog.cards.values())}
 
     @app.get("/v1/models/{model:path}")
     async def describe_model(model: str) -> dict[str, Any]:
-        service.check_model(model)
-        return card
+        return catalog.card(model)
 
     @app.get("/health")
     async def health() -> dict[str, str]:

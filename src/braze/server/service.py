@@ -15,6 +15,7 @@ from braze.errors import BrazeError
 from braze.llm import LLM, Prompt
 from braze.server import limits
 from braze.server.bodies import BodyReader, parse_json
+from braze.server.catalog import Catalog
 from braze.server.driver import Driver
 from braze.server.errors import ApiError
 from braze.server.job import Job
@@ -25,8 +26,8 @@ from braze.server.responder import Responder
 class Service:
     """What the protocols share."""
 
-    def __init__(self, llm: LLM, name: str, driver: Driver, max_requests: int) -> None:
-        self._llm, self._name, self._driver = llm, name, driver
+    def __init__(self, llm: LLM, catalog: Catalog, driver: Driver, max_requests: int) -> None:
+        self._llm, self._catalog, self._driver = llm, catalog, driver
         self._max_requests, self._admitted = max_requests, 0
         self._bodies = BodyReader()
         self._token_bytes = cache(llm.tokenizer.token_bytes)
@@ -36,11 +37,6 @@ class Service:
         self._image_thread = ThreadPoolExecutor(1, "braze-images")
         self._render_thread = ThreadPoolExecutor(1, "braze-render")
 
-    def check_model(self, model: str | None) -> None:
-        if model is not None and model != self._name:
-            message = f"there is no model {model[:80]!r} here; this server runs {self._name!r}"
-            raise ApiError(404, message, code="model_not_found", param="model")
-
     async def handle(self, kind: type[Protocol], request: Request, send: Send) -> None:
         self._driver.check()
         if self._admitted >= self._max_requests:
@@ -48,7 +44,7 @@ class Service:
             raise ApiError(429, message, code="queue_full")
         self._admitted += 1
         try:
-            protocol = kind(self._name)
+            protocol = kind(self._catalog.name)
             async with self._bodies.read(request) as data:
                 job = await self._submit(protocol, data, request.state.key_index)
             try:
@@ -81,15 +77,15 @@ class Service:
         """
         try:
             request = protocol.parse(parse_json(data))
-            self.check_model(request.model)
+            model = self._catalog.card(request.model)["id"]
             if request.has_images() and not embeds_images:
                 return None
-            return self._new_job(request, key_index)
+            return self._new_job(request, model, key_index)
         except (ApiError, BrazeError) as error:
             return ApiError.of(error)
 
-    def _new_job(self, request: GenerationRequest, key_index: int | None) -> Job:
-        llm = self._llm
+    def _new_job(self, request: GenerationRequest, model: str, key_index: int | None) -> Job:
+        llm, adapter = self._llm, self._catalog.adapter(model)
         prompts: Iterable[Prompt] = map(llm.prepare_prompt, request.prompts)
         if request.messages is not None:
             prompts = [llm.prepare_chat(request.messages, limits.MAX_IMAGE_PIXELS)]
@@ -103,7 +99,7 @@ class Service:
                     f"{request.needed_tokens} exceed the context of {llm.max_model_len}"
                 )
                 raise ApiError(400, message, code="context_length_exceeded", param="max_tokens")
-            requests.append(llm.new_request(prompt, request.params, salt))
+            requests.append(llm.new_request(prompt, request.params, salt, adapter))
         return Job(requests, self._token_bytes, streams=request.stream)
 
 

@@ -13,9 +13,10 @@ from braze.backends.base import (
     WeightFormat,
     calls,
     collective_calls,
+    lora_calls,
 )
 from braze.backends.base.weights import Facts
-from braze.backends.cpu.kernels import all_reduce, fused, moe, norm, sampling, sparse, tables
+from braze.backends.cpu.kernels import all_reduce, fused, lora, moe, norm, sampling, sparse, tables
 from braze.backends.cpu.kernels.attention import paged, varlen
 from braze.backends.cpu.kernels.matmul import linear, weights
 from braze.backends.cpu.target import current_target
@@ -31,6 +32,7 @@ _LAUNCHERS: calls.Launchers = {
     calls.VarlenAttention: varlen.launch,
     calls.Sample: sampling.launch,
     collective_calls.AllReduce: all_reduce.launch,
+    lora_calls.LoraUpdate: lora.launch,
     **fused.LAUNCHERS,
     **moe.LAUNCHERS,
     **sparse.LAUNCHERS,

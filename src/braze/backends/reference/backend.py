@@ -13,12 +13,14 @@ from braze.backends.base import (
     WeightFormat,
     calls,
     collective_calls,
+    lora_calls,
 )
 from braze.backends.reference import (
     attention,
     collective,
     fused,
     layers,
+    lora,
     moe,
     sampling,
     sparse,
@@ -36,6 +38,7 @@ _OPERATORS: calls.References = {
     calls.VarlenAttention: attention.varlen_attention,
     calls.Sample: sampling.sample,
     collective_calls.AllReduce: collective.all_reduce,
+    lora_calls.LoraUpdate: lora.lora_update,
     **fused.OPERATORS,
     **moe.OPERATORS,
     **sparse.OPERATORS,

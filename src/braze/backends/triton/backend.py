@@ -15,6 +15,7 @@ from braze.backends.base import (
     WeightFormat,
     calls,
     expert_calls,
+    lora_calls,
 )
 from braze.backends.base import sparse_calls as sparse
 from braze.backends.base.fused import Fused
@@ -26,6 +27,7 @@ from braze.backends.triton.kernels import (
     fused,
     group_norm,
     linear,
+    lora,
     norm,
     routing,
     sampling,
@@ -48,6 +50,7 @@ _LAUNCHERS: dict[type[calls.Call], Callable[[Any, Sequence[Tensor], Target], Non
     expert_calls.Route: routing.launch,
     expert_calls.Moe: experts.launch,
     expert_calls.ScaledSum: fused.launch_scaled_sum,
+    lora_calls.LoraUpdate: lora.launch,
     sparse.NeighbourMap: conv.launch_neighbour_map,
     sparse.SparseConv: conv.launch,
     sparse.IndexedAttention: attention.launch_indexed,

@@ -14,14 +14,19 @@ class SequenceCache:
     """One sequence's share of the cache. Only the manager changes it.
 
     `token_ids` is the sequence's own list, which grows. Sequences share pages only if they have
-    the same `salt`, and with None they share nothing.
+    the same `salt` and `adapter_digest`. With a salt of None they share nothing.
     """
 
     def __init__(
-        self, token_ids: list[int], max_length: int, images: tuple[Image, ...], salt: bytes | None
+        self,
+        token_ids: list[int],
+        max_length: int,
+        images: tuple[Image, ...],
+        salt: bytes | None,
+        adapter_digest: bytes = b"",
     ) -> None:
         self.token_ids, self.max_length = token_ids, max_length
-        self._images, self.salt = images, salt
+        self._images, self.salt, self._adapter_digest = images, salt, adapter_digest
         self.page_keys: list[bytes] = []
         self.clear()
 
@@ -41,13 +46,17 @@ class SequenceCache:
         keys = self.page_keys
         while len(keys) <= index:
             start, end = len(keys) * PAGE_SIZE, (len(keys) + 1) * PAGE_SIZE
-            parent = keys[-1] if keys else blake2b(self.salt or b"").digest()
+            parent = keys[-1] if keys else self._root_key()
             key = blake2b(array("q", self.token_ids[start:end]), key=parent)
             for image in self._images:
                 if start <= image.start < end:
                     key.update(b"%d:%b" % (image.start, image.digest))
             keys.append(key.digest())
         return keys[index]
+
+    def _root_key(self) -> bytes:
+        """The digest keys the hash, so no choice of salt can stand in for an adapter."""
+        return blake2b(self.salt or b"", key=self._adapter_digest).digest()
 
 
 class CacheManager:

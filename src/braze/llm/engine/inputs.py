@@ -22,6 +22,7 @@ class Shape(NamedTuple):
     sampled: int  # rows of logits that give a token
     outputs: int  # all rows of logits
     replica_rows: tuple[tuple[int, int], ...]
+    has_adapters: bool
 
 
 class StepInputs:
@@ -32,6 +33,7 @@ class StepInputs:
         tokens, sequences, count = MAX_STEP_TOKENS, MAX_STEP_SEQUENCES, len(pools)
         shapes: dict[str, tuple[int, ...]] = {
             **dict.fromkeys(("token_ids", "positions", "output_rows"), (tokens,)),
+            **dict.fromkeys(("token_adapters", "output_adapters"), (tokens,)),
             **dict.fromkeys(("context_lengths", *SamplingRows._fields), (sequences,)),
             "query_starts": (sequences + 1,),
             "slots": (count, tokens),
@@ -59,15 +61,19 @@ class StepInputs:
         chunks: Sequence[Chunk],
         tables: Sequence[Sequence["array[int]"]],
         samplings: Sequence[SamplingSpec],
+        adapters: Sequence[int],
     ) -> tuple[int, int]:
         """Describe `chunks`, each with its page tables. Returns the count of tokens and outputs."""
-        host = self._host
+        host, has_adapters = self._host, any(adapters)
         row = outputs = 0
         for place, chunk in enumerate(chunks):
             start, count = chunk.start, len(chunk.token_ids)
             end, rows = start + count, slice(row, row + count)
             host["token_ids"][rows] = chunk.token_ids
             host["positions"][rows] = range(start, end)
+            if has_adapters:
+                host["token_adapters"][rows] = adapters[place]
+                host["output_adapters"][outputs : outputs + chunk.outputs] = adapters[place]
             for pool, table in enumerate(tables[place]):
                 if self._pools[pool].is_recurrent:
                     host["sources"][pool, place] = table[(start - 1) // PAGE_SIZE] if start else -1
@@ -101,6 +107,11 @@ class StepInputs:
             context_lengths=fields["context_lengths"][:sequences],
             output_rows=None if shape.outputs == tokens else fields["output_rows"][: shape.outputs],
         )
+
+    def adapters(self, shape: Shape) -> list[torch.Tensor]:
+        """The adapter of each token and of each output, if any sequence has one."""
+        counts = {"token_adapters": shape.tokens, "output_adapters": shape.outputs}
+        return [self._fields[name][:count] for name, count in counts.items() if shape.has_adapters]
 
     def cache(self, shape: Shape, retention: Retention, tensors: Tensors) -> LayerCache:
         fields, pool, sequences = self._fields, self._pools.index(retention), shape.sequences

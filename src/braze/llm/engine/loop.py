@@ -37,6 +37,7 @@ class Engine(ABC):
 
     def __init__(self, schedulers: list[Scheduler]) -> None:
         self.schedulers = schedulers  # one for each replica of the model
+        self.layer_shapes: dict[str, tuple[int, int]] = {}  # of those that take adapters
         self._settings = settings.current()
         self._stepping = threading.Lock()
         self._stepped = threading.Condition()
@@ -122,7 +123,7 @@ class LocalEngine(Engine):
 
     def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
         super().__init__([scheduler])
-        self.scheduler = scheduler
+        self.scheduler, self.layer_shapes = scheduler, runner.layer_shapes
         self._runner: Runner | None = runner
 
     def add(self, sequences: Iterable[Sequence]) -> None:

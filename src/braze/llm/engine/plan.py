@@ -11,6 +11,7 @@ from msgspec import Struct
 from braze.llm.images import ImageGrid
 from braze.llm.sampling.logprobs import TopLogprobs
 from braze.llm.sampling.sampler import SamplingSpec
+from braze.llm.sources.adapter import Factors
 
 Task = Literal["sample", "score", "prefill"]
 """What is wanted of a chunk: the next token, the logits of all its tokens, or nothing yet."""
@@ -22,6 +23,7 @@ class Admission(Struct, array_like=True):
     sampling: SamplingSpec
     history: list[int] = []  # its tokens before the chunk, if penalties need them
     images: list[ImageGrid] = []
+    adapter: int = 0  # the number of its LoRA adapter, or 0 for none
 
 
 class Chunk(Struct, array_like=True):
@@ -45,10 +47,18 @@ class Chunk(Struct, array_like=True):
         return len(self.token_ids) if self.task == "score" else int(self.task == "sample")
 
 
+class AdapterChange(Struct, array_like=True):
+    """The LoRA adapters that a runner holds from this step on, by number. It drops all others."""
+
+    kept: list[int]
+    added: dict[int, Factors]
+
+
 class StepPlan(Struct, array_like=True):
     chunks: list[Chunk]  # in the order of `Task`
     # The tokens and outputs of each replica in this step, if the replicas share out experts.
     replica_rows: tuple[tuple[int, int], ...] = ()
+    adapters: AdapterChange | None = None
 
 
 class ChunkResult(Struct, array_like=True):

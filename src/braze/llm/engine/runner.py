@@ -13,6 +13,7 @@ from braze.llm.engine.inputs import Shape, StepInputs
 from braze.llm.engine.pace import FEWEST_TOKENS
 from braze.llm.engine.plan import Admission, Chunk, ChunkResult, StepPlan, StepResult
 from braze.llm.layers.batch import Batch, Span
+from braze.llm.layers.projection import Projections
 from braze.llm.limits import MAX_STEP_SEQUENCES
 from braze.llm.sampling.logprobs import TopLogprobs
 from braze.runtime.arithmetic import cdiv
@@ -28,6 +29,9 @@ class Network(Protocol):
     @property
     def cache_specs(self) -> list[CacheSpec | None]: ...
 
+    @property
+    def projections(self) -> Projections: ...
+
     def prepare(self, spans: Sequence[Span]) -> None: ...
 
     def forward(self, batch: Batch, caches: Sequence[LayerCache], logits: torch.Tensor) -> None: ...
@@ -38,6 +42,7 @@ class _Slot:
 
     def __init__(self, admission: Admission, pools: int) -> None:
         self.sampling, self.images = admission.sampling, admission.images
+        self.adapter = admission.adapter
         self.penalties = admission.sampling.new_penalties(admission.history)
         self.tables = [array("i") for _ in range(pools)]
 
@@ -62,6 +67,7 @@ class Runner:
         device: torch.device,
     ) -> None:
         self._model, self._pools = model, len(pages)
+        self.layer_shapes, self._adapters = model.projections.shapes, model.projections.adapters
         specs = model.cache_specs
         self._caches = list(zip(specs, allocate_cache(specs, pages, device), strict=True))
         self._inputs = StepInputs(list(pages), cdiv(max_model_len, PAGE_SIZE), device)
@@ -76,6 +82,9 @@ class Runner:
 
     def compute(self, plan: StepPlan) -> torch.Tensor:
         """Extend the caches and sample. Returns the logits that the chunks want, in order."""
+        if plan.adapters is not None:
+            self._graphs = {key: each for key, each in self._graphs.items() if not key.has_adapters}
+            self._adapters.change(plan.adapters.kept, plan.adapters.added)
         slots, spans, sampled = [], [], 0
         for chunk in plan.chunks:
             if chunk.admission is not None:
@@ -87,8 +96,9 @@ class Runner:
             sampled += chunk.task == "sample"
         self._model.prepare(spans)
         tables, samplings = [each.tables for each in slots], [each.sampling for each in slots]
-        tokens, outputs = self._inputs.write(plan.chunks, tables, samplings)
-        shape = Shape(tokens, len(slots), sampled, outputs, plan.replica_rows)
+        adapters = [each.adapter for each in slots]
+        tokens, outputs = self._inputs.write(plan.chunks, tables, samplings, adapters)
+        shape = Shape(tokens, len(slots), sampled, outputs, plan.replica_rows, any(adapters))
         if outputs == sampled:
             self._replay(shape)
             return self.logits
@@ -139,6 +149,7 @@ class Runner:
             None if spec is None else self._inputs.cache(shape, spec.retention, tensors)
             for spec, tensors in self._caches
         ]
+        self._adapters.use(*self._inputs.adapters(shape))
         self._model.forward(self._inputs.batch(shape), caches, logits)
         if shape.sampled and logits.shape[1]:
             rows = slice(shape.sampled)

@@ -6,6 +6,7 @@ from itertools import chain, islice, zip_longest
 from typing import NamedTuple, get_args
 
 from braze.llm.cache.manager import CacheManager
+from braze.llm.engine.adapters import LoadedAdapters
 from braze.llm.engine.pace import FEWEST_TOKENS, Pace
 from braze.llm.engine.plan import Chunk, StepPlan, StepResult, Task
 from braze.llm.engine.sequence import Sequence
@@ -40,6 +41,7 @@ class Scheduler:
         self.requests: list[list[Sequence]] = []
         self._stages = stages
         self._steps = 0
+        self._adapters = LoadedAdapters()
 
     @property
     def queued(self) -> int:
@@ -90,7 +92,8 @@ class Scheduler:
             self.cache.commit(sequence.cache, chunk.end)
             sequence.last_step = self._steps
         sequences = sorted(chunks, key=lambda each: _TASK_ORDER.index(chunks[each].task))
-        return Step(StepPlan([chunks[each] for each in sequences]), sequences)
+        adapters = self._adapters.admit(chunks, self._all())
+        return Step(StepPlan([chunks[each] for each in sequences], adapters=adapters), sequences)
 
     def complete(self, step: Step, result: StepResult, seconds: float) -> None:
         """Apply the result of a step that took `seconds`."""
@@ -119,6 +122,7 @@ class Scheduler:
     def recover(self) -> None:
         """After a step that was cut short anywhere: keep the tokens, and redo the rest."""
         self.cache.clear(each.cache for each in self._all())
+        self._adapters = LoadedAdapters()
         for request in list(self.requests):
             for sequence in request:
                 sequence.siblings = request

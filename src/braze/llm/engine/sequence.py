@@ -12,6 +12,7 @@ from braze.llm.outputs import CompletionOutput, FinishReason
 from braze.llm.sampling.logprobs import Logprobs
 from braze.llm.sampling.params import SamplingParams
 from braze.llm.sampling.sampler import SamplingSpec
+from braze.llm.sources.adapter import Adapter
 from braze.llm.text.detokenizer import Detokenizer
 from braze.llm.text.tokenizer import Tokenizer
 
@@ -35,9 +36,10 @@ class Sequence:
         *,
         index: int = 0,
         cache_salt: bytes = b"",
+        adapter: Adapter | None = None,
         prompt_logits: torch.Tensor | None = None,
     ) -> None:
-        self.params, self.index = params, index
+        self.params, self.index, self.adapter = params, index, adapter
         self.prompt_length = len(prompt.token_ids)
         self.max_length = min(
             self.prompt_length + (params.max_tokens or max_model_len), max_model_len
@@ -50,7 +52,8 @@ class Sequence:
 
         # These are the scheduler's. A prefix-cache hit would skip logits that are wanted.
         salt = cache_salt if prompt_logits is None else None
-        self.cache = SequenceCache(self.token_ids, self.max_length, prompt.images, salt)
+        digest = adapter.digest if adapter else b""
+        self.cache = SequenceCache(self.token_ids, self.max_length, prompt.images, salt, digest)
         self.cached_tokens: int | None = None  # what the prefix cache spared it when it first ran
         self.siblings: list[Sequence] = []  # its request's unfinished sequences, itself included
         self.last_step = 0

@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from braze import ops
 from braze.llm.layers.batch import Span
+from braze.llm.layers.lora import Adapters, LoraLayer
+from braze.ops.lora import linear_with_updates
 from braze.ops.scaling import scaled_sum
 
 
@@ -43,6 +45,7 @@ class Projection:
 
     weight: ops.PackedWeight
     bias: torch.Tensor | None = None
+    lora: LoraLayer | None = None
 
     @property
     def out_features(self) -> int:
@@ -60,15 +63,25 @@ class Projection:
         norm: ops.RmsNorm | None = None,
         activation: str | None = None,
     ) -> torch.Tensor:
-        weight = self.weight
-        return ops.linear(
-            x, weight, self.bias, norm=norm, activation=activation, gated=weight.gated, out=out
-        )
+        return self.multiply(x, self.biases(x, norm), out, norm=norm, activation=activation)
+
+    def biases(self, x: torch.Tensor, norm: ops.RmsNorm | None = None) -> torch.Tensor | None:
+        """The bias. In a step with adapters, a matrix: for each row, the bias plus its update."""
+        updates = None if self.lora is None else self.lora.updates(x, self.bias, norm)
+        return self.bias if updates is None else updates
+
+    def multiply(
+        self, x: torch.Tensor, biases: torch.Tensor | None, out: torch.Tensor, **options: Any
+    ) -> torch.Tensor:
+        """`options` are those of `ops.linear`."""
+        if biases is not None and biases.ndim == 2:
+            return linear_with_updates(x, self.weight, biases, out=out, **options)
+        return ops.linear(x, self.weight, biases, gated=self.weight.gated, out=out, **options)
 
     def accumulate(self, x: torch.Tensor, hidden: torch.Tensor, output: "Output") -> None:
         """Add the product to `hidden`, after the norm and the scale of `output`."""
         if output.norm is None and output.scale == 1:
-            ops.linear(x, self.weight, self.bias, residual=hidden, out=hidden)
+            self.multiply(x, self.biases(x), hidden, residual=hidden)
             return
         update = self(x, output.scratch[: len(x)])
         if output.norm is not None:
@@ -77,10 +90,11 @@ class Projection:
 
 
 class Projections:
-    """Makes a model's projections, and knows which part of each named weight they hold."""
+    """Makes a model's projections, each with a place for the adapters of the part that it holds."""
 
     def __init__(self) -> None:
-        self.splits: dict[str, tuple[Split, Split]] = {}  # of the outputs and the inputs
+        self.shapes: dict[str, tuple[int, int]] = {}  # of each named weight, whole
+        self.adapters = Adapters()
 
     def add(
         self,
@@ -90,8 +104,10 @@ class Projections:
         inputs: Dimension,
     ) -> Projection:
         """`weight` holds the rows of `outputs` (name: width), in that order."""
-        self.splits |= {name: (as_split(rows), as_split(inputs)) for name, rows in outputs.items()}
-        return Projection(weight, bias)
+        splits, columns = {name: as_split(rows) for name, rows in outputs.items()}, as_split(inputs)
+        self.shapes |= {name: (rows.whole, columns.whole) for name, rows in splits.items()}
+        own = {name: rows.own for name, rows in splits.items()}
+        return Projection(weight, bias, self.adapters.add_layer(own, columns.own, weight.device))
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,7 +13,7 @@ from braze.llm.engine.scheduler import Scheduler, Step
 from braze.llm.engine.sequence import Sequence
 from braze.llm.parallel.layout import Layout
 from braze.llm.parallel.link import send_all
-from braze.llm.parallel.messages import Done, Progress, Ready, Run, Update
+from braze.llm.parallel.messages import Done, Layers, Progress, Ready, Run, Update
 from braze.llm.parallel.ranks import Ranks
 from braze.llm.sampling.params import SamplingParams
 from braze.llm.sampling.sampler import SamplingSpec
@@ -29,7 +29,8 @@ class _InFlight(NamedTuple):
 
 
 def prompt_hash(sequence: Sequence) -> int:
-    return hash(tuple(sequence.token_ids[: sequence.prompt_length]))
+    adapter = sequence.adapter.digest if sequence.adapter else b""
+    return hash((*adapter, *sequence.token_ids[: sequence.prompt_length]))
 
 
 class ParallelEngine(Engine):
@@ -62,6 +63,10 @@ class ParallelEngine(Engine):
         self._labels: weakref.WeakKeyDictionary[Sequence, tuple[int, int]]
         self._labels = weakref.WeakKeyDictionary()
         weakref.finalize(self, ranks.close)
+        for _ in members:
+            if isinstance(layers := ranks.receive(), Layers):
+                self.layer_shapes |= layers.shapes
+        send_all([(self._followers, Layers(self.layer_shapes))])
 
     def add(self, sequences: Iterable[Sequence]) -> None:
         """Each goes to the replica that has the fewest."""

@@ -14,7 +14,7 @@ from braze.llm.engine.loop import Engine
 from braze.llm.engine.sequence import Sequence
 from braze.llm.parallel.engine import prompt_hash
 from braze.llm.parallel.link import POLL_SECONDS
-from braze.llm.parallel.messages import Close, Failed, Message, Progress
+from braze.llm.parallel.messages import Close, Failed, Layers, Message, Progress
 from braze.llm.parallel.ranks import FORKED, STARTUP_SECONDS, silence_error
 from braze.llm.parallel.worker import Worker
 
@@ -80,13 +80,16 @@ class FollowerEngine(Engine):
 
     def _advance(self, *, offline: bool) -> None:
         message = self.receive()
+        if isinstance(message, Layers):  # It comes before the warm-up's first step.
+            self.layer_shapes = message.shapes
         for update in message.updates if isinstance(message, Progress) else ():
             sequence = self._sequences.get(update.serial)
             if sequence is None or sequence.finish_reason:
                 continue
             if not sequence.generated and prompt_hash(sequence) != update.prompt_hash:
                 raise StateError(
-                    "this rank's prompt differs from rank 0's; all must make the same calls"
+                    "this rank's prompt differs from rank 0's, or its adapter does; "
+                    "all must make the same calls"
                 )
             sequence.cached_tokens = update.cached_tokens
             sequence.apply(update.end, update.result)

@@ -41,7 +41,7 @@ class RowParallel(Projection):
         # The ranks' products are summed, so only one of them may add the bias.
         bias = None if plain.bias is None else plain.bias * is_first
         matrix = plain.weight.unpack().float() if multiplies_in_torch() else None
-        return cls(plain.weight, bias, reducer=reducer, matrix=matrix)
+        return cls(plain.weight, bias, plain.lora, reducer=reducer, matrix=matrix)
 
     def __call__(
         self,
@@ -53,17 +53,18 @@ class RowParallel(Projection):
     ) -> torch.Tensor:
         if norm is not None or activation is not None:
             raise ModelError("a projection whose inputs are split takes no norm or activation")
-        self._multiply(x, out)
+        self._multiply(x, self.biases(x), out)
         self.reducer.reduce(out, Finish(out))
         return out
 
     def accumulate(self, x: torch.Tensor, hidden: torch.Tensor, output: Output) -> None:
         """The all-reduce does the norm, the scale and the sum."""
         end_previous: Callable[[], object] | None = None
-        chunks = overlap_chunks(len(x))
+        chunks, biases = overlap_chunks(len(x)), self.biases(x)
         for rows in chunks:
             product = output.scratch[rows]
-            self._multiply(x[rows], product)
+            own = biases if biases is None or biases.ndim == 1 else biases[rows]
+            self._multiply(x[rows], own, product)
             if end_previous is not None:
                 end_previous()
             finish = Finish(hidden[rows], hidden[rows], output.norm, output.scale)
@@ -72,13 +73,13 @@ class RowParallel(Projection):
             else:
                 end_previous = self.reducer.begin(product, finish)
 
-    def _multiply(self, x: torch.Tensor, out: torch.Tensor) -> None:
+    def _multiply(self, x: torch.Tensor, biases: torch.Tensor | None, out: torch.Tensor) -> None:
         if self.matrix is None:
-            ops.linear(x, self.weight, self.bias, out=out)
-        elif self.bias is None:
+            self.multiply(x, biases, out)
+        elif biases is None:
             submit_on_host("torch.mm", partial(torch.mm, x, self.matrix.T, out=out))
         else:
-            submit_on_host("torch.mm", partial(torch.addmm, self.bias, x, self.matrix.T, out=out))
+            submit_on_host("torch.mm", partial(torch.addmm, biases, x, self.matrix.T, out=out))
 
 
 @dataclass(frozen=True, slots=True)

@@ -66,6 +66,12 @@ class Allocate(_Message):
     weight_bytes: int
 
 
+class Layers(_Message):
+    """The layers that take adapters: a rank's own, and then all, from the driver to followers."""
+
+    shapes: dict[str, tuple[int, int]]
+
+
 class Run(_Message):
     """For every rank of a replica."""
 
@@ -119,7 +125,7 @@ class Close(_Message):
     """From the driver, last of all."""
 
 
-Message = Ready | Allocate | Run | Done | Progress | Warned | Failed | Close
+Message = Ready | Allocate | Layers | Run | Done | Progress | Warned | Failed | Close
 
 
 def _to_plain(value: Path | torch.Tensor) -> object:

@@ -19,6 +19,7 @@ class Stage:
 
     def __init__(self, model: Model, mesh: Mesh, replicas: Replicas | None) -> None:
         self.model, self.mesh, self.replicas = model, mesh, replicas
+        self.projections = model.projections
 
     @property
     def cache_specs(self) -> list[CacheSpec | None]:

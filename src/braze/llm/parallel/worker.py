@@ -25,6 +25,7 @@ from braze.llm.parallel.messages import (
     Close,
     Done,
     Failed,
+    Layers,
     Message,
     Ready,
     Run,
@@ -140,6 +141,7 @@ class Worker(threading.Thread):
         pages = {each: each.pool_size(sizes.cache_tokens) + 1 for each in sizes.pools}
         vocab_size = stage.model.config.vocab_size if shard.is_last else 0
         runner = Runner(stage, pages, sizes.context, vocab_size, mesh.device)
+        self.link.send(Layers(runner.layer_shapes))
         while isinstance(run := self._receive(), Run):
             if stage.replicas is not None:
                 stage.replicas.rows = run.plan.replica_rows

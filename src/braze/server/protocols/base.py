@@ -44,7 +44,7 @@ class Protocol(ABC):
     path: ClassVar[str]
 
     def __init__(self, model: str) -> None:
-        self.model = model
+        self.model = model  # for a request that names none
 
     @abstractmethod
     def parse(self, fields: Json) -> GenerationRequest:

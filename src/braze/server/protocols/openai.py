@@ -162,7 +162,7 @@ class OpenAIProtocol(Protocol):
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "object": self.chunk_object if body.stream else self.answer_object,
             "created": int(time.time()),
-            "model": self.model,
+            "model": body.model or self.model,
         }
 
     @abstractmethod

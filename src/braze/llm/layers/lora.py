@@ -1,0 +1,126 @@
+"""LoRA adapters on the device, beside the base weights, which they never touch.
+
+Each loaded adapter has a number, and each row of a step names one. Number 0 is no adapter.
+"""
+
+from collections.abc import Collection, Mapping
+
+import torch
+
+from braze import ops
+from braze.llm.limits import MAX_STEP_TOKENS
+from braze.llm.sources.adapter import Factors
+from braze.ops.lora import LoraStack, lora_update
+
+
+class _Bank:
+    """All adapters' factors for one named weight, cut to the outputs and inputs held here."""
+
+    def __init__(self, outputs: range, inputs: range, device: torch.device) -> None:
+        self.outputs, self._inputs, self._device = outputs, inputs, device
+        self.spans: dict[int, tuple[int, int]] = {}  # by number: the first row, and the rank
+        self.stack: LoraStack  # There is none until `change`.
+
+    def change(
+        self,
+        kept: Collection[int],
+        added: Mapping[int, tuple[torch.Tensor, torch.Tensor]],
+        count: int,
+    ) -> None:
+        """Numbers are below `count`. With nothing `kept`, no earlier state is trusted."""
+        spans = {number: span for number, span in self.spans.items() if number in kept}
+        held = _end(spans)
+        for number, (factor, _) in added.items():
+            spans[number] = _first_gap(spans, len(factor)), len(factor)
+        if held and _end(spans) <= len(self.stack.a) <= 2 * _end(spans):
+            a, b = self.stack.a, self.stack.b
+        else:  # Room to spare, so that loading many adapters copies each only a few times.
+            rows = _end(spans) + held // 2
+            a, b = (
+                torch.empty(rows, len(run), dtype=torch.float32, device=self._device)
+                for run in (self._inputs, self.outputs)
+            )
+            if held:
+                a[:held], b[:held] = self.stack.a[:held], self.stack.b[:held]
+        for number, (whole_a, whole_b) in added.items():
+            first, rank = spans[number]
+            a[first : first + rank] = whole_a[:, self._inputs.start : self._inputs.stop]
+            b[first : first + rank] = whole_b[:, self.outputs.start : self.outputs.stop]
+        table = [spans.get(number, (0, 0)) for number in range(count)]
+        max_rank = max(rank for _, rank in table)
+        self.stack = LoraStack(
+            a, b, torch.tensor(table, dtype=torch.int32, device=self._device), max_rank
+        )
+        self.spans = spans
+
+
+def _end(spans: Mapping[int, tuple[int, int]]) -> int:
+    return max(map(sum, spans.values()), default=0)
+
+
+def _first_gap(spans: Mapping[int, tuple[int, int]], size: int) -> int:
+    start = 0
+    for first, rank in sorted(spans.values()):
+        if first - start >= size:
+            break
+        start = first + rank
+    return start
+
+
+class Adapters:
+    """A model's loaded adapters, and which of them each row of the step at hand uses."""
+
+    def __init__(self) -> None:
+        self._layers: list[LoraLayer] = []
+        self.ids: dict[int, torch.Tensor] = {}  # by their length
+        self._buffers: dict[int, torch.Tensor] = {}  # by their width
+
+    def add_layer(
+        self, outputs: Mapping[str, range], inputs: range, device: torch.device
+    ) -> "LoraLayer":
+        banks = {name: _Bank(rows, inputs, device) for name, rows in outputs.items()}
+        self._layers.append(LoraLayer(self, banks))
+        return self._layers[-1]
+
+    def change(self, kept: Collection[int], added: Mapping[int, Factors]) -> None:
+        """Drop all but `kept`, and load `added`. Graphs that use adapters are void afterwards."""
+        count, kept = max(0, *kept, *added) + 1, set(kept)
+        for layer in self._layers:
+            for name, bank in layer.banks.items():
+                own = {number: each[name] for number, each in added.items() if name in each}
+                bank.change(kept, own, count)
+
+    def use(self, *ids: torch.Tensor) -> None:
+        """Give the adapters' numbers for the step's tokens and for its outputs, or else nothing.
+
+        The end of the last layer gets only the outputs' rows, so a layer tells the two by length.
+        """
+        self.ids = {len(each): each for each in ids}
+
+    def buffer(self, width: int, device: torch.device) -> torch.Tensor:
+        if width not in self._buffers:
+            shape = MAX_STEP_TOKENS, width
+            self._buffers[width] = torch.empty(shape, dtype=torch.float32, device=device)
+        return self._buffers[width]
+
+
+class LoraLayer:
+    """The adapters of one projection, whose outputs are those of `banks` side by side."""
+
+    def __init__(self, adapters: Adapters, banks: dict[str, _Bank]) -> None:
+        self._adapters, self.banks = adapters, banks
+
+    def updates(
+        self, x: torch.Tensor, bias: torch.Tensor | None, norm: ops.RmsNorm | None = None
+    ) -> torch.Tensor | None:
+        """For each row, `bias` plus its adapter's update. None if no row has one."""
+        ids, banks = self._adapters.ids.get(len(x)), self.banks.values()
+        if ids is None or not any(bank.spans for bank in banks):
+            return None
+        width = sum(len(bank.outputs) for bank in banks)
+        updates, end = self._adapters.buffer(width, x.device)[: len(x)], 0
+        for bank in banks:
+            columns = slice(end, end := end + len(bank.outputs))
+            own_bias = None if bias is None else bias[columns]
+            lora_update(x, bank.stack, ids, own_bias, norm=norm, out=updates[:, columns])
+        return updates
