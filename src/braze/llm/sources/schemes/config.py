@@ -162,10 +162,8 @@ class _Weights(_Fields):
     def layout(self, format: str) -> Layout:
         reader, bits = _COMPRESSED_READERS.get((format, self.type)), self.num_bits
         height, group = self._block()
-        is_float_code = {Fp8: bits == 8, Mxfp4: (bits, height, group) == (4, 1, MX_GROUP)}
-        if reader is None or (
-            self.type == "float" and not (self.symmetric and is_float_code[reader])
-        ):
+        fits = (bits, height, group) == (4, 1, MX_GROUP) if reader is Mxfp4 else bits == 8
+        if reader is None or (self.type == "float" and not (self.symmetric and fits)):
             kind = f"{'' if self.symmetric else 'asymmetric '}{self.type}{bits}"
             raise ValueError(f"Braze does not read these {kind} weights in the format {format!r}")
         reordered = self.actorder in ("group", "dynamic", True)

@@ -85,7 +85,7 @@ class StoredTensor:
 def stored_tensors(path: Path) -> list[StoredTensor]:
     try:
         # This checks the header. Mapped pages would count against us while the file is open.
-        file = safe_open(path, framework="pt", backend="pread")
+        file: Any = safe_open(path, framework="pt", backend="pread")
         with path.open("rb") as stream:
             header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
             data = stream.tell()
