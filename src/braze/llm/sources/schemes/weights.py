@@ -68,7 +68,7 @@ def gather_weights(
     layouts = scheme.layouts if scheme else ()
     if not layouts:
         for name, tensor in tensors.items():
-            if name.endswith((".qweight", ".weight_packed", "_proj_blocks")):
+            if name.endswith((".qweight", ".weight_packed", ".weight_blocks", "_proj_blocks")):
                 raise tensor.error("is of a quantised layer, but the config names no such scheme")
     if scheme is None:
         return dict(tensors), {}
