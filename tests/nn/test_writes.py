@@ -169,3 +169,37 @@ def test_a_weight_alone_gets_its_gradient_beside_the_quantised_product(shape):
     for each in (layer, twin):
         each(x).mul_(expected).sum().backward()
     torch.testing.assert_close(layer.weight.grad, twin.weight.grad)
+
+
+@pytest.mark.parametrize("make", [make_model, make_gpt2])
+def test_an_optimiser_from_before_quantize_raises_unless_the_weights_are_frozen(make):
+    model = make()
+    stale = torch.optim.SGD(model.parameters(), lr=0.1)
+    braze.quantize(model)
+    (model(X) if make is make_model else model(IDS).logits).square().mean().backward()
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(StateError, match=r"made before braze\.quantize"):
+        stale.step()
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    for name in quantization_report(model).converted:
+        model.get_submodule(name).weight.requires_grad_(False)
+    stale.step()
+    bias = next(name for name in before if name.endswith("bias"))
+    assert not torch.equal(model.state_dict()[bias], before[bias])
+
+
+def test_an_embedding_that_was_tied_may_be_trained_alone():
+    model = braze.quantize(make_gpt2())
+    table = model.transformer.wte.weight
+    model(IDS).logits.square().mean().backward()
+    expected = table - table.grad
+    torch.optim.SGD([table], lr=1).step()
+    assert torch.equal(table, expected)
+
+
+def test_a_first_layer_with_no_bias_gets_its_gradient_under_fuse():
+    (layer, twin), x = with_twin(nn.Linear(70, 9, bias=False)), torch.randn(33, 70)
+    with settings.override(fusion_min_elements=0), braze.fuse():
+        layer(x).sum().backward()
+    twin(x).sum().backward()
+    torch.testing.assert_close(layer.weight.grad, twin.weight.grad)

@@ -213,12 +213,12 @@ def _check_input(tensor: Tensor, device: torch.device) -> None:
     """Raise `Unfusable` unless reading the tensor later gives the same values as now."""
     kind = type(tensor)
     require(tensor.device == device, "its tensors are on different devices")
-    if kind is PackedTensor:
-        return
-    require(kind in (Tensor, nn.Parameter), "a tensor is of a subclass")
+    require(kind in (Tensor, nn.Parameter, PackedTensor), "a tensor is of a subclass")
     if tensor.requires_grad and torch.is_grad_enabled():
         warn_once("code that needs gradients runs unfused; use torch.inference_mode() to fuse it")
         raise Unfusable("it needs gradients")
+    if kind is PackedTensor:
+        return
     is_plain = tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_neg()
     require(is_plain and tensor.numel() and tensor.data_ptr(), "a tensor is empty or not dense")
     is_copyable = tensor.nbytes <= _MAX_COPIED_BYTES and tensor.is_contiguous()

@@ -16,6 +16,7 @@ from braze import ops
 from braze.errors import ArgumentError, ArgumentTypeError, BrazeWarning
 from braze.nn.linear import Linear, QuantizedLayer
 from braze.nn.mapped import mapped_pages, page_out
+from braze.nn.optimizers import note_replaced
 from braze.nn.weight import WeightView
 from braze.ops import checks
 
@@ -75,8 +76,11 @@ def quantize(
             if layer.weight.is_meta:
                 raise ArgumentError(f"{name}.weight has no values yet; load the model first")
             sharers[id(layer.weight), _quantized_classes()[type(layer)]].append(layer)
-    for (_, kind), layers in sharers.items():
-        _convert(layers, kind, format)
+    replaced = [(_convert(x, kind, format), x[0]) for (_, kind), x in sharers.items()]
+    in_use = set(map(id, model.parameters()))  # as a tied embedding is
+    for reference, layer in replaced:
+        if (old := reference()) is not None and id(old) not in in_use:
+            note_replaced(old, layer)
 
     report = quantization_report(model)
     if _falls_short(wanted, format):
@@ -143,7 +147,10 @@ def _obstacle(layer: nn.Module) -> str | None:
     return None
 
 
-def _convert(layers: list[Any], kind: type[QuantizedLayer], format: ops.WeightFormat) -> None:
+def _convert(
+    layers: list[Any], kind: type[QuantizedLayer], format: ops.WeightFormat
+) -> weakref.ref[Tensor]:
+    """Returns the old weight, which something else may still hold."""
     old = layers[0].weight
     weight = nn.Parameter(kind.wrap(kind.pack(old, format), old.dtype), old.requires_grad)
     for layer in layers:
@@ -152,6 +159,7 @@ def _convert(layers: list[Any], kind: type[QuantizedLayer], format: ops.WeightFo
     del old
     if reference() is None:
         page_out(pages)
+    return reference
 
 
 def _falls_short(wanted: dict[str, nn.Module], format: ops.WeightFormat) -> bool:
