@@ -361,3 +361,18 @@ def test_a_device_block_inside_an_unseen_module_ends_cleanly():
         result = Outer()(X, large)
     assert_same([result], [large.tanh()])
     assert not internals.modes()
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.trace:DeprecationWarning")
+@pytest.mark.parametrize("tracer", ["jit", "make_fx", "pre_dispatch"])
+def test_a_tracer_sees_a_pending_tensor_as_its_values(tracer):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    x = torch.randn(9, 8)
+    with braze.fuse():
+        pending = x * 2 + 1
+        if tracer == "jit":
+            traced = torch.jit.trace(lambda y: y + pending, x, check_trace=False)
+        else:
+            traced = make_fx(lambda y: y + pending, pre_dispatch=tracer == "pre_dispatch")(x)
+    assert torch.equal(traced(-x), -x + (x * 2 + 1))

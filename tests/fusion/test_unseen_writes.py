@@ -95,10 +95,49 @@ def test_the_last_element_is_guarded(in_worker):
     assert_write_is_caught(x, lambda: in_worker(x[-1, -1].zero_))
 
 
-@pytest.mark.parametrize("write", [poke, lambda x: x.data.mul_(0.9)], ids=["element", "data"])
-def test_a_parameter_that_another_thread_updates_raises(in_worker, write):
-    weight = nn.Parameter(randn(*LARGE))
-    assert_write_is_caught(weight, lambda: in_worker(lambda: write(weight)))
+ALIASES = {
+    "itself": lambda x: x,
+    "data": lambda x: x.data,
+    "detach": lambda x: x.detach().numpy(),
+    "numpy": lambda x: x.numpy(),
+    "asarray": np.asarray,
+    "dlpack": torch.from_dlpack,
+}
+
+
+@pytest.mark.parametrize("is_taken_before", [False, True])
+@pytest.mark.parametrize("name", ["itself", "data", "dlpack"])
+def test_a_parameter_that_another_thread_updates_raises(in_worker, name, is_taken_before):
+    with torch.inference_mode(False):
+        weight = nn.Parameter(randn(*LARGE), requires_grad=False)
+    alias = ALIASES[name](weight) if is_taken_before else None
+    assert_write_is_caught(
+        weight, lambda: in_worker(lambda: poke(alias if is_taken_before else ALIASES[name](weight)))
+    )
+
+
+@pytest.mark.parametrize("name", ALIASES)
+def test_an_alias_of_a_parameter_may_be_read_but_not_written(in_worker, name):
+    with torch.inference_mode(False):
+        read, written = (nn.Parameter(randn(*LARGE), requires_grad=False) for _ in range(2))
+    with braze.fuse():
+        y = read * 2 + 1
+        in_worker(lambda: ALIASES[name](read).sum())
+    assert_same(y, read * 2 + 1, exact=True)
+    assert_write_is_caught(written, lambda: in_worker(lambda: poke(ALIASES[name](written))))
+
+
+def test_a_write_from_before_an_alias_was_taken_raises(in_worker):
+    with torch.inference_mode(False):
+        weight = nn.Parameter(randn(*LARGE))
+    assert_write_is_caught(weight, lambda: in_worker(lambda: poke(weight) or weight.data))
+
+
+def test_a_parameter_from_numpy_is_guarded_where_mappings_are_not_listed(monkeypatch, tmp_path):
+    monkeypatch.setattr("braze.fusion.sharing.Path", lambda _: tmp_path / "missing")
+    array = randn(*LARGE).numpy()
+    weight = nn.Parameter(torch.from_numpy(array), requires_grad=False)
+    assert_write_is_caught(weight, lambda: poke(array))
 
 
 @pytest.mark.filterwarnings("ignore:a quantised weight")
@@ -210,6 +249,16 @@ def test_inputs_are_not_read_again_unless_something_could_write(mapped_weight, m
         assert (report.fused_ops, checked) == (3, expected)
 
 
+def test_threads_that_share_a_model_take_no_checksum_of_it(in_worker, monkeypatch):
+    monkeypatch.delattr("braze.fusion.guards.checksum")
+    with torch.inference_mode(False):
+        weight = nn.Parameter(randn(*LARGE))
+    with braze.fuse():
+        ours = weight * 2 + 1
+        theirs = in_worker(braze.fuse(lambda: weight * 2 + 1))
+    assert_same([ours, theirs], [weight * 2 + 1] * 2, exact=True)
+
+
 def test_a_traced_graph_takes_no_checksum(in_worker, monkeypatch):
     from braze.fusion.dynamo import backend
 
@@ -229,7 +278,7 @@ def test_a_thread_may_start_while_the_queue_runs(monkeypatch):
 
 def test_patches_end_with_the_last_block():
     def methods():
-        return threading.Thread.start, vars(torch.ScriptMethod)["__call__"]
+        return threading.Thread.start, vars(torch.ScriptMethod)["__call__"], nn.Parameter.data
 
     before = methods()
     with contextlib.suppress(KeyError), braze.fuse():

@@ -11,6 +11,7 @@ from braze.conformance import CASES
 from braze.conformance.data import Data
 from braze.errors import ArgumentError, StateError
 from braze.ops import flatten
+from braze.runtime import record
 
 OPERATORS = [name for name in ops.__all__ if hasattr(getattr(ops, name), "__wrapped__")]
 
@@ -89,6 +90,15 @@ def test_forward_and_traced_gradients_are_pytorch_s():
 def test_what_a_tracer_would_miss_raises():
     with pytest.raises(StateError, match="cannot be traced"):
         make_fx(lambda x: ops.linear(x, ops.pack_weight(x, "int8")))(torch.ones(2, 70))
+
+
+def test_unpacking_and_replaying_cannot_be_traced():
+    weight, x = ops.pack_weight(torch.randn(9, 70), "int8"), torch.ones(2, 70)
+    with record() as graph:
+        out = ops.linear(x, weight)
+    for function in (lambda x: x @ weight.unpack().T, lambda x: graph.replay() or out + 1):
+        with pytest.raises(StateError, match="cannot be traced"):
+            make_fx(function)(x)
 
 
 def test_a_graph_s_packed_weight_is_checked(monkeypatch):

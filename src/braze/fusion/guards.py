@@ -19,12 +19,13 @@ from torch import Tensor
 from braze.fusion import internals
 from braze.fusion.checksum import checksum
 from braze.fusion.layout import Layout
-from braze.fusion.sharing import is_parameter
+from braze.fusion.sharing import has_unknown_owner, is_parameter
+from braze.runtime.graph import unobserved
 
 _MAX_COMPARED_BYTES = 1 << 15
 _SAMPLES = 64
 _Memory = ctypes.c_ubyte * (1 << 46)
-# On a mapped storage: the guards of all threads, each of which holds one alias of it.
+# On a storage: the guards of all threads, each of which holds one alias of it.
 _GUARDS = "_braze_guards"
 # The threads of these packages run in most programs, and never touch a tensor.
 _HOUSEKEEPING = ("tqdm.", "ipykernel.", "IPython.")
@@ -36,30 +37,47 @@ class Guard:
     def __init__(self, tensor: Tensor, layout: Layout) -> None:
         self._dense_bytes = _dense_bytes(layout) if tensor.is_cpu else 0
         self._is_small = self._dense_bytes == layout.nbytes <= _MAX_COMPARED_BYTES
-        needs_checksum = not self._is_small and self._has_other_writers(tensor)
-        self.alias = tensor.detach()
-        self._checksum = checksum(self.alias) if needs_checksum else None
+        self._thread = threading.get_ident()
+        self._checksum: Tensor | None = None
+        self._was_written = False  # before a checksum that was taken late
+        self.alias = Tensor.detach(tensor)  # A parameter's own would alert other threads' guards.
         self._place = self._current_place()
         self._fingerprint = self._current_fingerprint()
+        if not self._is_small and self._has_other_writers(tensor):
+            self._checksum = checksum(self.alias)
 
     def is_intact(self) -> bool:
         if self._current_place() != self._place:  # Its memory may have been freed.
             return False
         if self._checksum is not None:
-            return torch.equal(checksum(self.alias), self._checksum)
+            return torch.equal(checksum(self.alias), self._checksum) and not self._was_written
         return self._current_fingerprint() == self._fingerprint
 
+    def expect_writes(self) -> None:
+        """From now on, the calling thread can write without moving the version counter."""
+        if self._checksum is not None or self._thread == threading.get_ident():
+            return
+        with unobserved(), internals.unintercepted():
+            if self._current_place() != self._place:
+                return
+            sums = checksum(self.alias)
+            if self._current_fingerprint() != self._fingerprint:
+                self._was_written = True
+        if self._checksum is None:  # Of two threads, the first has the values before any write.
+            self._checksum = sums
+
     def _has_other_writers(self, tensor: Tensor) -> bool:
-        storage = tensor.untyped_storage()
-        if not storage.resizable():  # Mapped weights: only a count of holders shows a NumPy array.
-            guards = vars(storage).setdefault(_GUARDS, weakref.WeakSet())
-            guards.add(self)
-            if internals.storage_holders(storage) > len(guards) + (tensor._base is not None):
+        storage, has_threads = tensor.untyped_storage(), _has_other_threads()
+        # Weights are too large to read twice more. Their version counter shows a write, unless it
+        # goes through `.data` or NumPy, which then holds the storage too.
+        if has_threads or not storage.resizable():
+            guards = vars(storage).setdefault(_GUARDS, weakref.WeakValueDictionary())
+            guards[id(self)] = self
+            if internals.storage_holders(storage) > len(guards) + 1 + (tensor._base is not None):
                 return True
-        if internals.is_held_by_cpp(tensor):  # As by a DLPack capsule.
+        if internals.is_held_by_cpp(tensor) or has_unknown_owner(storage):  # As by DLPack.
             return True
-        # Weights are too large to read twice more, and their version counter shows a write.
-        return (tensor.is_inference() or not is_parameter(tensor)) and _has_other_threads()
+        return has_threads and (tensor.is_inference() or not is_parameter(tensor))
 
     def _current_place(self) -> tuple[int, int]:
         return self.alias.data_ptr(), self.alias.untyped_storage().nbytes()
@@ -71,6 +89,17 @@ class Guard:
         step = self._dense_bytes // _SAMPLES | 1  # Odd, so that it meets each byte of an element.
         version = 0 if self.alias.is_inference() else self.alias._version
         return version, memory[: self._dense_bytes : step].tobytes()
+
+
+def expect_writes(parameter: Tensor) -> None:
+    """Tell the guards of other threads that this one has taken an alias of `parameter`."""
+    with internals.without_overrides():
+        if not torch._C._has_storage(parameter):
+            return
+        guards = vars(parameter.untyped_storage()).get(_GUARDS)
+    for reference in guards.valuerefs() if guards else ():
+        if (guard := reference()) is not None:
+            guard.expect_writes()
 
 
 @lru_cache(maxsize=4096)

@@ -1,5 +1,7 @@
 """The private parts of PyTorch that fusion needs. Without them, code runs unfused."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cache, reduce
 from typing import Any, TypeVar
 
@@ -8,6 +10,7 @@ from torch import Tensor, UntypedStorage
 from torch.autograd import forward_ad
 
 from braze.fusion.layout import Layout
+from braze.runtime.tracing import is_tracing
 
 T = TypeVar("T", bound=Tensor)
 
@@ -23,13 +26,14 @@ _NEEDED = (
     "_C._are_functorch_transforms_active",
     "_C._is_any_autocast_enabled",
     "_C._is_fwd_grad_enabled",
-    "_C._is_tracing",
     "_C._len_torch_dispatch_stack",
     "_C._len_torch_function_stack",
     "_C._get_function_stack_at",
+    "_C._get_tracing_state",
     "_C._pop_torch_function_stack",
     "_C._push_on_torch_function_stack",
     "_C._set_throw_on_mutable_data_ptr",
+    "_C._set_tracing_state",
     "_C._storage_Use_Count",
     "_C._swap_tensor_impl",
     "autograd.forward_ad._current_level",
@@ -86,18 +90,23 @@ def without_subclasses() -> Any:
     return _C.DisableTorchFunctionSubclass()
 
 
-def interceptors() -> list[Any]:
-    """Contexts that disable any autocast, transform or dispatch mode entered since queueing."""
-    if obstacle() is None:
-        return []
-    return [_C._DisableAutocast, _C._DisableFuncTorch, _C._DisableTorchDispatch]
+@contextmanager
+def unintercepted() -> Iterator[None]:
+    """Disable overrides, and any autocast, transform, dispatch mode or tracer."""
+    with without_overrides(), ExitStack() as stack:
+        if obstacle() is not None:
+            for context in (_C._DisableAutocast, _C._DisableFuncTorch, _C._DisableTorchDispatch):
+                stack.enter_context(context())
+            stack.callback(_C._set_tracing_state, _C._get_tracing_state())
+            _C._set_tracing_state(None)
+        yield
 
 
 def obstacle() -> str | None:
     """What in PyTorch's state needs to see each operation as it happens, if anything."""
     if _C._is_any_autocast_enabled():
         return "autocast is on"
-    if _C._len_torch_dispatch_stack() or _C._are_functorch_transforms_active() or _C._is_tracing():
+    if _C._len_torch_dispatch_stack() or _C._are_functorch_transforms_active() or is_tracing():
         return "a dispatch mode, transform or tracer is active"
     # Forward gradients are off inside an autograd Function, which marks the tensors it returns.
     is_in_function = not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()

@@ -1,6 +1,6 @@
 """Process-wide patches, in force while any thread is in a block, for what a function mode misses.
 
-In a thread that is not in a block, a patched method only calls the original.
+In a thread that is not in a block, a patched method gives what the original gives.
 """
 
 import functools
@@ -17,6 +17,7 @@ from torch.overrides import has_torch_function
 
 from braze.fusion import internals
 from braze.fusion.capture import active
+from braze.fusion.guards import expect_writes
 
 Method = Callable[..., Any]
 
@@ -61,7 +62,27 @@ def _keeping_fast_path(forward: Method, reason: str) -> Method:
     return functools.update_wrapper(scriptable, forward)
 
 
-_PATCHES: list[tuple[type, str, Callable[[Method, str], Method]]] = [
+def _telling_guards(method: Method, _reason: str) -> Method:
+    """For ways to an alias of a parameter through which a write moves no version counter."""
+
+    @functools.wraps(method)
+    def patched(parameter: Tensor, *args: Any, **kwargs: Any) -> Any:
+        alias = method(parameter, *args, **kwargs)  # First, so that a later guard counts it.
+        expect_writes(parameter)
+        return alias
+
+    return patched
+
+
+def _getter_telling_guards(attribute: Any, reason: str) -> property:
+    return property(_telling_guards(attribute.__get__, reason), attribute.__set__)
+
+
+_PATCHES: list[tuple[type, str, Callable[[Any, str], object]]] = [
+    (nn.Parameter, "data", _getter_telling_guards),
+    (nn.Parameter, "detach", _telling_guards),
+    (nn.Parameter, "numpy", _telling_guards),
+    (nn.Parameter, "__dlpack__", _telling_guards),
     (torch.jit.ScriptFunction, "__call__", _draining_first),
     (torch.ScriptMethod, "__call__", _draining_first),
     (threading.Thread, "start", _draining_first),
@@ -71,8 +92,12 @@ _PATCHES: list[tuple[type, str, Callable[[Method, str], Method]]] = [
 ]
 
 
-def _unpatch(owner: type, name: str, ours: Method, original: object) -> None:
-    if vars(owner)[name] is ours:  # Or someone has patched it since, and theirs stays.
+def _unpatch(owner: type, name: str, ours: object, original: object) -> None:
+    if vars(owner).get(name) is not ours:  # Someone has patched it since, and theirs stays.
+        return
+    if original is None:  # It was inherited.
+        delattr(owner, name)
+    else:
         setattr(owner, name, original)
 
 
@@ -102,7 +127,7 @@ class _Patches:
     def _patch_methods(self) -> None:
         for owner, name, wrap in _PATCHES:
             ours = wrap(getattr(owner, name), owner.__name__)
-            self._undo.callback(_unpatch, owner, name, ours, vars(owner)[name])
+            self._undo.callback(_unpatch, owner, name, ours, vars(owner).get(name))
             setattr(owner, name, ours)
 
     def _force_eager(self) -> None:

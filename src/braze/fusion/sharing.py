@@ -30,18 +30,24 @@ def is_shared(tensor: Tensor) -> bool:
         return True
     # A storage is not resizable if it is borrowed, or has been given to NumPy. Weights that were
     # mapped from a checkpoint are borrowed too, but from nothing that writes.
-    return not storage.resizable() and not (is_parameter(tensor) and _is_mapped(storage))
+    return not storage.resizable() and (not is_parameter(tensor) or _is_mapped(storage) is False)
 
 
-def _is_mapped(storage: UntypedStorage) -> bool:
-    """Whether the memory is a private mapping of a file. Only Linux can tell that it is not."""
+def has_unknown_owner(storage: UntypedStorage) -> bool:
+    """Whether it is borrowed, and the system does not say if from a checkpoint or from NumPy."""
+    return not storage.resizable() and _is_mapped(storage) is None
+
+
+def _is_mapped(storage: UntypedStorage) -> bool | None:
+    """Whether the memory is a private mapping of a file. Only Linux can tell."""
     if not hasattr(storage, _IS_MAPPED):
         try:
             spans = _PRIVATE_FILE.findall(Path("/proc/self/maps").read_bytes())
         except OSError:
-            is_mapped = True
+            is_mapped = None
         else:
             address = storage.data_ptr()
             is_mapped = any(int(start, 16) <= address < int(end, 16) for start, end in spans)
         setattr(storage, _IS_MAPPED, is_mapped)
-    return bool(getattr(storage, _IS_MAPPED))
+    answer: bool | None = getattr(storage, _IS_MAPPED)
+    return answer

@@ -117,8 +117,7 @@ class Stream:
         with self.lock, ExitStack() as stack:
             if not self.recipes:
                 return
-            for context in (internals.without_overrides, *internals.interceptors()):
-                stack.enter_context(context())
+            stack.enter_context(internals.unintercepted())
             stack.enter_context(torch.inference_mode(self._is_inference))
             stack.enter_context(settings.pinned(self._settings))
             # The mode does not see this change, and it decides how PyTorch promotes integers.

@@ -20,6 +20,7 @@ import torch
 
 from braze.errors import StateError
 from braze.runtime.recording_guard import guarded, unguarded
+from braze.runtime.tracing import refuse_tracing
 
 _recording: ContextVar[list["Step"] | None] = ContextVar("recording", default=None)
 _times: ContextVar[dict[str, float] | None] = ContextVar("times", default=None)
@@ -64,6 +65,7 @@ class LaunchGraph:
         """Run the recorded steps again."""
         if self._segments is None:
             raise StateError("this graph's recording has not finished, so it cannot be replayed")
+        refuse_tracing()
         if (outer := _recording.get()) is not None:
             outer.extend(self._segments)
         for segment in self._segments:
@@ -116,6 +118,7 @@ def is_recording() -> bool:
 
 def submit(step: Step) -> None:
     """Run a step, and add it to the graph being recorded, if any."""
+    refuse_tracing()
     if (steps := _recording.get()) is None:
         step.run()
         return

@@ -14,6 +14,7 @@ _TRACING_MODES = _MODE_KEYS.PROXY, _MODE_KEYS.FAKE, _MODE_KEYS.FUNCTIONAL
 # Every operator call asks these, so they are looked up once.
 _is_jit_tracing, _count_modes = _C._is_tracing, _C._len_torch_dispatch_stack
 _is_key_included = _C._dispatch_tls_is_dispatch_key_included
+_is_key_excluded = _C._dispatch_tls_is_dispatch_key_excluded
 _PYTHON, _PRE_DISPATCH = _C.DispatchKey.Python, _C.DispatchKey.PreDispatch
 
 
@@ -21,9 +22,9 @@ def is_tracing() -> bool:
     """True under `torch.compile`, `torch.export`, `make_fx`, `jit.trace` and fake tensors."""
     if is_dynamo_compiling() or _is_jit_tracing():
         return True
-    if _count_modes() and not _C._dispatch_tls_is_dispatch_key_excluded(_PYTHON):
+    if _count_modes() and not _is_key_excluded(_PYTHON):
         return any(_C._get_dispatch_mode(key) is not None for key in _TRACING_MODES)
-    return _is_key_included(_PRE_DISPATCH)  # type: ignore[no-any-return]
+    return _is_key_included(_PRE_DISPATCH) and not _is_key_excluded(_PRE_DISPATCH)
 
 
 def refuse_tracing() -> None:
