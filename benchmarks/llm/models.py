@@ -19,6 +19,7 @@ TRAINED = {
     "360m": "HuggingFaceTB/SmolLM2-360M-Instruct",
     "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
 }
+REPOSITORIES = TRAINED | {"1.7b": "HuggingFaceTB/SmolLM2-1.7B-Instruct"}  # for same_file.py
 WIDE = "wide"
 LARGE = (WIDE, "granite")  # Only Braze and llama.cpp run these, and only prefill and decode.
 TITLES = {name: repository.split("/")[1] for name, repository in TRAINED.items()} | {
@@ -56,6 +57,11 @@ def cached(model: str, name: str, make: Callable[[Path], object]) -> Path:
     return path
 
 
+def gguf_name(format: str) -> str:
+    """In the model's folder of the cache."""
+    return f"model-{format}.gguf"
+
+
 def checkpoint(model: str) -> Path:
     """The model's folder, in Hugging Face's layout."""
     if model == WIDE:
@@ -63,13 +69,13 @@ def checkpoint(model: str) -> Path:
     files = ["*.json", "*.txt", "model.safetensors"]
     try:
         folder = Path(
-            snapshot_download(TRAINED[model], allow_patterns=files, local_files_only=True)
+            snapshot_download(REPOSITORIES[model], allow_patterns=files, local_files_only=True)
         )
         if (folder / "model.safetensors").exists():
             return folder
     except LocalEntryNotFoundError:
         pass
-    return Path(snapshot_download(TRAINED[model], allow_patterns=files))
+    return Path(snapshot_download(REPOSITORIES[model], allow_patterns=files))
 
 
 def read_config(model: str) -> dict:

@@ -1,5 +1,6 @@
 """Writes a bfloat16 Llama or Granite MoE checkpoint as GGUF, for llama.cpp to quantise."""
 
+import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -26,7 +27,7 @@ def write_gguf(model: str, path: Path) -> None:
     writer.add_rope_dimension_count(head_size(config))
     writer.add_rope_freq_base(config["rope_theta"])
     writer.add_vocab_size(config["vocab_size"])
-    writer.add_tokenizer_model("none")  # It is only ever given token ids.
+    add_tokenizer(writer, checkpoint(model), config, "refact" if is_mixture else "smollm")
     if is_mixture:
         writer.add_expert_count(config["num_local_experts"])
         writer.add_expert_used_count(config["num_experts_per_tok"])
@@ -49,6 +50,22 @@ def write_gguf(model: str, path: Path) -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def add_tokenizer(writer: gguf.GGUFWriter, folder: Path, config: dict, splitting: str) -> None:
+    """A byte-level BPE vocabulary, padded to the embedding's rows, and its chat template."""
+    fields = json.loads((folder / "tokenizer.json").read_bytes())
+    kind = gguf.TokenType
+    entries = [(f"[PAD{index}]", kind.UNUSED) for index in range(config["vocab_size"])]
+    for text, index in fields["model"]["vocab"].items():
+        entries[index] = text, kind.NORMAL
+    for each in fields["added_tokens"]:
+        entries[each["id"]] = each["content"], kind.CONTROL if each["special"] else kind.USER_DEFINED
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(splitting)
+    writer.add_token_list([text for text, _ in entries])
+    writer.add_token_types([each for _, each in entries])
+    gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer, quiet=True)
 
 
 def tensors(model: str) -> Iterator[tuple[str, torch.Tensor]]:

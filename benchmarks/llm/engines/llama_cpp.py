@@ -11,7 +11,7 @@ import llama_cpp as llama
 import numpy as np
 
 from benchmarks.harness import cores
-from benchmarks.llm.models import cached, read_config
+from benchmarks.llm.models import cached, gguf_name, read_config
 from benchmarks.llm.workloads import Workload
 
 BATCH_TOKENS = 2048
@@ -24,15 +24,22 @@ def log_errors(level: int, text: bytes, _: object) -> None:
         sys.stderr.write(text.decode(errors="replace"))
 
 
-def quantize(model: str, format: str, path: Path) -> None:
-    # In another process, since torch's OpenMP runtime must not replace llama.cpp's own.
-    source = path.with_suffix(".bf16")
-    writer = [sys.executable, "-m", "benchmarks.llm.engines.gguf_file", model, source]
-    subprocess.run(writer, check=True)
-    params = llama.llama_model_quantize_default_params()
-    params.ftype = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{format}")
-    if llama.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(params)):
-        raise RuntimeError(f"llama.cpp could not quantise {model} to {format}.")
+def quantized_file(model: str, format: str) -> Path:
+    """The model in `format`, as llama.cpp's quantiser makes it."""
+
+    def write(path: Path) -> None:
+        # In another process, since torch's OpenMP runtime must not replace llama.cpp's own.
+        writer = [sys.executable, "-m", "benchmarks.llm.engines.gguf_file", model, path]
+        subprocess.run(writer, check=True)
+
+    def quantize(path: Path) -> None:
+        source = cached(model, gguf_name("BF16"), write)
+        params = llama.llama_model_quantize_default_params()
+        params.ftype = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{format}")
+        if llama.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(params)):
+            raise RuntimeError(f"llama.cpp could not quantise {model} to {format}.")
+
+    return cached(model, gguf_name(format), quantize)
 
 
 def require_native_build() -> None:
@@ -49,7 +56,7 @@ class Engine:
         llama.llama_log_set(log_errors, None)
         llama.llama_backend_init()
         require_native_build()
-        path = cached(model, f"{format}.gguf", lambda path: quantize(model, format, path))
+        path = quantized_file(model, format)
         params = llama.llama_model_default_params()
         params.n_gpu_layers = 0
         self.model = llama.llama_model_load_from_file(bytes(path), params)
@@ -83,6 +90,14 @@ class Engine:
             rows.append(self.decode(context, chunk).copy())
         llama.llama_free(context)
         return np.concatenate(rows)
+
+    def token_ids(self, texts: list[str]) -> list[list[int]]:
+        vocabulary, results = llama.llama_model_get_vocab(self.model), []
+        for text in map(str.encode, texts):
+            ids = (llama.llama_token * (len(text) + 4))()
+            count = llama.llama_tokenize(vocabulary, text, len(text), ids, len(ids), True, True)
+            results.append(ids[:count])
+        return results
 
     def new_context(self, sequences: int, length: int) -> object:
         params = llama.llama_context_default_params()
