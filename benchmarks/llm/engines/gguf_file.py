@@ -60,7 +60,10 @@ def add_tokenizer(writer: gguf.GGUFWriter, folder: Path, config: dict, splitting
     for text, index in fields["model"]["vocab"].items():
         entries[index] = text, kind.NORMAL
     for each in fields["added_tokens"]:
-        entries[each["id"]] = each["content"], kind.CONTROL if each["special"] else kind.USER_DEFINED
+        entries[each["id"]] = (
+            each["content"],
+            kind.CONTROL if each["special"] else kind.USER_DEFINED,
+        )
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre(splitting)
     writer.add_token_list([text for text, _ in entries])

@@ -10,8 +10,10 @@ import torch
 from braze.llm.cache.sizing import Capacity, context_length
 from braze.llm.engine.loader import Loaded, load
 from braze.llm.models import read_config
+from braze.llm.sources.gguf.source import GgufFile
 from braze.llm.sources.hub import locate
 from braze.llm.sources.source import open_source
+from braze.llm.text.gguf_vocabulary import tokenizer_files
 from braze.llm.text.tokenizer import Tokenizer
 from braze.llm.text.tokenizer_files import TokenizerFiles
 
@@ -31,7 +33,11 @@ class ModelFiles:
         split_experts: bool | None,
     ) -> None:
         path = locate(model, partial(self._check, device, capacity, sizes, split_experts))
-        self.tokenizer = Tokenizer(TokenizerFiles.from_folder(path))
+        if isinstance(self._source, GgufFile):
+            files = tokenizer_files(self._source.header, self.config.vocab_size)
+        else:
+            files = TokenizerFiles.from_folder(path)
+        self.tokenizer = Tokenizer(files)
 
     def _check(
         self,
@@ -41,7 +47,7 @@ class ModelFiles:
         split_experts: bool | None,
         path: Path,
     ) -> None:
-        source = open_source(path)
+        source = self._source = open_source(path)
         family, self.config = read_config(source)
         self.sampling_defaults = source.sampling_defaults()
         context_length(self.config, capacity)

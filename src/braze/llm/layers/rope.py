@@ -33,9 +33,17 @@ def _yarn_share(rope: RopeConfig, head_dim: int) -> torch.Tensor:
 
 
 def frequencies(rope: RopeConfig, head_dim: int) -> torch.Tensor:
-    """Radians per position for each pair. Scaling slows a share of each by `factor`."""
+    """Radians per position for each pair."""
     exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
     plain: torch.Tensor = 1.0 / rope.rope_theta**exponents
+    scaled = _scaled(rope, plain, head_dim)
+    if rope.frequency_divisors:
+        return scaled / torch.tensor(rope.frequency_divisors, dtype=torch.float32)
+    return scaled
+
+
+def _scaled(rope: RopeConfig, plain: torch.Tensor, head_dim: int) -> torch.Tensor:
+    """Scaling slows a share of each frequency by `factor`."""
     match rope.rope_type:
         case "default":
             return plain

@@ -108,6 +108,8 @@ class ModelConfig(BaseModel):
             raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
         if self.head_dim % 2 or not self.head_dim:
             raise ValueError(f"rotary embedding needs an even head_dim, not {self.head_dim}")
+        if (divisors := self.rope.frequency_divisors) and len(divisors) != self.head_dim // 2:
+            raise ValueError(f"frequency_divisors must have {self.head_dim // 2} numbers")
         return self
 
     @property

@@ -1,16 +1,17 @@
-"""From a model's name to a folder that holds it."""
+"""From a model's name to the folder or GGUF file that holds it."""
 
-import glob
 import os
 import re
 from collections.abc import Callable
 from pathlib import Path
 
-from braze.errors import BrazeError, MissingFileError, warn_once
-from braze.llm.sources.files import read_json
+from braze.errors import MissingFileError, warn_once
+from braze.llm.sources.gguf.hub import cached_gguf, fetch_gguf, holds_only_gguf
+from braze.llm.sources.gguf.names import model_files
+from braze.llm.sources.hub_cache import download, listed_files, main_snapshot
 from braze.llm.sources.safetensors import INDEX_FILE, weight_files
 
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_HUB_NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?::(.+))?", re.ASCII)
 # Only data is ever fetched: no pickle and no code.
 _SMALL_FILES = [
     "config.json",
@@ -28,39 +29,62 @@ _SMALL_FILES = [
 ]
 
 
-def locate(model: str | os.PathLike[str], check: Callable[[Path], object] | None = None) -> Path:
-    """The absolute path of the folder `model`, or else of its copy in the hub cache.
+def locate(model: str | os.PathLike[str], check: Callable[[Path], object] = lambda _: None) -> Path:
+    """The absolute path of the folder or GGUF file `model`, or else of its copy in the hub cache.
 
-    What that copy lacks is downloaded. `check` is called with the folder before any weight is,
-    and refuses the model by raising.
+    What that copy lacks is downloaded. `check` is called once with the path, and refuses the model
+    by raising. It sees a folder before any weight is downloaded.
     """
     path = Path(model).expanduser()
     if path.is_dir():
-        folder = path.resolve()
-        if check:
-            check(folder)
-        return folder
-    if path.exists():
-        raise MissingFileError(f"{path} is a file; give the folder that holds config.json")
-    if not isinstance(model, str) or not _HUB_NAME.fullmatch(model):
-        raise MissingFileError(f"there is no model folder at {path}")
+        path = _model_in(path.resolve())
+    elif path.is_file():
+        path = path.parent.resolve() / path.name  # A link's other parts are beside the link.
+    elif not isinstance(model, str) or not (found := _HUB_NAME.fullmatch(model)):
+        raise MissingFileError(f"there is no model folder or GGUF file at {path}")
+    else:
+        name, tag = found.groups()
+        return _from_hub(name, tag, check)
+    check(path)
+    return path
 
-    folder = _with_small_files(model)
-    if check:
-        check(folder)
-    _require(model, folder, ["config.json", "tokenizer.json"])
+
+def _model_in(folder: Path) -> Path:
+    """The folder itself, unless its weights are in GGUF."""
+    models = model_files(path.name for path in folder.glob("*.gguf"))
+    if not models or any(folder.glob("*.safetensors")):
+        return folder
+    if len(models) > 1:
+        raise MissingFileError(f"{folder} holds several models; give one of {', '.join(models)}")
+    return folder / models[0]
+
+
+def _from_hub(name: str, tag: str | None, check: Callable[[Path], object]) -> Path:
+    file = cached_gguf(name, tag)
+    if file is None and tag is None:
+        folder = _with_small_files(name)
+        if not holds_only_gguf(folder):
+            check(folder)
+            _fetch_weights(name, folder)
+            return folder
+    file = file or fetch_gguf(name, tag)
+    check(file)
+    return file
+
+
+def _fetch_weights(name: str, folder: Path) -> None:
+    _require(name, folder, ["config.json", "tokenizer.json"])
     weights = [file.name for file in weight_files(folder)]
     if _unfetched(folder, weights):
-        _download(model, weights, commit=folder.name)
-    _require(model, folder, weights)
-    return folder
+        download(name, weights, commit=folder.name)
+    _require(name, folder, weights)
 
 
 def _with_small_files(name: str) -> Path:
     """A snapshot that holds each of the small files that its commit has."""
     folder = _cached_snapshot(name)
     if folder is None:
-        folder = _download(name, _SMALL_FILES)
+        folder = download(name, _SMALL_FILES)
     elif _unfetched(folder, _SMALL_FILES):
         folder = _fill_in(name, folder)
     # The client returns what it has if it cannot reach the hub and has no listing to go by.
@@ -77,7 +101,7 @@ def _fill_in(name: str, snapshot: Path) -> Path:
     from huggingface_hub.errors import RevisionNotFoundError
 
     try:
-        return _download(name, _SMALL_FILES, commit=snapshot.name)
+        return download(name, _SMALL_FILES, commit=snapshot.name)
     except MissingFileError as error:
         if not isinstance(error.__cause__, RevisionNotFoundError):
             raise MissingFileError(
@@ -86,27 +110,20 @@ def _fill_in(name: str, snapshot: Path) -> Path:
                 f"The download failed: {error.__cause__}"
             ) from error
     warn_once(f"the hub no longer has the cached commit of {name}; fetching the latest")
-    return _download(name, _SMALL_FILES)
+    return download(name, _SMALL_FILES)
 
 
 def _cached_snapshot(name: str) -> Path | None:
     """The cache's snapshot, if it has weights: only those are a reason to stay at its commit."""
-    from huggingface_hub import constants  # The rest of the client is slow to import.
-
-    repository = Path(constants.HF_HUB_CACHE, "--".join(["models", *name.split("/")]))
-    reference = repository / "refs" / "main"
-    if not reference.is_file():
-        return None
-    folder = (repository / "snapshots" / reference.read_text().strip()).resolve()
-    return folder if any(folder.glob("*.safetensors")) else None
+    folder = main_snapshot(name)
+    return folder if folder and any(folder.glob("*.safetensors")) else None
 
 
 def _unfetched(snapshot: Path, files: list[str]) -> list[str]:
     """Those of `files` that are absent, unless the cache records that the commit lacks them too."""
     repository, commit = snapshot.parents[1], snapshot.name
-    try:
-        listed = read_json(repository / "trees" / f"{commit}.json")["files"]
-    except (BrazeError, KeyError):  # Tools that fetch file by file leave a marker for each 404.
+    listed = listed_files(snapshot)
+    if listed is None:  # Tools that fetch file by file leave a marker for each 404.
         listed = [file for file in files if not (repository / ".no_exist" / commit / file).exists()]
     return [file for file in files if file in listed and not (snapshot / file).exists()]
 
@@ -117,15 +134,3 @@ def _require(name: str, snapshot: Path, files: list[str]) -> None:
         raise MissingFileError(f"the hub cannot be reached, and {snapshot} lacks {absent[0]}")
     if absent:
         raise MissingFileError(f"{name} has no {absent[0]}, which Braze needs")
-
-
-def _download(name: str, files: list[str], commit: str | None = None) -> Path:
-    from huggingface_hub import snapshot_download
-
-    patterns = [glob.escape(file) for file in files]
-    try:
-        return Path(snapshot_download(name, revision=commit, allow_patterns=patterns))
-    except Exception as error:  # The client lets its HTTP library's own errors through.
-        raise MissingFileError(
-            f"{name} is not a folder, and could not be fetched from the Hugging Face hub: {error}"
-        ) from error

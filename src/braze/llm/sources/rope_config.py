@@ -40,6 +40,8 @@ class RopeConfig(BaseModel):
     beta_fast: Positive = 32.0
     beta_slow: Positive = 1.0
     truncate: bool = True
+    # GGUF stores llama3's scaling as what to divide each pair's frequency by.
+    frequency_divisors: tuple[Positive, ...] | None = None
     # M-RoPE: how many pairs turn with time, with rows and with columns
     mrope_section: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt] = (16, 24, 24)
     mrope_interleaved: bool = False

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 from braze.llm.sources.checkpoint import Checkpoint
 from braze.llm.sources.files import read_json
 from braze.llm.sources.generation import sampling_defaults
+from braze.llm.sources.gguf.source import GgufFile
 from braze.llm.sources.safetensors import SafetensorsCheckpoint
 
 
@@ -44,4 +45,4 @@ class Folder:
 
 def open_source(path: Path) -> Source:
     """`path` is what `hub.locate` gave."""
-    return Folder(path)
+    return Folder(path) if path.is_dir() else GgufFile(path)

@@ -1,0 +1,40 @@
+"""The Hugging Face hub's cache on disk, and the call that fills it."""
+
+import glob
+from pathlib import Path
+
+from braze.errors import BrazeError, MissingFileError
+from braze.llm.sources.files import read_json
+
+
+def repository_folder(name: str) -> Path:
+    from huggingface_hub import constants  # The rest of the client is slow to import.
+
+    return Path(constants.HF_HUB_CACHE, "--".join(["models", *name.split("/")])).resolve()
+
+
+def main_snapshot(name: str) -> Path | None:
+    """The folder of the commit that was the latest when the hub was last asked."""
+    repository = repository_folder(name)
+    reference = repository / "refs" / "main"
+    return repository / "snapshots" / reference.read_text().strip() if reference.is_file() else None
+
+
+def listed_files(snapshot: Path) -> list[str] | None:
+    """Every file of the snapshot's commit, fetched or not, if the cache has a record of them."""
+    try:
+        return list(read_json(snapshot.parents[1] / "trees" / f"{snapshot.name}.json")["files"])
+    except (BrazeError, KeyError):
+        return None
+
+
+def download(name: str, files: list[str], commit: str | None = None) -> Path:
+    from huggingface_hub import snapshot_download
+
+    patterns = [glob.escape(file) for file in files]
+    try:
+        return Path(snapshot_download(name, revision=commit, allow_patterns=patterns))
+    except Exception as error:  # The client lets its HTTP library's own errors through.
+        raise MissingFileError(
+            f"{name} is not a folder, and could not be fetched from the Hugging Face hub: {error}"
+        ) from error
