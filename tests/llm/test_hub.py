@@ -16,6 +16,7 @@ from braze.llm.models import read_config
 from braze.llm.sources.hub import locate
 from braze.llm.sources.source import Folder
 from tests.llm.checkpoints import edit_json, write_checkpoint
+from tests.llm.gguf_files import small_llama
 
 NAME = "org/model"
 OPTIONAL = [
@@ -58,10 +59,13 @@ class Handler(BaseHTTPRequestHandler):
                 for file, data in files.items()
             ]
             return self.reply(200, json.dumps(listing).encode())
-        if (data := files.get(name[0])) is None:
+        if (data := files.get("/".join(name))) is None:
             return self.reply(404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)
+        if part := self.headers["Range"]:
+            first, last = part.removeprefix("bytes=").split("-")
+            return self.reply(206, data[int(first) : int(last) + 1])
         if self.command == "GET":
-            hub.sent.add(name[0])
+            hub.sent.add("/".join(name))
         return self.reply(200, data, ETag=sha1(data), X_Repo_Commit=commit)
 
     def do_HEAD(self):
@@ -88,7 +92,11 @@ class Hub(ThreadingHTTPServer):
 
     def commit(self):
         """Publish the folder as it is now, and return its files."""
-        files = {file.name: file.read_bytes() for file in self.folder.iterdir()}
+        files = {
+            file.relative_to(self.folder).as_posix(): file.read_bytes()
+            for file in self.folder.rglob("*")
+            if file.is_file()
+        }
         self.commits[sha1(b"%d" % len(self.commits))] = files
         return files
 
@@ -247,3 +255,90 @@ def test_a_name_in_the_index_is_no_pattern(hub):
 def test_an_unknown_name():
     with pytest.raises(MissingFileError, match=r"org/absent is not a folder.*404"):
         locate("org/absent")
+
+
+def publish_gguf(hub, *names, architecture="llama"):
+    """Make the repository these GGUF files, and the stub of a config that such ones often have."""
+    shutil.rmtree(hub.folder)
+    file = small_llama()
+    file.architecture = architecture
+    for name in names:
+        (hub.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        file.metadata["general.name"] = name
+        file.write(hub.folder / name, split_max_tensors=8 if "/" in name else 0)
+    (hub.folder / "config.json").write_text('{"model_type": "llama"}')
+    hub.commit()
+
+
+GGUFS = ("m-BF16.gguf", "m-IQ4_XS.gguf", "m-Q4_K_M.gguf", "m.q8_0.gguf", "mmproj-F16.gguf")
+
+
+@pytest.mark.parametrize(
+    ("names", "tag", "chosen"),
+    [
+        (GGUFS, ":Q8_0", "m.q8_0.gguf"),
+        (GGUFS, ":iq4_xs", "m-IQ4_XS.gguf"),
+        (GGUFS, ":m-BF16.gguf", "m-BF16.gguf"),
+        (GGUFS, "", "m-Q4_K_M.gguf"),
+        (("a-Q2_K.gguf", "a-Q8_0.gguf"), "", "a-Q8_0.gguf"),
+        (("mmproj.gguf", "only.gguf"), "", "only.gguf"),
+    ],
+)
+def test_one_gguf_is_fetched_and_then_the_hub_is_asked_nothing(hub, names, tag, chosen):
+    publish_gguf(hub, *names)
+    path = locate(NAME + tag, check_config)
+    assert path.read_bytes() == (hub.folder / chosen).read_bytes()
+    assert hub.sent - {"config.json"} == {chosen}
+    hub.requests.clear()
+    assert locate(NAME + tag) == path
+    assert not hub.requests
+
+
+def test_every_part_of_a_split_gguf_is_fetched(hub):
+    publish_gguf(hub, "m-Q4_0.gguf", "Q8_0/m-Q8_0.gguf")
+    path = locate(f"{NAME}:Q8_0", check_config)
+    assert hub.sent == {f"Q8_0/m-Q8_0-0000{part}-of-00003.gguf" for part in (1, 2, 3)}
+    path.with_name("m-Q8_0-00002-of-00003.gguf").unlink()
+    assert locate(f"{NAME}:Q8_0", check_config) == path
+
+
+@pytest.mark.parametrize("tag", ["F16", "Q4_K", "Q4.K.M"])
+def test_an_unknown_tag_lists_those_there_are(hub, tag):
+    publish_gguf(hub, *GGUFS)
+    with pytest.raises(MissingFileError, match=r"it has BF16, IQ4_XS, Q4_K_M, q8_0$"):
+        locate(f"{NAME}:{tag}")
+    assert not hub.sent
+
+
+def test_a_tag_that_fits_several_files_says_which_it_took(hub):
+    publish_gguf(hub, "a-Q4_0.gguf", "b-Q4_0.gguf")
+    with pytest.warns(BrazeWarning, match=r"using a-Q4_0\.gguf.*model:b-Q4_0\.gguf"):
+        assert locate(f"{NAME}:Q4_0").name == "a-Q4_0.gguf"
+
+
+def test_an_unknown_gguf_architecture_is_refused_before_the_download(hub):
+    publish_gguf(hub, "m-Q4_0.gguf", architecture="mamba")
+    with pytest.raises(ModelError, match=r"m-Q4_0\.gguf: unknown architecture 'mamba'"):
+        locate(f"{NAME}:Q4_0")
+    assert not hub.sent
+
+
+def test_a_gguf_from_another_tool_or_an_earlier_commit_serves_offline(hub):
+    publish_gguf(hub, "m-Q4_0.gguf")
+    fetch_one_by_one(["m-Q4_0.gguf"])
+    publish_gguf(hub, "m-Q8_0.gguf", "m-Q6_K.gguf")
+    locate(f"{NAME}:Q8_0")
+    go_offline()
+    assert [locate(f"{NAME}:{tag}").name for tag in ("Q4_0", "Q8_0")] == [
+        "m-Q4_0.gguf",
+        "m-Q8_0.gguf",
+    ]
+    with pytest.raises(MissingFileError, match=r"Q6_K|offline"):
+        locate(f"{NAME}:Q6_K")
+
+
+def test_safetensors_win_unless_a_tag_is_given(hub):
+    small_llama().write(hub.folder / "m-Q4_K_M.gguf")
+    hub.commit()
+    assert locate(f"{NAME}:Q4_K_M").is_file()
+    assert locate(NAME).is_dir()
