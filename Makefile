@@ -6,7 +6,7 @@ PROMPT ?= What is the capital of France?
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: run test gpu lint format docs
+.PHONY: run test gpu bench-gguf lint format docs
 
 run: $(VENV)/.core
 	$(BIN)/braze generate $(MODEL) "$(PROMPT)"
@@ -20,6 +20,10 @@ gpu: $(VENV)/.dev
 	$(BIN)/python -m pytest -m gpu
 	$(BIN)/braze check
 	$(BIN)/python -m benchmarks.gpu
+
+bench-gguf: $(VENV)/.core
+	$(INSTALL) llama-cpp-python transformers
+	$(BIN)/python -m benchmarks.llm.same_file
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check

@@ -35,7 +35,7 @@ class Oracle:
     def save_logits(self, texts: list[list[int]], file: Path) -> None:
         import torch
 
-        shape = (WINDOWS, WINDOW_TOKENS, self.model.config.vocab_size)
+        shape = (len(texts), WINDOW_TOKENS, self.model.config.vocab_size)
         saved = np.lib.format.open_memmap(file, "w+", np.float32, shape)
         for index, tokens in enumerate(texts):
             with torch.inference_mode():

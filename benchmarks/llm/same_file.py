@@ -1,4 +1,4 @@
-"""Run Braze and llama.cpp on the same GGUF files: speed, token ids, and KL on the file's weights."""
+"""Run Braze and llama.cpp on the same GGUF files: speed, token ids, and KL on their weights."""
 
 import argparse
 import functools

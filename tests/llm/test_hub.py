@@ -14,7 +14,7 @@ from huggingface_hub.errors import EntryNotFoundError
 from braze.errors import BrazeWarning, MissingFileError, ModelError
 from braze.llm.models import read_config
 from braze.llm.sources.hub import locate
-from braze.llm.sources.source import Folder
+from braze.llm.sources.source import open_source
 from tests.llm.checkpoints import edit_json, write_checkpoint
 from tests.llm.gguf_files import small_llama
 
@@ -124,6 +124,10 @@ def hub(tmp_path, monkeypatch):
         server.shutdown()
 
 
+def check_config(path):
+    read_config(open_source(path))
+
+
 def go_offline():
     constants.HF_HUB_OFFLINE = True  # The fixture puts it back.
 
@@ -211,11 +215,11 @@ def test_the_check_refuses_before_any_weight_is_fetched_and_sees_a_later_fix(hub
     edit_json(hub.folder / "config.json", model_type="mamba")
     hub.commit()
     with pytest.raises(ModelError, match="mamba"):
-        locate(NAME, lambda path: read_config(Folder(path)))
+        locate(NAME, check_config)
     assert not any(name.endswith(".safetensors") for name in hub.sent)
 
     edit_json(hub.folder / "config.json", model_type="llama")
-    assert hub.commit() == contents(locate(NAME, lambda path: read_config(Folder(path))))
+    assert hub.commit() == contents(locate(NAME, check_config))
 
 
 def test_the_weights_are_of_the_commit_that_was_checked(hub):
@@ -333,7 +337,7 @@ def test_a_gguf_from_another_tool_or_an_earlier_commit_serves_offline(hub):
         "m-Q4_0.gguf",
         "m-Q8_0.gguf",
     ]
-    with pytest.raises(MissingFileError, match=r"Q6_K|offline"):
+    with pytest.raises(MissingFileError, match="could not be fetched"):
         locate(f"{NAME}:Q6_K")
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 import braze
 from benchmarks.llm import resident
-from benchmarks.llm.models import checkpoint
+from benchmarks.llm.models import CACHE, checkpoint, gguf_name
 from benchmarks.llm.workloads import Workload
 
 
@@ -21,10 +21,17 @@ class Engine:
     reset_peak = staticmethod(resident.reset_peak)
 
     def __init__(
-        self, model: str, format: str, settings: dict | None = None, **layout: int
+        self,
+        model: str,
+        format: str,
+        settings: dict | None = None,
+        from_gguf: bool = False,
+        **layout: int,
     ) -> None:
-        with braze.settings.override(quantization=format, device="cpu", **settings or {}):
-            self.llm = braze.LLM(checkpoint(model), enable_prefix_caching=False, **layout)
+        path = CACHE / model / gguf_name(format) if from_gguf else checkpoint(model)
+        quantization = "auto" if from_gguf else format
+        with braze.settings.override(quantization=quantization, device="cpu", **settings or {}):
+            self.llm = braze.LLM(path, enable_prefix_caching=False, **layout)
 
     def seconds(
         self, workload: Workload, prompts: list[list[int]], sampling: dict | None = None
@@ -59,6 +66,9 @@ class Engine:
             self.llm.engine.step(offline=True)
             rows.append(self.llm.engine._runner.logits[0].numpy().copy())
         return np.stack(rows)
+
+    def token_ids(self, texts: list[str]) -> list[list[int]]:
+        return [self.llm.tokenizer.encode(text) for text in texts]
 
     def submit(self, prompts: list[list[int]], params: braze.SamplingParams) -> list:
         prepared = (self.llm.prepare_prompt({"prompt_token_ids": each}) for each in prompts)

@@ -8,7 +8,7 @@ from pathlib import Path
 from braze.errors import MissingFileError, warn_once
 from braze.llm.sources.gguf.hub import cached_gguf, fetch_gguf, holds_only_gguf
 from braze.llm.sources.gguf.names import model_files
-from braze.llm.sources.hub_cache import download, listed_files, main_snapshot
+from braze.llm.sources.hub_cache import download, latest_snapshot, listed_files, main_snapshot
 from braze.llm.sources.safetensors import INDEX_FILE, weight_files
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?::(.+))?", re.ASCII)
@@ -84,7 +84,7 @@ def _with_small_files(name: str) -> Path:
     """A snapshot that holds each of the small files that its commit has."""
     folder = _cached_snapshot(name)
     if folder is None:
-        folder = download(name, _SMALL_FILES)
+        folder = latest_snapshot(name, _SMALL_FILES)
     elif _unfetched(folder, _SMALL_FILES):
         folder = _fill_in(name, folder)
     # The client returns what it has if it cannot reach the hub and has no listing to go by.

@@ -28,6 +28,12 @@ def listed_files(snapshot: Path) -> list[str] | None:
         return None
 
 
+def latest_snapshot(name: str, files: list[str]) -> Path:
+    """Asks the hub for its latest commit, records that commit's listing, and fetches `files`."""
+    # Every repository has this one, and the client complains if nothing matches.
+    return download(name, [*files, ".gitattributes"])
+
+
 def download(name: str, files: list[str], commit: str | None = None) -> Path:
     from huggingface_hub import snapshot_download
 

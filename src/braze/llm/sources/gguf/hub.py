@@ -6,7 +6,13 @@ from braze.errors import MissingFileError, warn_once
 from braze.llm.sources.gguf.architectures import check_architecture
 from braze.llm.sources.gguf.header import leading_architecture
 from braze.llm.sources.gguf.names import model_files, split_parts, tag_of, with_tag
-from braze.llm.sources.hub_cache import download, listed_files, main_snapshot, repository_folder
+from braze.llm.sources.hub_cache import (
+    download,
+    latest_snapshot,
+    listed_files,
+    main_snapshot,
+    repository_folder,
+)
 
 _LEADING_BYTES = 4096
 
@@ -31,7 +37,7 @@ def cached_gguf(name: str, tag: str | None) -> Path | None:
 
 
 def fetch_gguf(name: str, tag: str | None) -> Path:
-    snapshot = download(name, [])  # Records the files of the latest commit.
+    snapshot = latest_snapshot(name, [])
     models = _models(snapshot)
     if not (found := with_tag(models, tag)):
         tags = ", ".join(dict.fromkeys(map(tag_of, models))) or "no GGUF models"
