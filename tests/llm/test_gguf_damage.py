@@ -46,7 +46,7 @@ def test_a_file_cut_anywhere(path):
     end = max(each.offset + each.nbytes for each in read_header(path).tensors.values())
     for size in (*range(80), *range(80, 5000, 37), *range(5000, end, 1999), end - 1):
         path.write_bytes(data[:size])
-        with pytest.raises(ModelError, match=r"model\.gguf is (truncated|a file, but not)"):
+        with pytest.raises(BrazeError, match=r"model\.gguf is (truncated|a file, but not)"):
             read_header(path)
 
 

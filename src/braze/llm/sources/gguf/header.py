@@ -122,17 +122,16 @@ def leading_architecture(start: bytes) -> str | None:
 def _read_part(path: Path) -> Header:
     try:
         with path.open("rb") as file:
-            if file.read(len(_MAGIC)) != _MAGIC:
-                raise ModelError(
-                    f"{path} is a file, but not a GGUF file; give one, or the folder that holds "
-                    "config.json"
-                )
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _Parser(path, data).header()
+            if file.read(len(_MAGIC)) == _MAGIC:
+                with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                    return _Parser(path, data).header()
     except FileNotFoundError:
         raise MissingFileError(f"{path} is missing") from None
     except OSError as error:
         raise ModelError(f"{path} cannot be read: {error}") from None
+    raise MissingFileError(
+        f"{path} is a file, but not GGUF; give the folder that holds config.json, or a GGUF file"
+    )
 
 
 class _Parser:
