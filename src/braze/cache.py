@@ -1,4 +1,4 @@
-"""The cache of compiled kernels, tuning results and fusion plans, and its form as a file."""
+"""The cache of compiled kernels, tuning results, fusion plans and packed weights."""
 
 import os
 import sys
@@ -10,22 +10,23 @@ from braze import __version__
 from braze.backends.cpu.target import current_target
 from braze.runtime import archive
 from braze.runtime.cache import Entry, kernel_cache
+from braze.runtime.weight_cache import weight_cache
 
 __all__ = ["Entry", "clear", "entries", "export_to", "import_from"]
 
 
 def entries() -> list[Entry]:
     """List what the cache holds on disk, by kind and name."""
-    return kernel_cache().entries()
+    return kernel_cache().entries() + weight_cache().entries()
 
 
 def clear() -> int:
     """Delete every entry, and return how many there were. Other files in the folder stay."""
-    return kernel_cache().clear()
+    return kernel_cache().clear() + weight_cache().clear()
 
 
 def export_to(path: str | os.PathLike[str]) -> int:
-    """Write the cache to one file, and return how many entries it holds."""
+    """Write all but the weights to one file, and return how many entries it holds."""
     return archive.write(kernel_cache(), Path(path), _origin())
 
 

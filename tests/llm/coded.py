@@ -73,7 +73,7 @@ class Coded(SafetensorsCheckpoint):
             names = [f"{experts}.{expert}.{kind}.weight" for expert in runs[0]]
             parts = [self.read_matrix(each, shape[1:], runs[1:]) for each in names]
             return ops.QuantizedMatrix.cat(parts) if names[0] in self.codes else torch.stack(parts)
-        floats = self.read(name, shape, runs)
+        floats = super().read_matrix(name, shape, runs)
         part = tuple(slice(run.start, run.stop) for run in runs)
         return self.codes[name][part] if name in self.codes else floats
 

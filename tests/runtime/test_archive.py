@@ -12,6 +12,7 @@ from braze import cache
 from braze.errors import ArgumentError, BrazeError, MissingFileError, StateError
 from braze.runtime import cache as disk
 from braze.runtime.cache import KernelCache
+from braze.runtime.weight_cache import WeightCache
 
 
 @pytest.fixture
@@ -21,6 +22,7 @@ def use(monkeypatch, tmp_path):
     def use(name, max_bytes=2**20):
         opened = KernelCache(tmp_path / name, max_bytes)
         monkeypatch.setattr(cache, "kernel_cache", lambda: opened)
+        monkeypatch.setattr(cache, "weight_cache", lambda: WeightCache(opened.folder, max_bytes))
         return opened
 
     return use

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 app = typer.Typer(
-    help="List, clear, export or import compiled kernels, tuning results and fusion plans.",
+    help="Manage compiled kernels, tuning results, fusion plans and packed weights.",
     no_args_is_help=True,
     rich_markup_mode=None,
 )
@@ -22,7 +22,7 @@ def list_entries() -> None:
     entries = cache.entries()
     for kind, name, nbytes, last_used in entries:
         when = time.strftime("%Y-%m-%d %H:%M", time.localtime(last_used))
-        print(f"{kind:<7} {nbytes:>10,} B  {when}  {name}".rstrip())
+        print(f"{kind:<7} {nbytes:>14,} B  {when}  {name}".rstrip())
     total = sum(entry.nbytes for entry in entries)
     _tell(f"{len(entries)} entries, {total:,} bytes, in {settings.current().cache_dir}")
 
@@ -37,7 +37,7 @@ def clear() -> None:
 
 @app.command()
 def export(file: Annotated[Path, typer.Argument(help="The file to write.")]) -> None:
-    """Write the cache to one file, so that another machine starts warm."""
+    """Write all but the weights to one file, so that another machine starts warm."""
     from braze import cache
 
     _tell(f"Exported {cache.export_to(file)} entries to {file}")

@@ -9,9 +9,10 @@ import stat
 import sys
 import tempfile
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from braze import settings
 from braze.errors import StateError, warn_once
@@ -20,13 +21,13 @@ from braze.errors import StateError, warn_once
 _FORMAT = b"braze kernel 2\n"
 _HEADER_BYTES = len(_FORMAT) + hashlib.sha256().digest_size
 # The folder may hold its owner's files too: we touch only names like these.
-_OURS = re.compile(r"[0-9a-f]{64}\.kernel(?P<partial>\.\w+\.partial)?")
+_OURS = re.compile(r"[0-9a-f]{64}\.(?P<suffix>kernel|weights)(?P<partial>\.\w+\.partial)?")
 _ABANDONED_SECONDS = 3600
-_UNTRUSTED = "is not used, since another user owns it or can write to it"
+UNTRUSTED = "is not used, since another user owns it or can write to it"
 
 
 class Entry(NamedTuple):
-    """Something in the cache: a kernel, a tuning or a plan."""
+    """Something in the cache: a kernel, a tuning, a plan, or a model's packed weights."""
 
     kind: str
     name: str
@@ -34,11 +35,73 @@ class Entry(NamedTuple):
     last_used: float  # Seconds since the epoch.
 
 
-class KernelCache:
+class CacheFolder(ABC):
+    """The files of one suffix, in a folder that only we can write to."""
+
+    title: ClassVar[str]
+    suffix: ClassVar[str]
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder.absolute()
+
+    def clear(self) -> int:
+        """Delete every entry, sound or not, and return how many there were."""
+        with self._or_error("cleared"):
+            entries = self._survey() if self._exists() else []
+            for _, _, path in entries:
+                path.unlink(missing_ok=True)
+        return len(entries)
+
+    @abstractmethod
+    def _warn(self, problem: str) -> None:
+        """Say once what is wrong with the folder, and what follows from that."""
+
+    def _exists(self) -> bool:
+        """Whether there is a folder. It is an error if there is one that cannot be trusted."""
+        if self.folder.exists() and not is_private(self.folder.stat()):
+            raise StateError(f"The {self.title} {self.folder} {UNTRUSTED}.")
+        return self.folder.exists()
+
+    @contextlib.contextmanager
+    def _or_error(self, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            problem = f"The {self.title} {self.folder} cannot be {verb} ({error.strerror})."
+            raise StateError(problem) from error
+
+    def _path(self, key: str) -> Path:
+        return self.folder / f"{_digest(key).hex()}.{self.suffix}"
+
+    def _is_trusted(self) -> bool:
+        if is_private(self.folder.stat()):
+            return True
+        self._warn(UNTRUSTED)
+        return False
+
+    def _survey(self) -> list[tuple[float, int, Path]]:
+        """List each entry's last use, size and path; delete what killed writers left behind."""
+        entries = []
+        for path in self.folder.iterdir():
+            if (match := _OURS.fullmatch(path.name)) and match["suffix"] == self.suffix:
+                with contextlib.suppress(FileNotFoundError):  # Another process got there first.
+                    status = path.lstat()
+                    if not stat.S_ISREG(status.st_mode):
+                        continue
+                    if not match["partial"]:
+                        entries.append((status.st_mtime, status.st_size, path))
+                    elif time.time() - status.st_mtime > _ABANDONED_SECONDS:
+                        path.unlink()
+        return entries
+
+
+class KernelCache(CacheFolder):
     """Bytes by key, in a folder of capped size that threads and processes may share."""
 
+    title, suffix = "kernel cache", "kernel"
+
     def __init__(self, folder: Path, max_bytes: int) -> None:
-        self.folder = folder.absolute()
+        super().__init__(folder)
         self.max_bytes = max_bytes
         self._unsaved: dict[str, bytes] = {}
         self._bytes_until_trim = 0
@@ -104,27 +167,8 @@ class KernelCache:
             self._trim(keep=set(staged.values()))
 
     def clear(self) -> int:
-        """Delete every entry, sound or not, and return how many there were."""
         self._unsaved.clear()
-        with self._or_error("cleared"):
-            entries = self._survey() if self._exists() else []
-            for _, _, path in entries:
-                path.unlink(missing_ok=True)
-        return len(entries)
-
-    def _exists(self) -> bool:
-        """Whether there is a folder. It is an error if there is one that cannot be trusted."""
-        if self.folder.exists() and not _is_private(self.folder.stat()):
-            raise StateError(f"The kernel cache {self.folder} {_UNTRUSTED}.")
-        return self.folder.exists()
-
-    @contextlib.contextmanager
-    def _or_error(self, verb: str) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            problem = f"The kernel cache {self.folder} cannot be {verb} ({error.strerror})."
-            raise StateError(problem) from error
+        return super().clear()
 
     def _save(self, key: str, entry: bytes) -> bool:
         if len(entry) > self.max_bytes:
@@ -144,15 +188,6 @@ class KernelCache:
             return False
         return True
 
-    def _path(self, key: str) -> Path:
-        return self.folder / f"{_digest(key).hex()}.kernel"
-
-    def _is_trusted(self) -> bool:
-        if _is_private(self.folder.stat()):
-            return True
-        self._warn(_UNTRUSTED)
-        return False
-
     def _warn(self, problem: str) -> None:
         warn_once(
             f"The kernel cache {self.folder} {problem}. New kernels are kept in memory, and the "
@@ -171,21 +206,6 @@ class KernelCache:
                     total -= size
         # Other processes write too, so look again well before our own writes would fill it.
         self._bytes_until_trim = min(self.max_bytes - total, slack)
-
-    def _survey(self) -> list[tuple[float, int, Path]]:
-        """List each entry's last use, size and path; delete what killed writers left behind."""
-        entries = []
-        for path in self.folder.iterdir():
-            if match := _OURS.fullmatch(path.name):
-                with contextlib.suppress(FileNotFoundError):  # Another process got there first.
-                    status = path.lstat()
-                    if not stat.S_ISREG(status.st_mode):
-                        continue
-                    if not match["partial"]:
-                        entries.append((status.st_mtime, status.st_size, path))
-                    elif time.time() - status.st_mtime > _ABANDONED_SECONDS:
-                        path.unlink()
-        return entries
 
 
 @functools.cache
@@ -208,7 +228,7 @@ def source_digest(*packages: str) -> str:
 def is_sound(file_name: str, entry: bytes) -> bool:
     """Whether this is an entry's name, and `entry` is whole and was written under it."""
     match = _OURS.fullmatch(file_name)
-    if match is None or match["partial"]:
+    if match is None or match["partial"] or match["suffix"] != KernelCache.suffix:
         return False
     key_digest = bytes.fromhex(file_name.removesuffix(".kernel"))
     return entry[:_HEADER_BYTES] == _header(key_digest, entry[_HEADER_BYTES:])
@@ -222,7 +242,7 @@ def _header(key_digest: bytes, body: bytes) -> bytes:
     return _FORMAT + hashlib.sha256(key_digest + body).digest()
 
 
-def _is_private(status: os.stat_result) -> bool:
+def is_private(status: os.stat_result) -> bool:
     if sys.platform == "win32":  # Its modes say nothing of who has access.
         return True
     return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
@@ -234,7 +254,7 @@ def _read_private(path: Path) -> bytes:
         return b""
     with path.open("rb") as file:
         # Check the open file: the folder could have been swapped since we checked that.
-        return file.read() if _is_private(os.fstat(file.fileno())) else b""
+        return file.read() if is_private(os.fstat(file.fileno())) else b""
 
 
 def _write_atomically(path: Path, content: bytes) -> None:

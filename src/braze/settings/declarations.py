@@ -70,7 +70,11 @@ class Settings(Schema):
 
     cache_dir: Annotated[
         Path,
-        About("Folder of the kernel cache.", static=True, default="the user's cache folder"),
+        About(
+            "Folder of the kernel and weight caches.",
+            static=True,
+            default="the user's cache folder",
+        ),
     ] = Field(default_factory=lambda: platformdirs.user_cache_path("braze"))
 
     cache_size: Annotated[
@@ -80,6 +84,16 @@ class Settings(Schema):
             static=True,
         ),
     ] = ByteSize(1 << 30)
+
+    weight_cache_size: Annotated[
+        ByteSize | None,
+        About(
+            "Cap on the cache of packed weights; the least recently used models go. 0 turns it "
+            "off.",
+            default="half of the disk's free space, up to 128GiB; 0 if BRAZE_CACHE_SIZE is 0",
+            allowed="a size, such as 20GiB",
+        ),
+    ] = None
 
     debug: Annotated[
         bool,

@@ -1,5 +1,6 @@
 """Builds an engine from a model's files, sized to the memory that is free."""
 
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from braze.llm.engine.runner import Runner
 from braze.llm.engine.scheduler import Scheduler
 from braze.llm.images import Vision
 from braze.llm.layers.loader import WeightLoader
+from braze.llm.layers.packed import PackedWeights, build_cached
 from braze.llm.models import Model
 from braze.llm.progress import progress_bar
 from braze.llm.sources.config import ModelConfig
@@ -38,12 +40,18 @@ def load(
     """The whole model, in this process."""
     context = context_length(config, capacity)
     checkpoint = source.checkpoint(family.unused_weights)
+    quantization = settings.current().quantization
     total = sum(count for count, _ in checkpoint.sizes().values())
     with progress_bar("Loading", total) as advance:
-        weights = WeightLoader(checkpoint, settings.current().quantization, device, advance)
+        loader = partial(WeightLoader, checkpoint, quantization, device, on_read=advance)
+        weights = loader()
         weights.check_fits(config)
         vision = family.load_vision(config, weights)
-        model = family(config, weights, context)
+
+        def build(packed: PackedWeights) -> Model:
+            return family(config, loader(packed), context)
+
+        model = build_cached(build, checkpoint, source.config_fields(), weights.format, device)
     warn_of_unread(source.path, checkpoint.unread)
 
     pools = page_bytes(model.cache_specs)

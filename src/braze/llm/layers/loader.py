@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import torch
 
 from braze import ops
-from braze.errors import ArgumentError, ModelError, OutOfMemoryError, warn_once
+from braze.errors import ArgumentError, ModelError, OutOfMemoryError
 from braze.llm.layers import matrices
 from braze.llm.layers.blocks import Mlp
 from braze.llm.layers.buffers import Buffers
 from braze.llm.layers.composite import GateAndUp, PaddedInputs, SideBySide
 from braze.llm.layers.mixture import Mixture, Router
+from braze.llm.layers.packed import PackedWeights
 from braze.llm.layers.projection import (
     Dimension,
     Embedding,
@@ -44,6 +46,7 @@ class WeightLoader:
         checkpoint: Checkpoint,
         quantization: str,
         device: torch.device,
+        packed: PackedWeights | None = None,
         on_read: Callable[[int], None] = lambda _elements: None,
     ) -> None:
         self.checkpoint, self.format, self.device = checkpoint, float_format(quantization), device
@@ -57,7 +60,7 @@ class WeightLoader:
         self.quantization = scheme if scheme and quantization == "auto" else self.format.name
         self.buffers = Buffers(device)
         self.projections = Projections()
-        self._on_read = on_read
+        self._packed, self._on_read = packed or PackedWeights(checkpoint), on_read
 
     def check_fits(self, config: ModelConfig, share: float = 1.0) -> None:
         """Refuse a model that would not fit, before any of it is read. We hold `share` of it."""
@@ -123,7 +126,8 @@ class WeightLoader:
             return PaddedInputs(whole.weight, blocks=whole, columns=own, padded=padded)
 
         parts, unclaimed = [], list(outputs.items())
-        for weight in self._pack_rows(outputs, inputs, gated):
+        pack = partial(self._pack_rows, outputs, inputs, gated)
+        for weight in self._packed.get((dict(outputs), inputs, gated), pack):
             held: dict[str, Dimension] = {}
             while sum(as_split(rows).size for rows in held.values()) < weight.out_features:
                 held.update([unclaimed.pop(0)])
@@ -148,7 +152,11 @@ class WeightLoader:
 
     def router(self, name: str, experts: int, hidden: int) -> ops.PackedWeight:
         """Kept as floats: a small error here would choose another expert."""
-        return ops.pack_weight(matrices.floats(self._matrix(name, experts, hidden)), "none")
+
+        def pack() -> list[ops.PackedWeight]:
+            return [ops.pack_weight(matrices.floats(self._matrix(name, experts, hidden)), "none")]
+
+        return self._packed.get((name, experts, hidden), pack)[0]
 
     def mixture(
         self,
@@ -217,11 +225,19 @@ class WeightLoader:
                 f"{self.checkpoint.column_multiple} ({self.checkpoint.scheme}), which is too few "
                 "blocks for this tensor_parallel_size; use fewer tensor ranks, or pipeline stages"
             )
-        gate_up, down = (
-            matrices.stack_experts(read(names, count, hidden, inner), self.format)
-            for read in (self._gates_and_ups, self._downs)
-        )
-        return matrices.pack_experts(gate_up, down, count.size, self.format)
+
+        def pack() -> list[ops.PackedWeight]:
+            gate_up, down = (
+                matrices.stack_experts(
+                    read(names, count, hidden, inner), self.format, self._packed.warn
+                )
+                for read in (self._gates_and_ups, self._downs)
+            )
+            experts = matrices.pack_experts(gate_up, down, count.size, self.format)
+            return [experts.gate_up, experts.down]
+
+        gate_up, down = self._packed.get((names, count, hidden, inner), pack)
+        return ops.Experts(gate_up, down, routed=count.size, shared=0)
 
     def _gates_and_ups(
         self, names: Sequence[str], count: Split, hidden: int, inner: Split
@@ -272,15 +288,15 @@ class WeightLoader:
             may_share = tied and all(used)
             if may_share and (names[0] == names[1] or self._holds_copy(names[1], rows, matrix)):
                 return [table]
+            if may_share:
+                self._packed.warn(
+                    f"tie_word_embeddings is true, but {self.checkpoint.path} holds an {_HEAD} "
+                    "that differs from the embedding; using that head"
+                )
             del matrix
             return [table, pack(read(1))]
 
-        tables = pack_distinct()
-        if tied and all(used) and len(tables) == 2:
-            warn_once(
-                f"tie_word_embeddings is true, but {self.checkpoint.path} holds an {_HEAD} "
-                "that differs from the embedding; using that head"
-            )
+        tables = self._packed.get((names, rows, width, tied, used, zero_row), pack_distinct)
         return tables[0], tables[-1]
 
     def _holds_copy(self, name: str, rows: Split, matrix: Matrix) -> bool:

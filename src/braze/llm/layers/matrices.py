@@ -1,6 +1,6 @@
 """Joining and packing matrices, whether a file holds them as floats or as its own codes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +9,6 @@ import torch.nn.functional as F
 
 from braze import ops
 from braze.backends.base.quantized import row_parts
-from braze.errors import warn_once
 from braze.llm.sources.checkpoint import Matrix
 
 
@@ -70,11 +69,13 @@ def alternate(gates: Matrix, ups: Matrix, count: int) -> list[Matrix]:
     return [stack[start : start + height] for start in starts for stack in (gates, ups)]
 
 
-def stack_experts(matrices: Sequence[Matrix], format: ops.WeightFormat) -> Matrix:
+def stack_experts(
+    matrices: Sequence[Matrix], format: ops.WeightFormat, warn: Callable[[str], None]
+) -> Matrix:
     """The kernel takes one format for a whole stack, so parts that differ are widened."""
     if all(can_join(matrices[0], each) for each in matrices[1:]):
         return join(matrices)
-    warn_once(
+    warn(
         "the experts of a layer differ in type or activation order, so they cannot run with "
         f"their own codes; widening them to {format}"
     )

@@ -94,3 +94,16 @@ class Shard:
     @property
     def is_last(self) -> bool:
         return self.stage == self.layout.pipeline - 1
+
+    @property
+    def part_name(self) -> str:
+        """Which weights the rank holds. Ranks that hold the same have the same name."""
+        layout = self.layout
+        places = {
+            "tensor rank": (self.index, layout.tensor),
+            "stage": (self.stage, layout.pipeline),
+            "expert rank": (self.replica, layout.data if layout.splits_experts else 1),
+        }
+        return ", ".join(
+            f"{kind} {place + 1} of {count}" for kind, (place, count) in places.items() if count > 1
+        )

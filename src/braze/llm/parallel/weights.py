@@ -10,6 +10,7 @@ from braze.errors import ArgumentError
 from braze.llm.layers.blocks import Mlp
 from braze.llm.layers.loader import WeightLoader
 from braze.llm.layers.mixture import Mixture, Router
+from braze.llm.layers.packed import PackedWeights
 from braze.llm.layers.projection import Dimension, Embedding, Projection, Split
 from braze.llm.limits import MAX_STEP_SEQUENCES, MAX_STEP_TOKENS
 from braze.llm.parallel.layers import (
@@ -27,9 +28,14 @@ from braze.llm.sources.config import Activation, ModelConfig
 
 class ShardLoader(WeightLoader):
     def __init__(
-        self, checkpoint: Checkpoint, quantization: str, config: ModelConfig, mesh: Mesh
+        self,
+        checkpoint: Checkpoint,
+        quantization: str,
+        config: ModelConfig,
+        mesh: Mesh,
+        packed: PackedWeights,
     ) -> None:
-        super().__init__(checkpoint, quantization, mesh.device)
+        super().__init__(checkpoint, quantization, mesh.device, packed)
         self._shard, self._reducer = mesh.shard, mesh.tensor_reducer
         self._last_layer = config.num_hidden_layers - 1
         self.replicas = None

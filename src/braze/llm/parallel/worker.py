@@ -16,6 +16,8 @@ from braze.errors import BrazeError, RankError
 from braze.llm.cache.sizing import cache_tokens
 from braze.llm.cache.storage import page_bytes
 from braze.llm.engine.runner import Runner
+from braze.llm.layers.loader import WeightLoader
+from braze.llm.layers.packed import PackedWeights, build_cached
 from braze.llm.models import Model, read_config
 from braze.llm.parallel.link import POLL_SECONDS, Link, connect
 from braze.llm.parallel.mesh import Mesh, choose_device, take_cores
@@ -127,11 +129,18 @@ class Worker(threading.Thread):
         source = open_source(setup.path)
         family, config = read_config(source, known)
         checkpoint = source.checkpoint(family.unused_weights)
-        weights = ShardLoader(checkpoint, self._settings.quantization, config, mesh)
-        parts = layout.tensor * layout.pipeline * (layout.data if layout.splits_experts else 1)
-        weights.check_fits(config, share=mesh.tenants / parts)
-        model = family(config, weights, setup.context)
-        return Stage(model, mesh, weights.replicas), checkpoint.unread
+        quantization, device, shard = self._settings.quantization, mesh.device, mesh.shard
+        whole = WeightLoader(checkpoint, quantization, device)
+        sharers = layout.data if layout.splits_experts else 1
+        whole.check_fits(config, share=mesh.tenants / (layout.tensor * layout.pipeline * sharers))
+
+        def build(packed: PackedWeights) -> Stage:
+            weights = ShardLoader(checkpoint, quantization, config, mesh, packed)
+            return Stage(family(config, weights, setup.context), mesh, weights.replicas)
+
+        fields = source.config_fields()
+        stage = build_cached(build, checkpoint, fields, whole.format, device, shard.part_name)
+        return stage, checkpoint.unread
 
     def _serve(self, stage: Stage) -> None:
         sizes, mesh, shard = self._receive(), stage.mesh, stage.mesh.shard
