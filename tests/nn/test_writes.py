@@ -203,3 +203,31 @@ def test_a_first_layer_with_no_bias_gets_its_gradient_under_fuse():
         layer(x).sum().backward()
     twin(x).sum().backward()
     torch.testing.assert_close(layer.weight.grad, twin.weight.grad)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda weight: weight.apply_(abs),
+        lambda weight: weight[2].map_(weight[3], max),
+        lambda weight: weight[0].copy_(torch.ones(70).map2_(weight[1], weight[2], min)),
+    ],
+    ids=["apply_", "map_", "map2_"],
+)
+def test_python_callbacks_read_and_write_the_values(write):
+    layer, twin = with_twin(nn.Linear(70, 9))
+    for each in (layer, twin):
+        write(each.weight.data)
+    assert torch.equal(layer.state_dict()["weight"], twin.weight)
+
+
+@pytest.mark.parametrize(
+    "share", [lambda x: x.share_memory_(), lambda x: torch.empty(0).set_(x)], ids=["shm", "set_"]
+)
+def test_memory_is_shared_only_once_it_exists(share):
+    weight = braze.quantize(nn.Linear(70, 9)).weight.data
+    with pytest.raises(StateError, match="no memory to share"):
+        share(weight)
+    weight[0] = 1
+    share(weight).zero_()
+    assert not weight.any()

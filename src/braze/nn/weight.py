@@ -26,6 +26,7 @@ _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
 # These reach for a tensor's memory without passing through the dispatcher.
 _EXPORTS = Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.tolist, Tensor.__format__
+_CALLBACKS = Tensor.apply_, Tensor.map_, Tensor.map2_
 _PART = "packed_part"
 _FLOAT_OF_SIZE = {1: torch.float8_e4m3fn, 2: torch.float16, 4: torch.float32, 8: torch.float64}
 
@@ -187,6 +188,11 @@ class WeightView(Tensor):
                 return _set_data(*args)
             if func in _EXPORTS:
                 return _export(func, *args, **kwargs)
+            if func is Tensor.share_memory_:
+                _memory_of(args[0]).share_memory_()  # type: ignore[no-untyped-call]
+                return args[0]
+            if func in _CALLBACKS:
+                return _call_back(func, *args, **kwargs)
             return func(*args, **kwargs)
 
     @classmethod
@@ -209,7 +215,8 @@ class WeightView(Tensor):
                 return _view(func, *args, **kwargs)
             if written := _written(func, args, kwargs):
                 return _write(func, written, args, kwargs)
-            args, kwargs = tree_map_only(WeightView, _read, (args, kwargs))
+            read = _memory_of if func.overloadpacket is _aten.set_ else _read
+            args, kwargs = tree_map_only(WeightView, read, (args, kwargs))
             return func(*args, **kwargs)
 
 
@@ -259,15 +266,29 @@ def _read(view: WeightView) -> Tensor:
     return view.unpack()
 
 
+def _memory_of(view: WeightView) -> Tensor:
+    if not isinstance(view.matrix, Tensor):
+        raise StateError(
+            "a quantised weight has no memory to share by DLPack, set_ or share_memory_; "
+            "clone() it first"
+        )
+    return view.unpack()
+
+
 def _export(func: Callable[..., Any], view: WeightView, *args: Any, **kwargs: Any) -> Any:
-    if isinstance(view.matrix, Tensor):
-        return func(view.unpack(), *args, **kwargs)
-    if func is Tensor.__dlpack__:
-        raise StateError("a quantised weight has no memory to share by DLPack; clone() it first")
+    if isinstance(view.matrix, Tensor) or func is Tensor.__dlpack__:
+        return func(_memory_of(view), *args, **kwargs)
     result = func(view.unpack(), *args, **kwargs)
     if getattr(result, "base", None) is not None:
         result.flags.writeable = False  # This array would pass for the weight's own memory.
     return result
+
+
+def _call_back(func: Callable[..., Tensor], target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    args, kwargs = tree_map_only(WeightView, _read, (args, kwargs))
+    if not isinstance(target, WeightView):
+        return func(target, *args, **kwargs)
+    return target.copy_(func(target.unpack().clone(), *args, **kwargs))
 
 
 def _written(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[WeightView]:
