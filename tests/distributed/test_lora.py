@@ -9,8 +9,9 @@ from braze import LLM, SamplingParams, errors, settings
 from braze.llm.engine import adapters
 from braze.llm.parallel import engine, messages
 from tests.distributed.answers import EXACT, TOLERANCE, sizes
-from tests.llm.adapters import write_adapter
-from tests.llm.checkpoints import edit_json, load_oracle, prompt_of, random_tokens
+from tests.llm.adapters import peft_logits, write_adapter
+from tests.llm.checkpoints import edit_json, load_oracle, oracle_logits, prompt_of, random_tokens
+from tests.llm.coded import ACT_ORDER, K_QUANTS, TOKENS, coded_llm, relative_error, write_coded
 
 GREEDY = SamplingParams(max_tokens=6, temperature=0, ignore_eos=True)
 
@@ -61,3 +62,20 @@ def test_every_rank_gets_the_answers_of_one_process(on_ranks, model, loras, layo
         assert actual_tokens == tokens
     # No adapter is sent with each step. With no room to spare, each may be sent again later.
     assert 3 <= results[0][2] <= 5
+
+
+def logits_on_codes(folder, options, lora):
+    with coded_llm(folder, **options) as llm:
+        return llm.logits(TOKENS, lora_request=lora).numpy()
+
+
+@pytest.mark.parametrize("types", [K_QUANTS, ACT_ORDER], ids=["mixed types", "activation order"])
+def test_a_files_own_codes_take_adapters(on_ranks, tmp_path, types):
+    folder = write_coded(tmp_path / "model", types, attention_bias=True)
+    base = load_oracle(folder)
+    lora = write_adapter(tmp_path / "lora", base, lora_alpha=20)
+    expected = peft_logits(base, lora, TOKENS)
+    change = relative_error(oracle_logits(base, TOKENS), expected)
+    split = on_ranks(2, logits_on_codes, folder, sizes(2, 1, 1), lora)[0]
+    for logits in (logits_on_codes(folder, {}, lora), split):
+        assert relative_error(logits, expected) < change / 20

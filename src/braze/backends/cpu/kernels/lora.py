@@ -28,6 +28,7 @@ from braze.backends.cpu.language import (
 from braze.backends.cpu.launch import kernel
 
 _TILE_ROWS = 4
+_FEW_ROWS = 32
 _SHARE_COLUMNS = 256  # Threads share out the output by runs of this many.
 
 
@@ -78,6 +79,14 @@ def lora_update(
         with k.when(~is_uniform), k.loop(top, minimum(top + _TILE_ROWS, rows)) as row:
             visit([row])
 
+    def share_out(body: Callable[..., None], size: Value, step: int) -> None:
+        """Cover all rows and `range(size)`. With few rows, each thread reads its own weights."""
+        parts, has_few_rows = (size + step - 1) // step, rows <= _FEW_ROWS
+        with k.parallel(blocks * parts) as item:
+            block = where(has_few_rows, item % blocks, item // parts)
+            part = where(has_few_rows, item // blocks, item % parts)
+            for_tiles(block, partial(body, part * step))
+
     def shrink(start: Value, tile: list[Value], first: Value, rank: Value) -> None:
         with k.when(start < rank):
             places = [minimum(start + n, rank - 1) for n in range(vectors)]  # The last repeats.
@@ -113,10 +122,6 @@ def lora_update(
     if gain is not None:
         with k.parallel(rows) as row:
             scales[row] = inverse_rms(k, depth, x.at(row).__getitem__, eps)
-    groups = (shrunk.size(1) + vectors - 1) // vectors
-    with k.parallel(blocks * groups) as item:
-        for_tiles(item // groups, partial(shrink, item % groups * vectors))
+    share_out(shrink, shrunk.size(1), vectors)
     k.barrier()
-    shares = (width + _SHARE_COLUMNS - 1) // _SHARE_COLUMNS
-    with k.parallel(blocks * shares) as item:
-        for_tiles(item // shares, partial(expand, item % shares * _SHARE_COLUMNS))
+    share_out(expand, width, _SHARE_COLUMNS)
