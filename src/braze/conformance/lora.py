@@ -1,6 +1,7 @@
 """The cases for low-rank adapters."""
 
 from itertools import accumulate
+from typing import Any
 
 import torch
 
@@ -25,8 +26,16 @@ def lora_update(
     return Trial(lambda: lora.lora_update(x, stack, ids, bias, norm=norm))
 
 
-CASES: tuple[Case, ...] = tuple(
-    variants_of(
+def linear_with_updates(data: Data, rows: int, gated: bool) -> Trial:
+    weight = ops.pack_weight(data.normal(74, 131, scale=0.1), "none", gated=gated)
+    x, updates = data.normal(rows, 131), data.normal(rows, 74)
+    options: dict[str, Any] = {"activation": "silu"} if gated else {"residual": updates.flip(0)}
+    return Trial(lambda: lora.linear_with_updates(x, weight, updates, **options))
+
+
+CASES: tuple[Case, ...] = (
+    *variants_of(linear_with_updates, {"gated": True}, {"gated": False}, rows=9),
+    *variants_of(
         lora_update,
         {},
         {"rows": 0},
@@ -37,5 +46,5 @@ CASES: tuple[Case, ...] = tuple(
         depth=131,
         width=75,
         ranks=(5, 0, 18),
-    )
+    ),
 )

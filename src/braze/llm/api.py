@@ -41,7 +41,9 @@ class LLM:
         pipeline_parallel_size: How many stages the layers are shared out over.
         data_parallel_size: How many replicas the requests are shared out over.
         enable_expert_parallel: Whether replicas share out a mixture's experts. By default they do.
-        enable_lora: Accepted for vLLM's sake. Adapters work without it.
+        enable_lora: Needed by vLLM, and without effect here: any adapters work as they come.
+        max_loras: Likewise.
+        max_lora_rank: Likewise.
     """
 
     def __init__(
@@ -58,6 +60,8 @@ class LLM:
         data_parallel_size: int = 1,
         enable_expert_parallel: bool | None = None,
         enable_lora: bool = True,
+        max_loras: int | None = None,
+        max_lora_rank: int | None = None,
     ) -> None:
         if not isinstance(model, str | os.PathLike):
             raise ArgumentTypeError(f"model must be a hub name or a folder, not {model!r:.80}")
@@ -68,7 +72,6 @@ class LLM:
         for kind, size in zip(("tensor", "pipeline", "data"), sizes, strict=True):
             _check_count(f"{kind}_parallel_size", size)
         _check_flag("enable_prefix_caching", enable_prefix_caching)
-        _check_flag("enable_lora", enable_lora)
         if enable_expert_parallel is not None:
             _check_flag("enable_expert_parallel", enable_expert_parallel)
         capacity = Capacity(max_model_len, kv_cache_tokens, enable_prefix_caching)

@@ -11,6 +11,7 @@ from braze import ops
 from braze.llm.limits import MAX_STEP_TOKENS
 from braze.llm.sources.adapter import Factors
 from braze.ops.lora import LoraStack, lora_update
+from braze.runtime.memory import allocate
 
 
 class _Bank:
@@ -37,7 +38,7 @@ class _Bank:
         else:  # Room to spare, so that loading many adapters copies each only a few times.
             rows = _end(spans) + held // 2
             a, b = (
-                torch.empty(rows, len(run), dtype=torch.float32, device=self._device)
+                allocate((rows, len(run)), torch.float32, self._device)
                 for run in (self._inputs, self.outputs)
             )
             if held:
@@ -99,8 +100,7 @@ class Adapters:
 
     def buffer(self, width: int, device: torch.device) -> torch.Tensor:
         if width not in self._buffers:
-            shape = MAX_STEP_TOKENS, width
-            self._buffers[width] = torch.empty(shape, dtype=torch.float32, device=device)
+            self._buffers[width] = allocate((MAX_STEP_TOKENS, width), torch.float32, device)
         return self._buffers[width]
 
 

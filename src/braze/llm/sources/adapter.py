@@ -67,9 +67,9 @@ def read_adapter(folder: Path, layers: LayerShapes) -> Adapter:
         with safe_open(path, framework="pt", backend="pread") as file:
             modules = _checked_modules(file, path, config, layers)
             nbytes = sum(4 * config.rank(modules[name]) * sum(layers[name]) for name in modules)
-            if nbytes > (free := free_bytes(torch.device("cpu"))):
+            if 2 * nbytes > (free := free_bytes(torch.device("cpu"))):  # The layers take a copy.
                 raise OutOfMemoryError(
-                    f"{path} needs {nbytes / 1e6:,.1f} MB, but {free / 1e6:,.1f} MB is free"
+                    f"{path} needs {2 * nbytes / 1e6:,.1f} MB, but {free / 1e6:,.1f} MB is free"
                 )
             for name, module in modules.items():
                 a, b = (file.get_tensor(key).detach().float() for key in _keys(module))
