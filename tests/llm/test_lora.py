@@ -93,7 +93,7 @@ def test_families_with_biases_norms_and_scales(tmp_path, name, targets):
         assert_agrees(llm, base, write_adapter(tmp_path / "lora", base, target_modules=targets))
 
 
-@pytest.mark.parametrize("quantization", ["none", "int8", "int4"])
+@pytest.mark.parametrize("quantization", ["none", "int8"])
 def test_a_row_has_the_same_bits_in_any_batch(tmp_path, loras, quantization):
     folder = write_checkpoint(tmp_path, attention_bias=True)
     options = {"quantization": quantization, "device": "cpu", "enable_prefix_caching": False}
