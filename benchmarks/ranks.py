@@ -21,22 +21,24 @@ LAYOUTS = {
     "Tensor, with overlap": TENSOR | {"settings": {"overlap": True}},
     "Tensor, through gloo": TENSOR | {"settings": {"fused_allreduce": 0}},
     "Pipeline": {"pipeline_parallel_size": 2},
-    "Data": {"data_parallel_size": 2},
+    "Data": {"data_parallel_size": 2, "enable_expert_parallel": False},
 }
+MIXTURE_LAYOUTS = {"Expert": {"data_parallel_size": 2, "enable_expert_parallel": True}}
 TIMED = [WORKLOADS[key] for key in ("prefill", "decode", "batch")]
 
 
 def main() -> None:
+    layouts = LAYOUTS | MIXTURE_LAYOUTS
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=list(TITLES), default="360m")
-    parser.add_argument("--layouts", nargs="+", choices=list(LAYOUTS), default=list(LAYOUTS))
+    parser.add_argument("--layouts", nargs="+", choices=list(layouts), default=list(LAYOUTS))
     parser.add_argument("--rounds", type=harness.positive, default=5)
     options = parser.parse_args()
     with ExitStack() as stack:
         workers = {}
         for name in dict.fromkeys([ALONE, *options.layouts]):
             worker = Worker(
-                "benchmarks.llm.engines.braze:Engine", options.model, "int8", **LAYOUTS[name]
+                "benchmarks.llm.engines.braze:Engine", options.model, "int8", **layouts[name]
             )
             workers[name] = stack.enter_context(worker)
             tokens_per_second(options.model, worker, WARM_UP, 0)
