@@ -18,10 +18,22 @@ LARGE = json.dumps(SMALL).encode().ljust(limits.SMALL_BODY_BYTES + 1)
 WORDY = {"messages": HELLO, "ignore_eos": True, "seed": 0, "logprobs": True, "top_logprobs": 20}
 
 
-def test_large_bodies_share_a_budget_and_are_refused_unread(server):
-    with ExitStack() as uploads:
-        for _ in range(limits.BODY_BUDGET_BYTES // limits.MAX_BODY_BYTES):
-            uploads.enter_context(server.announcing(limits.MAX_BODY_BYTES))
+def test_large_bodies_share_a_budget_and_are_refused_unread(server, monkeypatch):
+    monkeypatch.setattr(limits, "BODY_BUDGET_BYTES", 2 * len(LARGE) + 1)
+    with ExitStack() as stack:
+        uploads = [stack.enter_context(server.announcing(len(LARGE) + 1)) for _ in range(2)]
+        assert server.send(TEXT, LARGE)[0] == 200  # What has not come takes no room.
+        reader, reserved = bodies.BodyReader._check_room, threading.Semaphore(0)
+
+        def counted(self, size, before):
+            if growth := reader(self, size, before):
+                reserved.release()
+            return growth
+
+        monkeypatch.setattr(bodies.BodyReader, "_check_room", counted)
+        for upload in uploads:
+            upload.send(LARGE)
+            assert reserved.acquire(timeout=60)
         unsent = server.send(TEXT, b"", {"Content-Length": str(len(LARGE))})
         assert assert_refused(unsent, 429, "no room")["code"] == "body_budget_full"
         assert_refused(server.send(TEXT, iter([LARGE])), 429, "no room")  # Its length is unstated.

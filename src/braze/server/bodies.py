@@ -22,7 +22,8 @@ class BodyReader:
     async def read(self, request: Request) -> AsyncIterator[bytearray]:
         """The body, which counts against the budget until the block ends and empties it.
 
-        A body whose length is stated is refused before any of it is read.
+        A body whose stated length has no room is refused before any of it is read. Only bytes
+        that have come take room, or a few stalled uploads would keep every other out.
         """
         # Any web page may post plain text, but JSON needs a preflight, which fails.
         kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
@@ -30,11 +31,12 @@ class BodyReader:
             raise ApiError(415, "a request from a browser must have the type application/json")
         data, reserved = bytearray(), 0
         try:
-            reserved = self._reserve(int(request.headers.get("content-length", 0)), reserved)
+            self._check_room(int(request.headers.get("content-length", 0)), reserved)
             try:
                 async with asyncio.timeout(limits.MAX_BODY_SECONDS):
                     async for piece in request.stream():
-                        reserved = self._reserve(len(data) + len(piece), reserved)
+                        growth = self._check_room(len(data) + len(piece), reserved)
+                        reserved, self._reserved = reserved + growth, self._reserved + growth
                         data += piece
             except TimeoutError:
                 message = f"the body must arrive within {limits.MAX_BODY_SECONDS} s"
@@ -44,20 +46,19 @@ class BodyReader:
             self._reserved -= reserved
             data.clear()
 
-    def _reserve(self, size: int, reserved: int) -> int:
-        """Grow a body's reservation to cover `size` bytes, and return it."""
+    def _check_room(self, size: int, reserved: int) -> int:
+        """How much more of the budget a body of `size` needs. Raises if there is not as much."""
         if size > limits.MAX_BODY_BYTES:
             raise ApiError(413, f"the body may be at most {limits.MAX_BODY_BYTES:,} bytes")
         if size <= max(reserved, limits.SMALL_BODY_BYTES):
-            return reserved
+            return 0
         if self._reserved + size - reserved > limits.BODY_BUDGET_BYTES:
             message = (
                 f"large bodies may take {limits.BODY_BUDGET_BYTES:,} bytes together, and others "
                 "leave no room for this one now"
             )
             raise ApiError(429, message, code="body_budget_full")
-        self._reserved += size - reserved
-        return size
+        return size - reserved
 
 
 def parse_json(data: bytearray) -> dict[str, Any]:
