@@ -140,7 +140,9 @@ def startup(model: str, rounds: int) -> dict[str, float]:
 
 
 def cold_cache(model: str, rounds: int) -> dict[str, float]:
-    answer = functools.partial(seconds_to_answer, BRAZE_ANSWER, model, "16")
+    answer = functools.partial(
+        seconds_to_answer, BRAZE_ANSWER, model, "16", BRAZE_WEIGHT_CACHE_SIZE="0"
+    )
 
     def cold(_: int) -> float:
         with tempfile.TemporaryDirectory() as empty:

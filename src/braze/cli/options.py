@@ -4,7 +4,9 @@ from typing import Annotated
 
 import typer
 
-Model = Annotated[str, typer.Argument(help="A name on the Hugging Face hub, or a folder.")]
+Model = Annotated[
+    str, typer.Argument(help="A name on the Hugging Face hub, a folder, or a GGUF file.")
+]
 MaxTokens = Annotated[int, typer.Option(help="The most tokens in an answer.")]
 Temperature = Annotated[
     float | None,

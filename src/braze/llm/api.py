@@ -31,7 +31,7 @@ class LLM:
     """A language model, ready to generate. Several threads may share one.
 
     Args:
-        model: A name on the Hugging Face hub, or a folder.
+        model: A name on the Hugging Face hub, a folder, or a GGUF file.
         quantization: "auto", "int8", "int4" or "none". By default, the setting.
         device: "auto", "cpu", or another PyTorch device. By default, the setting.
         max_model_len: The most tokens in a prompt and its output. By default, the model's limit.
@@ -64,7 +64,9 @@ class LLM:
         max_lora_rank: int | None = None,
     ) -> None:
         if not isinstance(model, str | os.PathLike):
-            raise ArgumentTypeError(f"model must be a hub name or a folder, not {model!r:.80}")
+            raise ArgumentTypeError(
+                f"model must be a hub name, a folder or a GGUF file, not {model!r:.80}"
+            )
         for name, count in (("max_model_len", max_model_len), ("kv_cache_tokens", kv_cache_tokens)):
             if count is not None:
                 _check_count(name, count)

@@ -9,6 +9,7 @@ import torch
 
 from braze import settings
 from braze.errors import ArgumentTypeError, DeviceError
+from braze.runtime.mapping import mapped_bytes
 from braze.runtime.modules import accelerator_types, module_of, on_device
 from braze.runtime.probe import DeviceProperties, probe_accelerator, probe_cpu
 from braze.runtime.processor import free_memory
@@ -62,7 +63,7 @@ def resolve_device(name: DeviceLike = None) -> torch.device:
 def free_bytes(device: torch.device) -> int:
     """Return how much more memory could be allocated on a device."""
     if device.type in {"cpu", "mps"}:  # Apple's GPU shares the host's memory.
-        return free_memory()
+        return max(free_memory() - mapped_bytes(), 0)  # The system counts mapped weights as free.
     module = module_of(device)
     with on_device(device):
         allocated = int(module.memory_allocated())
