@@ -42,5 +42,6 @@ def download(name: str, files: list[str], commit: str | None = None) -> Path:
         return Path(snapshot_download(name, revision=commit, allow_patterns=patterns))
     except Exception as error:  # The client lets its HTTP library's own errors through.
         raise MissingFileError(
-            f"{name} is not a folder, and could not be fetched from the Hugging Face hub: {error}"
+            f"{name} is not a folder or file, and could not be fetched from the Hugging Face hub: "
+            f"{error}"
         ) from error

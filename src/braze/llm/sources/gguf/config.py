@@ -56,6 +56,7 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "rope.scaling.yarn_log_multiplier": (0,),
 }
 _GEMMA_27B_LAYERS = 62
+_MAX_COUNT = 1 << 24  # The largest is the context, whose length no tensor bears out.
 
 
 class _Keys:
@@ -70,8 +71,8 @@ class _Keys:
         return self.header.get(self.prefix + key, kind, *default)
 
     def count(self, key: str, *default: int) -> int:
-        if (value := self.get(key, int, *default)) < 1:
-            raise self.header.error(f"{self.prefix}{key} is {value}, and must be at least 1")
+        if not 1 <= (value := self.get(key, int, *default)) <= _MAX_COUNT:
+            raise self.header.error(f"{self.prefix}{key} is {value}, not from 1 to {_MAX_COUNT:,}")
         return value
 
     def per_layer(self, key: str, layers: int) -> list[Any] | None:
