@@ -34,7 +34,7 @@ class SideBySide(Projection):
         activation: str | None = None,
     ) -> torch.Tensor:
         widths = [part.out_features for part in self.parts]
-        for part, columns in zip(self.parts, out.split(widths, dim=1), strict=True):
+        for part, columns in zip(self.parts, torch.split(out, widths, dim=1), strict=True):
             part(x, columns, norm=norm, activation=activation)
         return out
 

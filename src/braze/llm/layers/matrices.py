@@ -88,7 +88,7 @@ def pack_experts(
     """Each matrix is the rows of `count` experts, one expert after another."""
     if isinstance(gate_up, torch.Tensor) and isinstance(down, torch.Tensor):
         return ops.pack_experts(
-            gate_up.unflatten(0, (count, -1)), down.unflatten(0, (count, -1)), format
+            torch.unflatten(gate_up, 0, (count, -1)), torch.unflatten(down, 0, (count, -1)), format
         )
     gate_up, down = (
         ops.pack_weight(each, format).quantized() if isinstance(each, torch.Tensor) else each

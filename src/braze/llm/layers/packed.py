@@ -36,7 +36,8 @@ class PackedWeights:
     ) -> None:
         self.has_new = False
         self._checkpoint = checkpoint
-        self._records, self._tensors = entry or ({}, [])
+        self._records: dict[str, Any] = entry[0] if entry else {}
+        self._tensors = entry[1] if entry else []
         self._used: dict[str, tuple[Weights, list[str], list[str]]] = {}
         self._warnings: list[str] = []
 
