@@ -7,8 +7,14 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from braze import LLM, BrazeError, LoRARequest
-from braze.errors import ArgumentError, MissingFileError, ModelError, OutOfMemoryError
+from braze import LLM, BrazeError, LoRARequest, SamplingParams
+from braze.errors import (
+    ArgumentError,
+    MissingFileError,
+    ModelError,
+    NumericalError,
+    OutOfMemoryError,
+)
 from braze.llm.sources import adapter
 from tests.llm.adapters import write_adapter
 from tests.llm.checkpoints import edit_json
@@ -73,6 +79,8 @@ def test_experts_and_trained_biases(tmp_path):
     [
         ({"peft_type": "ADALORA"}, "peft_type is 'ADALORA'"),
         ({"use_next_years_variant": True}, "use_next_years_variant"),
+        ({"target_modules": "a{99999999999999999999}"}, "cannot be compiled"),
+        ({"rank_pattern": {"(" * 3000: 1}}, "cannot be compiled"),
         ({"r": 6}, r"has shape \[5, 168\], but .* \[6, 168\]"),
         ({"r": 0}, "r is 0"),
         ({"lora_alpha": None}, "lora_alpha is None"),
@@ -148,3 +156,35 @@ def test_an_adapter_on_the_hub_is_fetched_once(llm, sound, hub):  # noqa: F811
     assert llm.generate("a", lora_request=LoRARequest("", 1, NAME))
     assert not hub.requests
     assert_refused(llm, LoRARequest("", 1, "org/absent"), "could not be fetched", MissingFileError)
+
+
+def test_a_folder_that_goes_is_not_looked_for_on_the_hub(folder, sound, hub, monkeypatch):  # noqa: F811
+    shutil.copytree(sound.lora_path, hub.folder, dirs_exist_ok=True)
+    hub.commit()
+    monkeypatch.chdir(hub.folder.parent)
+    lora = LoRARequest("", 1, shutil.copytree(sound.lora_path, NAME))
+    with LLM(folder, quantization="none", device="cpu") as llm:
+        assert llm.load_adapter(lora)
+        shutil.rmtree(NAME)
+        assert_refused(llm, lora, "no adapter folder", MissingFileError)
+    assert not hub.requests
+
+
+@pytest.mark.parametrize(
+    "path", ["~no-such-user/adapter", "/" + "long" * 100], ids=["user", "long"]
+)
+def test_a_path_that_the_system_refuses(llm, path):
+    assert_refused(llm, LoRARequest("", 1, path), "adapter folder", MissingFileError)
+
+
+def test_an_adapter_that_overflows_fails_only_its_own_request(llm, lora, plans):
+    path = lora.lora_path / WEIGHTS
+    save_file({name: each * 1e25 for name, each in load_file(path).items()}, path)
+    params = SamplingParams(temperature=0, max_tokens=40, ignore_eos=True)
+    expected = llm.generate("neighbour", params)[0].outputs[0].text
+    stream = llm.stream("neighbour", params)
+    first = next(stream)
+    with pytest.raises(NumericalError):
+        llm.generate("a", lora_request=lora)
+    assert any(len(plan.chunks) == 2 for plan in plans)
+    assert first + "".join(stream) == expected

@@ -36,9 +36,12 @@ class Adapter:
 
 def locate_adapter(name: str | os.PathLike[str]) -> Path:
     """The folder `name`, or else the hub's copy, which is downloaded if it is not in the cache."""
-    path = Path(name).expanduser()
-    if path.is_dir():
-        return path.resolve()
+    try:
+        path = Path(name).expanduser()
+        if path.is_dir():
+            return path.resolve()
+    except (OSError, RuntimeError) as error:  # The second is for a `~user` that does not exist.
+        raise MissingFileError(f"the adapter folder {name} cannot be read: {error}") from None
     if path.exists():
         raise MissingFileError(f"{path} is a file; give the folder that holds {CONFIG_FILE}")
     if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):

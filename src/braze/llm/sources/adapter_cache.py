@@ -43,10 +43,11 @@ class AdapterCache:
         self._by_stamp: WeakValueDictionary[Hashable, Adapter] = WeakValueDictionary()
         self._by_digest: WeakValueDictionary[bytes, Adapter] = WeakValueDictionary()
         self._recent: list[Adapter] = []  # The latest first.
+        self._folders: set[str] = set()  # The paths that have named a folder.
 
     def load(self, request: LoRARequest) -> Adapter:
         """Threads may race here: at worst, an adapter is read twice."""
-        folder, now = locate_adapter(request.lora_path), time.time_ns()
+        folder, now = self._locate(request.lora_path), time.time_ns()
         stamp = _stamp(folder)
         adapter = self._by_stamp.get(stamp)
         if adapter is None:
@@ -62,6 +63,12 @@ class AdapterCache:
             recent.pop()
         self._recent = recent
         return adapter
+
+    def _locate(self, path: str | os.PathLike[str]) -> Path:
+        """A folder that goes, such as `adapters/sql`, must not give way to the hub's namesake."""
+        if isinstance(path, str) and os.path.isdir(path):  # noqa: PTH112 (it never raises)
+            self._folders.add(path)
+        return locate_adapter(Path(path) if str(path) in self._folders else path)
 
 
 def _stamp(folder: Path) -> tuple[tuple[Hashable, int, int], ...]:

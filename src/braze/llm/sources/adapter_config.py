@@ -65,6 +65,8 @@ def read_adapter_config(path: Path) -> AdapterConfig:
         first = error.errors()[0]
         value = "missing" if first["type"] == "missing" else f"{first['input']!r:.80}"
         raise ModelError(f"{path}: {first['loc'][0]} is {value}: {first['msg']}") from None
+    except (OverflowError, RecursionError) as error:
+        raise ModelError(f"{path} holds a pattern that cannot be compiled: {error}") from None
     # Every variant of LoRA is off when its field is empty, so those to come are refused too.
     for name, value in fields.items():
         if value and name not in _INERT and name not in AdapterConfig.model_fields:
