@@ -12,10 +12,12 @@ from braze import LLM, cache, errors, settings
 from braze.cli.cache import app
 from braze.errors import BrazeWarning
 from braze.llm.layers import packed
+from braze.llm.layers.loader import WeightLoader
 from braze.llm.sources.safetensors import SafetensorsCheckpoint
 from braze.runtime.weight_cache import WeightCache
 from tests.llm.checkpoints import edit_json, random_tokens, write_checkpoint
 from tests.llm.coded import K_QUANTS, coded_logits, write_mixture
+from tests.llm.gguf_files import small_llama
 
 pytestmark = pytest.mark.filterwarnings("error::braze.errors.BrazeWarning")
 TOKENS = random_tokens(20)
@@ -112,6 +114,22 @@ def test_a_file_that_changes_while_it_is_read_is_not_cached(model, weights, monk
     monkeypatch.setattr(SafetensorsCheckpoint, "read_matrix", touched)
     logits(model)
     assert not weights.entries()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="an open file cannot be replaced")
+@pytest.mark.parametrize("kind", ["safetensors", "gguf"])
+def test_a_file_replaced_once_it_is_open_is_not_cached(model, tmp_path, weights, monkeypatch, kind):
+    path = model / "model.safetensors"
+    if kind == "gguf":
+        model = path = small_llama().write(tmp_path / "model.gguf")
+    newer = tmp_path / "newer"
+    newer.write_bytes(path.read_bytes()[:-4000] + bytes(4000))
+    with monkeypatch.context() as patch:
+        patch.setattr(WeightLoader, "check_fits", lambda *_: newer.replace(path))
+        logits(model)
+    assert not weights.entries()
+    assert torch.equal(logits(model), uncached(model))
+    assert weights.entries()
 
 
 @pytest.mark.parametrize("change", ["entry", "config", "version", "instruction set"])

@@ -13,7 +13,7 @@ from braze import ops, settings
 from braze.backends.cpu.compiler import toolchain
 from braze.backends.cpu.target import current_target
 from braze.errors import warn_once
-from braze.llm.sources.checkpoint import Checkpoint
+from braze.llm.sources.checkpoint import Checkpoint, Stamp, stamp
 from braze.ops.dispatch import backend_for
 from braze.runtime.cache import source_digest
 from braze.runtime.processor import processor
@@ -89,8 +89,8 @@ def build_cached(
     If any had to be packed, it is built again once they are saved, so that it shares them too.
     """
     cache = weight_cache()
-    stamps = _stamps(checkpoint)
-    if cache.max_bytes == 0 or not stamps or not _is_cached_on(device):
+    stamps = [each for each in checkpoint.stamps.values() if each]
+    if cache.max_bytes == 0 or _has_changed(checkpoint) or not _is_cached_on(device):
         return build(PackedWeights(checkpoint))
     scheme = checkpoint.scheme if format.is_quantized else None
     label = " ".join(filter(None, [str(checkpoint.path), scheme or format.name, part]))
@@ -104,7 +104,7 @@ def build_cached(
         _wait_for_tick(stamps)
     packed = PackedWeights(checkpoint, entry)
     built = build(packed)
-    if not packed.has_new or _stamps(checkpoint) != stamps:
+    if not packed.has_new or _has_changed(checkpoint):
         return built
     if not cache.put(key, origin, label, *packed.stored()):
         return built
@@ -119,17 +119,13 @@ def _is_cached_on(device: torch.device) -> bool:
     return device.type == "cpu" and backend_for(device).name == "cpu" and not is_placed
 
 
-def _stamps(checkpoint: Checkpoint) -> list[tuple[int, int, int, int]]:
-    """What any write to the files changes, even one that then sets their times back."""
-    try:
-        found = [file.stat() for file in checkpoint.files]
-    except OSError:  # Deleted since it was opened
-        return []
-    return [(each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in found]
+def _has_changed(checkpoint: Checkpoint) -> bool:
+    """Since it was opened. What it gives may then be of the old files, or of both."""
+    return any(stamp(path) != opened for path, opened in checkpoint.stamps.items())
 
 
-def _wait_for_tick(stamps: list[tuple[int, int, int, int]]) -> None:
+def _wait_for_tick(stamps: list[Stamp]) -> None:
     """A second write within a tick of the file system's clock would leave a stamp the same."""
-    changed = max(stamp[-1] for stamp in stamps)
+    changed = max((each[-1] for each in stamps), default=0)
     tick = _TICK_SECONDS if changed % 10**9 else _WHOLE_TICK_SECONDS
     time.sleep(min(max(changed / 1e9 + tick - time.time(), 0), tick))

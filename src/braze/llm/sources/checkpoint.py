@@ -1,7 +1,7 @@
 """A model's tensors, whatever kind of file holds them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -9,6 +9,16 @@ import torch
 from braze import ops
 
 Matrix = torch.Tensor | ops.QuantizedMatrix
+Stamp = tuple[int, int, int, int]
+
+
+def stamp(path: Path) -> Stamp | None:
+    """What a write to the file changes, even one that then sets its times back. None if absent."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 class Checkpoint(ABC):
@@ -17,6 +27,7 @@ class Checkpoint(ABC):
     A `shape` is what the config implies; if the tensor has another, or is absent, that is an error.
 
     Attributes:
+        stamps: Of each file that decides the tensors, from before any of it was read.
         scheme: What the weights are quantised as, such as "Q4_K_M" or "awq". None for floats.
         column_multiple: Every matrix can be cut at multiples of this many columns.
         widened: The quantised tensors that `read_matrix` gives as floats.
@@ -26,8 +37,10 @@ class Checkpoint(ABC):
     column_multiple: int = 1
     widened: frozenset[str] = frozenset()
 
-    def __init__(self, path: Path, files: Sequence[Path], names: Iterable[str]) -> None:
-        self.path, self.files = path, files  # The folder or file that errors name, and all read.
+    def __init__(
+        self, path: Path, stamps: Mapping[Path, Stamp | None], names: Iterable[str]
+    ) -> None:
+        self.path, self.stamps = path, stamps  # Errors name that folder or file.
         self._names = frozenset(names)
         self.unread = set(self._names)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from braze.errors import MissingFileError, ModelError
-from braze.llm.sources.checkpoint import Checkpoint, Matrix
+from braze.llm.sources.checkpoint import Checkpoint, Matrix, stamp
 from braze.llm.sources.files import read_json
 from braze.llm.sources.schemes.config import QUANTIZE_CONFIG, find_scheme
 from braze.llm.sources.schemes.stored import FLOATS, StoredTensor, stored_tensors
@@ -62,9 +62,10 @@ class SafetensorsCheckpoint(Checkpoint):
 
     def __init__(self, folder: Path, ignored: tuple[str, ...] = ()) -> None:
         config = folder / "config.json"
+        configs = {path: stamp(path) for path in (config, folder / QUANTIZE_CONFIG)}
         scheme = find_scheme(config, read_json(config, optional=True))
-        paths, tensors = weight_files(folder), {}
-        for path in paths:
+        stamps, tensors = {path: stamp(path) for path in weight_files(folder)}, {}
+        for path in stamps:
             for tensor in _open(path):
                 name = _PREFIX.sub(lambda found: _PREFIXES[found[0]], tensor.name)
                 # Older checkpoints store the rotary frequencies.
@@ -73,8 +74,8 @@ class SafetensorsCheckpoint(Checkpoint):
         plain, quantized = gather_weights(tensors, scheme)
         self._tensors: dict[str, StoredTensor | QuantizedWeight] = {**plain, **quantized}
         if quantized:  # These say what the codes stand for.
-            paths += [path for path in (config, folder / QUANTIZE_CONFIG) if path.exists()]
-        super().__init__(folder, paths, self._tensors)
+            stamps |= configs
+        super().__init__(folder, stamps, self._tensors)
         if scheme and quantized:
             self.scheme = scheme.name
             self.column_multiple = max(each.column_multiple for each in quantized.values())

@@ -24,8 +24,7 @@ class GgufCheckpoint(Checkpoint):
         self._architecture = architecture_of(header)
         self._stored_names = stored_names(header)
         self._tensors = {name: header.tensors[each] for name, each in self._stored_names.items()}
-        files = sorted({header.path, *(each.path for each in self._tensors.values())})
-        super().__init__(header.path, files, self._tensors)
+        super().__init__(header.path, header.stamps, self._tensors)
 
         weights: Counter[str] = Counter()
         for tensor in self._tensors.values():

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from braze.errors import MissingFileError, ModelError
+from braze.llm.sources.checkpoint import Stamp, stamp
 from braze.llm.sources.gguf.names import split_parts
 from braze.llm.sources.gguf.types import TENSOR_TYPES, TensorType, type_name
 
@@ -47,6 +48,7 @@ class Header:
     path: Path
     metadata: dict[str, Any]  # An array is a list of strings, or NumPy's.
     tensors: dict[str, StoredTensor]
+    stamps: dict[Path, Stamp | None]  # Of each part, from before it was opened.
 
     def error(self, reason: str) -> ModelError:
         return ModelError(f"{self.path}: {reason}")
@@ -96,7 +98,7 @@ def read_header(path: Path) -> Header:
         raise given.error(
             f"this is one of {count} parts, so its name must end like -00001-of-{count:05}.gguf"
         )
-    first, tensors = given, {}
+    first, tensors, stamps = given, dict[str, StoredTensor](), dict[Path, Stamp | None]()
     for number, name in enumerate(names):
         part = given if name == named.name else _read_part(named.with_name(name))
         if (part.get("split.no", int), part.get("split.count", int)) != (number, count):
@@ -105,9 +107,10 @@ def read_header(path: Path) -> Header:
             raise part.error(f"{min(repeated)!r:.80} is in an earlier part too")
         first = first if number else part
         tensors |= part.tensors
+        stamps |= part.stamps
     if (stated := first.get("split.tensors.count", int, len(tensors))) != len(tensors):
         raise first.error(f"the parts should hold {stated} tensors, but hold {len(tensors)}")
-    return Header(first.path, first.metadata, tensors)
+    return Header(first.path, first.metadata, tensors, stamps)
 
 
 def leading_architecture(start: bytes) -> str | None:
@@ -120,11 +123,12 @@ def leading_architecture(start: bytes) -> str | None:
 
 
 def _read_part(path: Path) -> Header:
+    opened = stamp(path)
     try:
         with path.open("rb") as file:
             if file.read(len(_MAGIC)) == _MAGIC:
                 with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                    return _Parser(path, data).header()
+                    return _Parser(path, data).header(opened)
     except FileNotFoundError:
         raise MissingFileError(f"{path} is missing") from None
     except OSError as error:
@@ -140,7 +144,7 @@ class _Parser:
         self._end = min(len(data), MAX_HEADER_BYTES)
         self._strings_left = MAX_STRINGS
 
-    def header(self) -> Header:
+    def header(self, opened: Stamp | None) -> Header:
         version = self._scalar("I")
         if version not in (2, 3):
             kind = "big-endian GGUF" if version in (2 << 24, 3 << 24) else f"GGUF version {version}"
@@ -151,7 +155,7 @@ class _Parser:
                 f"it claims {tensor_count:,} tensors and {key_count:,} keys, and the limit for "
                 f"each is {MAX_ENTRIES:,}"
             )
-        header = Header(self._path, {}, {})
+        header = Header(self._path, {}, {}, {self._path: opened})
         for _ in range(key_count):
             key = self._new_name(header.metadata)
             header.metadata[key] = self._value(key)
