@@ -233,3 +233,10 @@ def test_a_file_with_kernels_for_its_types_does_not_import_the_package(tmp_path)
         "import sys, braze; braze.LLM(sys.argv[1], device='cpu'); sys.exit('gguf' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script, file.write(tmp_path / "m.gguf")], check=True)
+
+
+def test_a_granite_without_rotary_embedding_is_refused(tmp_path):
+    file, _ = family(tmp_path / "folder", "granitemoe")
+    file.metadata["granitemoe.rope.scaling.finetuned"] = False
+    with pytest.raises(ModelError, match=r"rope\.scaling\.finetuned is false"):
+        LLM(file.write(tmp_path / "model.gguf"), device="cpu")

@@ -194,6 +194,11 @@ def _qwen3_moe(keys: _Keys, fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _granite_moe(keys: _Keys, fields: dict[str, Any]) -> dict[str, Any]:
+    if not keys.get("rope.scaling.finetuned", bool, True):
+        raise keys.header.error(
+            f"{keys.prefix}rope.scaling.finetuned is false, which for Granite means no rotary "
+            "embedding, a setting that Braze cannot obey"
+        )
     return _experts(keys) | {
         "embedding_multiplier": keys.get("embedding_scale", float, 0.0) or 1.0,
         "attention_multiplier": keys.get("attention.scale", float, 0.0)
