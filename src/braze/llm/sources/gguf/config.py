@@ -30,7 +30,7 @@ _HARMLESS = (
     "vocab_size",  # The embedding says it.
 )
 # The values with which a key that a family does not read changes nothing.
-_NEUTRAL: dict[str, tuple[object, ...]] = {
+_NEUTRAL: dict[str, tuple[int, ...]] = {
     "attention.causal": (True,),
     "attention.clamp_kqv": (0,),
     "attention.max_alibi_bias": (0,),

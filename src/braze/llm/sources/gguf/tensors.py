@@ -38,6 +38,6 @@ def as_floats(tensor: StoredTensor, rows: torch.Tensor) -> torch.Tensor:
     kind, width = gguf.GGMLQuantizationType[tensor.type.name], tensor.shape[-1]
     values = torch.empty(len(rows), width, dtype=torch.float32)
     step = max(_WIDENED_AT_ONCE // width, 1)
-    for blocks, target in zip(rows.split(step), values.split(step), strict=True):
+    for blocks, target in zip(torch.split(rows, step), torch.split(values, step), strict=True):
         target.copy_(torch.from_numpy(gguf.dequantize(blocks.numpy(), kind)))
     return values
