@@ -13,14 +13,15 @@ import pytest
 
 CHAT = """
 import json
+from unittest.mock import Mock
 from braze.cli import talk
 
-def answer(llm, messages, params):
+def answer(llm, messages, params, lora):
     print(json.dumps([message["content"] for message in messages[::2]]), flush=True)
     return ""
 
 talk.answer = answer
-talk.converse(None, None)
+talk.converse(Mock(), None, None)
 """
 CODE = "  def f():\n\treturn 1\n\n  f()"
 
