@@ -180,6 +180,12 @@ def test_use_after_close(folder):
         list(stream)
 
 
+@pytest.mark.parametrize("name", ["a" * 5000, "~nobody-by-this-name/model"], ids=["long", "user"])
+def test_a_path_that_the_system_refuses(name):
+    with pytest.raises(MissingFileError, match="cannot be read"):
+        LLM(name)
+
+
 def test_bytes_are_not_a_list_of_prompts(tmp_path):
     with LLM(write_checkpoint(tmp_path), device="cpu") as llm:
         with pytest.raises(BrazeError, match="a prompt is a string"):

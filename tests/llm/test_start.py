@@ -104,7 +104,19 @@ def test_a_file_rewritten_in_place_under_its_old_times_is_packed_again(model, we
     assert len(weights.entries()) == 1
 
 
-def test_a_file_that_changes_while_it_is_read_is_not_cached(model, weights, monkeypatch):
+def test_other_weights_under_the_same_stamp_are_packed_again(model, monkeypatch):
+    path = model / "model.safetensors"
+    first = packed.stamp(path)
+    before = logits(model)
+    for module in ("layers.packed", "sources.safetensors"):
+        monkeypatch.setattr(f"braze.llm.{module}.stamp", lambda at: first if at == path else None)
+    path.write_bytes(path.read_bytes()[:-20_000] + bytes(20_000))
+    after = logits(model)
+    assert torch.equal(after, uncached(model))
+    assert not torch.equal(after, before)
+
+
+def test_a_file_that_changes_while_it_is_read_is_refused(model, weights, monkeypatch):
     read = SafetensorsCheckpoint.read_matrix
 
     def touched(self, *arguments):
@@ -112,13 +124,14 @@ def test_a_file_that_changes_while_it_is_read_is_not_cached(model, weights, monk
         return read(self, *arguments)
 
     monkeypatch.setattr(SafetensorsCheckpoint, "read_matrix", touched)
-    logits(model)
+    with pytest.raises(errors.ModelError, match="changed while"):
+        logits(model)
     assert not weights.entries()
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="an open file cannot be replaced")
 @pytest.mark.parametrize("kind", ["safetensors", "gguf"])
-def test_a_file_replaced_once_it_is_open_is_not_cached(model, tmp_path, weights, monkeypatch, kind):
+def test_a_file_replaced_once_it_is_open_is_refused(model, tmp_path, weights, monkeypatch, kind):
     path = model / "model.safetensors"
     if kind == "gguf":
         model = path = small_llama().write(tmp_path / "model.gguf")
@@ -126,7 +139,8 @@ def test_a_file_replaced_once_it_is_open_is_not_cached(model, tmp_path, weights,
     newer.write_bytes(path.read_bytes()[:-4000] + bytes(4000))
     with monkeypatch.context() as patch:
         patch.setattr(WeightLoader, "check_fits", lambda *_: newer.replace(path))
-        logits(model)
+        with pytest.raises(errors.ModelError, match="changed while"):
+            logits(model)
     assert not weights.entries()
     assert torch.equal(logits(model), uncached(model))
     assert weights.entries()

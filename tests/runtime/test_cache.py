@@ -127,6 +127,8 @@ def test_abandoned_writes_are_cleared_but_not_those_in_progress(folder):
     os.utime(abandoned, (0, 0))
     opened(folder).put("c", b"code")
     assert (abandoned.exists(), in_progress.exists()) == (False, True)
+    opened(folder).clear()
+    assert not in_progress.exists()
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,7 @@ class CacheFolder(ABC):
     def clear(self) -> int:
         """Delete every entry, sound or not, and return how many there were."""
         with self._or_error("cleared"):
-            entries = self._survey() if self._exists() else []
+            entries = self._survey(abandoned_after=0) if self._exists() else []
             for _, _, path in entries:
                 path.unlink(missing_ok=True)
         return len(entries)
@@ -79,7 +79,7 @@ class CacheFolder(ABC):
         self._warn(UNTRUSTED)
         return False
 
-    def _survey(self) -> list[tuple[float, int, Path]]:
+    def _survey(self, abandoned_after: float = _ABANDONED_SECONDS) -> list[tuple[float, int, Path]]:
         """List each entry's last use, size and path; delete what killed writers left behind."""
         entries = []
         for path in self.folder.iterdir():
@@ -90,7 +90,7 @@ class CacheFolder(ABC):
                         continue
                     if not match["partial"]:
                         entries.append((status.st_mtime, status.st_size, path))
-                    elif time.time() - status.st_mtime > _ABANDONED_SECONDS:
+                    elif time.time() - status.st_mtime >= abandoned_after:
                         path.unlink()
         return entries
 

@@ -3,8 +3,10 @@
 import gc
 import hashlib
 import json
+import os
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -12,7 +14,7 @@ import torch
 from braze import ops, settings
 from braze.backends.cpu.compiler import toolchain
 from braze.backends.cpu.target import current_target
-from braze.errors import warn_once
+from braze.errors import ModelError, warn_once
 from braze.llm.sources.checkpoint import Checkpoint, Stamp, stamp
 from braze.ops.dispatch import backend_for
 from braze.runtime.cache import source_digest
@@ -24,6 +26,7 @@ Weights = list[ops.PackedWeight]
 
 # With the kernels, all the code that decides what is packed.
 _PACKAGES = "llm/sources", "llm/layers", "ops", "backends/base", "backends/reference"
+_SAMPLES, _SAMPLE_BYTES = 128, 4096
 # How coarse a file's times may be: where they have fractions of a second, and where not.
 _TICK_SECONDS, _WHOLE_TICK_SECONDS = 0.02, 2.0
 
@@ -91,12 +94,15 @@ def build_cached(
     cache = weight_cache()
     stamps = [each for each in checkpoint.stamps.values() if each]
     if cache.max_bytes == 0 or _has_changed(checkpoint) or not _is_cached_on(device):
-        return build(PackedWeights(checkpoint))
+        built = build(PackedWeights(checkpoint))
+        _check_not_rewritten(checkpoint)
+        return built
     scheme = checkpoint.scheme if format.is_quantized else None
     label = " ".join(filter(None, [str(checkpoint.path), scheme or format.name, part]))
     key = f"{label} {current_target().name}"
     formats = [each.describe() for each in (format, ops.weight_format(format.table_format))]
-    facts = stamps, config_fields, formats, toolchain(), source_digest(*_PACKAGES)
+    samples = [_sample(path) for path, opened in checkpoint.stamps.items() if opened]
+    facts = stamps, samples, config_fields, formats, toolchain(), source_digest(*_PACKAGES)
     origin = hashlib.sha256(json.dumps(facts, default=str).encode()).hexdigest()
 
     entry = cache.get(key, origin)
@@ -104,6 +110,7 @@ def build_cached(
         _wait_for_tick(stamps)
     packed = PackedWeights(checkpoint, entry)
     built = build(packed)
+    _check_not_rewritten(checkpoint)
     if not packed.has_new or _has_changed(checkpoint):
         return built
     if not cache.put(key, origin, label, *packed.stored()):
@@ -122,6 +129,24 @@ def _is_cached_on(device: torch.device) -> bool:
 def _has_changed(checkpoint: Checkpoint) -> bool:
     """Since it was opened. What it gives may then be of the old files, or of both."""
     return any(stamp(path) != opened for path, opened in checkpoint.stamps.items())
+
+
+def _check_not_rewritten(checkpoint: Checkpoint) -> None:
+    """A new link or mode changes only the last field of a stamp, and leaves the contents alone."""
+    for path, opened in checkpoint.stamps.items():
+        if opened and (now := stamp(path)) and now[:-1] != opened[:-1]:
+            raise ModelError(f"{path} changed while it was being read; load the model again")
+
+
+def _sample(path: Path) -> str:
+    """Tells apart files with one stamp, as in images that are built with fixed times."""
+    digest = hashlib.sha256()
+    with path.open("rb", buffering=0) as file:
+        size = file.seek(0, os.SEEK_END)
+        for place in range(_SAMPLES):
+            file.seek(size * place // _SAMPLES)
+            digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()
 
 
 def _wait_for_tick(stamps: list[Stamp]) -> None:

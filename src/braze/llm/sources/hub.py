@@ -35,10 +35,14 @@ def locate(model: str | os.PathLike[str], check: Callable[[Path], object] = lamb
     What that copy lacks is downloaded. `check` is called once with the path, and refuses the model
     by raising. It sees a folder before any weight is downloaded.
     """
-    path = Path(model).expanduser()
-    if path.is_dir():
+    try:
+        path = Path(model).expanduser()
+        is_folder, is_file = path.is_dir(), path.is_file()
+    except (OSError, RuntimeError) as error:  # The second is for a `~user` that does not exist.
+        raise MissingFileError(f"the model {model!s:.200} cannot be read: {error!s:.200}") from None
+    if is_folder:
         path = _model_in(path.resolve())
-    elif path.is_file():
+    elif is_file:
         path = path.parent.resolve() / path.name  # A link's other parts are beside the link.
     elif not isinstance(model, str) or not (found := _HUB_NAME.fullmatch(model)):
         raise MissingFileError(f"there is no model folder or GGUF file at {path}")
