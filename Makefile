@@ -11,8 +11,10 @@ INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint
 run: $(VENV)/.core
 	$(BIN)/braze generate $(MODEL) "$(PROMPT)"
 
+# Many tests start a Python of their own, which should find its bytecode ready.
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest
+	$(BIN)/python -m compileall -q src
+	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
 
 gpu: $(VENV)/.dev
 	@$(BIN)/python -c 'import braze; raise SystemExit(braze.runtime.resolve_device().type == "cpu")' || \
