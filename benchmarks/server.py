@@ -28,7 +28,7 @@ CLIENTS, PROMPT_TOKENS, NEW_TOKENS = 16, 32, 64
 PREFIX_TOKENS, QUESTION_TOKENS = 1000, 16
 CROWD, SHORT_CACHE = 64, 1024
 REQUESTS, READINGS = 2000, 8
-LONG_ANSWER = 1000
+LONG_ANSWER, LONG_PROMPT = 8000, 7673
 
 
 class Server(NamedTuple):
@@ -72,10 +72,14 @@ def serving(model: str | Path, *options: object) -> Iterator[Server]:
             process.terminate()
 
 
-async def ask(server: Server, prompt: list[int], tokens: int, stream: bool = True) -> Answer:
+async def ask(
+    server: Server, prompt: list[int], tokens: int, stream: bool = True, n: int = 1
+) -> Answer:
     """A bare client, since it shares the processor with the server."""
     fields = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
-    body = json.dumps(fields | {"stream": stream, "stream_options": {"include_usage": True}})
+    body = json.dumps(
+        fields | {"n": n, "stream": stream, "stream_options": {"include_usage": True}}
+    )
     began, first, replies = time.perf_counter(), None, []
     reader, writer = await asyncio.open_connection("127.0.0.1", server.port)
     head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}"
@@ -85,7 +89,7 @@ async def ask(server: Server, prompt: list[int], tokens: int, stream: bool = Tru
             first = first or time.perf_counter()
             replies.append(json.loads(line.removeprefix(b"data: ")))
     writer.close()
-    if replies[-1].get("usage", {}).get("completion_tokens") != tokens:
+    if replies[-1].get("usage", {}).get("completion_tokens") != tokens * n:
         raise RuntimeError(f"An answer is not whole: {replies[-1]}")
     text = "".join(choice["text"] for reply in replies for choice in reply["choices"])
     return Answer(text, first - began)
@@ -130,6 +134,28 @@ def throughput(model: str, rounds: int) -> list[list[str]]:
         spread = f"{min(shares):.0%}-{max(shares):.0%}"
         rows.append([f"{way} over offline", f"{statistics.median(shares):.0%} ({spread})"])
     return rows
+
+
+def fairness(model: str, _rounds: int) -> list[list[str]]:
+    """Short requests, one after another, for as long as large ones run."""
+
+    async def waits(server: Server, large: list[list[int]], tokens: int, **fields: int) -> str:
+        others = asyncio.gather(*(ask(server, each, tokens, **fields) for each in large))
+        seconds = []
+        while not others.done():
+            [prompt] = passages(model, 1, QUESTION_TOKENS, len(seconds))
+            seconds.append((await ask(server, prompt, 1)).first_token_seconds)
+            await asyncio.sleep(0.3)
+        await others
+        return f"{statistics.median(seconds):.2f} s, and {max(seconds):.2f} s at most"
+
+    long = [(text_tokens(model) * 2)[:LONG_PROMPT]]
+    many = passages(model, 4, PROMPT_TOKENS, "many")
+    with serving(model) as server:
+        return [
+            [f"A prompt of {LONG_PROMPT:,} tokens", asyncio.run(waits(server, long, 1))],
+            ["Four requests of 16 choices", asyncio.run(waits(server, many, 128, n=16))],
+        ]
 
 
 def prefix(model: str, rounds: int) -> list[list[str]]:
@@ -243,6 +269,7 @@ PARTS = {
     ),
     "prefix": (f"Time to first token after {PREFIX_TOKENS} + {QUESTION_TOKENS} tokens", prefix),
     "pressure": (f"{CROWD} clients on a KV cache of {SHORT_CACHE} tokens, unquantised", pressure),
+    "fairness": ("Time to a short request's first token, beside others", fairness),
     "memory": ("Resident memory", memory),
     "bodies": ("Large bodies that are refused", bodies),
     "answers": (f"16 choices of {LONG_ANSWER} tokens, with 20 logprobs each", answers),
