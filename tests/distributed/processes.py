@@ -19,6 +19,16 @@ def is_over(process):
         return True
 
 
+def stop(process):
+    """Returns once every thread has stopped. One that is in a system call finishes that first."""
+    process.suspend()
+    deadline = time.monotonic() + 10
+    tasks = Path(f"/proc/{process.pid}/task")
+    while any("State:\tT" not in each.read_text() for each in tasks.glob("*/status")):
+        assert time.monotonic() < deadline, "the rank does not stop"
+        time.sleep(0.001)
+
+
 @contextmanager
 def leaving_nothing(parent):
     """Yields the parent's two ranks."""
@@ -31,7 +41,7 @@ def leaving_nothing(parent):
         yield ranks
         deadline = time.monotonic() + 10
         while not all(map(is_over, ranks)):
-            assert time.monotonic() < deadline, "a rank is left"
+            assert time.monotonic() < deadline, f"a rank is left: {ranks}"
             time.sleep(0.05)
     finally:
         for rank in ranks:

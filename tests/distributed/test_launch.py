@@ -14,7 +14,7 @@ import pytest
 from braze import LLM, SamplingParams, errors, settings
 from braze.llm.parallel.ranks import Ranks
 from tests.distributed.answers import EXACT, answers, assert_same
-from tests.distributed.processes import is_over, leaving_nothing
+from tests.distributed.processes import is_over, leaving_nothing, stop
 
 ENDLESS = SamplingParams(max_tokens=1200, temperature=0, ignore_eos=True)
 # It has no guard for __main__, so a rank that ran it again would print again.
@@ -94,9 +94,11 @@ def test_ranks_end_with_their_parent(model, tmp_path, number):
         try:
             assert [parent.stdout.readline() for _ in range(2)] == ["started\n", "ready\n"]
             with leaving_nothing(parent.pid) as ranks:
-                ranks[0].suspend()  # This one cannot see its parent go.
+                # This one cannot see its parent go. If it has stopped by then, it is hung up.
+                stop(ranks[0])
                 parent.send_signal(number)
-                output, complaints = parent.communicate(timeout=20)
+                parent.wait(timeout=20)
+            output, complaints = parent.communicate(timeout=20)
         finally:
             parent.kill()
     assert not output
