@@ -4,6 +4,7 @@ The server and the commands use only the names listed here.
 """
 
 from braze.llm.api import LLM
+from braze.llm.deltas import CallArguments, CallStart, Content, Delta, Reasoning, ToolCall
 from braze.llm.engine.loop import Engine, EngineStats
 from braze.llm.engine.request import Request
 from braze.llm.engine.sequence import Prompt, Sequence
@@ -11,21 +12,29 @@ from braze.llm.outputs import CompletionOutput, FinishReason, Logprob, RequestOu
 from braze.llm.sampling.params import SamplingParams
 from braze.llm.sources.adapter import Adapter
 from braze.llm.sources.adapter_cache import LoRARequest
+from braze.llm.text.chat_options import ChatOptions
 from braze.llm.text.tokenizer import Tokenizer
 
 __all__ = [
     "LLM",
     "Adapter",
+    "CallArguments",
+    "CallStart",
+    "ChatOptions",
     "CompletionOutput",
+    "Content",
+    "Delta",
     "Engine",
     "EngineStats",
     "FinishReason",
     "LoRARequest",
     "Logprob",
     "Prompt",
+    "Reasoning",
     "Request",
     "RequestOutput",
     "SamplingParams",
     "Sequence",
     "Tokenizer",
+    "ToolCall",
 ]

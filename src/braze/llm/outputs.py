@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-FinishReason = Literal["stop", "length", "abort", "error"]
+from braze.llm.deltas import ToolCall
+
+FinishReason = Literal["stop", "tool_calls", "length", "abort", "error"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +24,8 @@ class CompletionOutput:
     stop_reason: str | int | None  # the one of `stop` or `stop_token_ids` that ended it
     logprobs: list[dict[int, Logprob]] | None
     cumulative_logprob: float | None
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import torch
 
 from braze.errors import NumericalError
 from braze.llm.cache.manager import SequenceCache
+from braze.llm.deltas import Content, Delta
 from braze.llm.engine.plan import Admission, Chunk, ChunkResult, Task
 from braze.llm.images import Image, ImageGrid
 from braze.llm.outputs import CompletionOutput, FinishReason
@@ -130,6 +131,11 @@ class Sequence:
         """As much of the final text as is known, from character `start` on."""
         read = self._detokenizer.text if self.finish_reason else self._detokenizer.certain_text
         return read(start)
+
+    def deltas(self, cursor: int = 0) -> tuple[list[Delta], int]:
+        """What is known of the reply from `cursor` on, and the cursor for the next call."""
+        text = self.text(cursor)
+        return [Content(text)] if text else [], cursor + len(text)
 
     def holds_text(self) -> bool:
         """Whether `text` leaves out an ending that may begin a stop string."""
