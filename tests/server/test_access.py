@@ -101,7 +101,7 @@ def test_the_command_prints_the_key_that_it_made(folder, monkeypatch):
     def bind(host, port):
         yield SimpleNamespace(getsockname=lambda: (host, port))
 
-    monkeypatch.setattr("braze.cli.serve.import_engine", lambda: None)
+    monkeypatch.setattr("braze.cli.options.import_engine", lambda: None)
     monkeypatch.setattr("braze.server.listener.bind", bind)
     monkeypatch.setattr("braze.server.listener.run", lambda access, _: served.append(access))
     monkeypatch.setattr("braze.server.app.create_app", lambda *_, access, **__: access)

@@ -1,6 +1,5 @@
 """Each command's arguments. The work is imported when it runs, so that --help is quick."""
 
-from functools import partial
 from typing import Annotated
 
 import typer
@@ -8,19 +7,9 @@ import typer
 import braze
 from braze.cli import cache
 from braze.cli.adapters import Lora, lora_request
-from braze.cli.options import (
-    DataParallel,
-    Device,
-    ExpertParallel,
-    MaxTokens,
-    Model,
-    PipelineParallel,
-    Quantization,
-    Temperature,
-    TensorParallel,
-)
+from braze.cli.options import Device, MaxTokens, ModelOptions, RankOptions, Temperature, loads_model
 from braze.cli.serve import serve
-from braze.cli.startup import import_engine, works_for_rank_zero
+from braze.cli.startup import Load, works_for_rank_zero
 
 app = typer.Typer(
     add_completion=False,
@@ -48,41 +37,25 @@ def _root(
 
 
 @app.command()
+@loads_model(ModelOptions, RankOptions)
 def generate(
-    model: Model,
+    load: Load,
     prompt: Annotated[
         str | None,
         typer.Argument(help="A message for the model. Piped text goes before it, or in its place."),
     ] = None,
     max_tokens: MaxTokens = 256,
     temperature: Temperature = None,
-    quantization: Quantization = None,
-    device: Device = None,
     lora: Lora = None,
     raw: Annotated[
         bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")
     ] = False,
-    tensor_parallel_size: TensorParallel = 1,
-    pipeline_parallel_size: PipelineParallel = 1,
-    data_parallel_size: DataParallel = 1,
-    enable_expert_parallel: ExpertParallel = None,
 ) -> None:
     """Answer one prompt."""
     from braze.cli.stdin import read_prompt
     from braze.cli.talk import answer, user_message
 
-    import_engine()
     params = braze.SamplingParams(max_tokens=max_tokens, temperature=temperature)
-    load = partial(
-        braze.LLM,
-        model,
-        quantization=quantization,
-        device=device,
-        tensor_parallel_size=tensor_parallel_size,
-        pipeline_parallel_size=pipeline_parallel_size,
-        data_parallel_size=data_parallel_size,
-        enable_expert_parallel=enable_expert_parallel,
-    )
     if works_for_rank_zero(load):
         return
     adapter = None if lora is None else lora_request(lora)
@@ -94,21 +67,19 @@ def generate(
 
 
 @app.command()
+@loads_model(ModelOptions)
 def chat(
-    model: Model,
+    load: Load,
     max_tokens: MaxTokens = 1024,
     temperature: Temperature = None,
-    quantization: Quantization = None,
-    device: Device = None,
     lora: Lora = None,
 ) -> None:
     """Hold a conversation. Ctrl-C stops an answer, and Ctrl-D leaves."""
     from braze.cli.talk import converse
 
-    import_engine()
     params = braze.SamplingParams(max_tokens=max_tokens, temperature=temperature)
     adapter = None if lora is None else lora_request(lora)
-    with braze.LLM(model, quantization=quantization, device=device) as llm:
+    with load() as llm:
         converse(llm, params.with_defaults({"temperature": 0.7} | llm.sampling_defaults), adapter)
 
 
@@ -116,14 +87,12 @@ app.command()(serve)
 
 
 @app.command()
-def bench(model: Model, quantization: Quantization = None, device: Device = None) -> None:
+@loads_model(ModelOptions)
+def bench(load: Load) -> None:
     """Measure prefill and decode against this machine's limits, kernel by kernel."""
-    import_engine()
     from braze.cli.bench import report
 
-    with braze.LLM(
-        model, quantization=quantization, device=device, enable_prefix_caching=False
-    ) as llm:
+    with load(enable_prefix_caching=False) as llm:
         report(llm)
 
 

@@ -1,12 +1,17 @@
 """The arguments that several commands take."""
 
-from typing import Annotated
+import inspect
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
-Model = Annotated[
-    str, typer.Argument(help="A name on the Hugging Face hub, a folder, or a GGUF file.")
-]
+import braze
+from braze.cli.startup import import_engine
+
+Command = Callable[..., None]
+
 MaxTokens = Annotated[int, typer.Option(help="The most tokens in an answer.")]
 Temperature = Annotated[
     float | None,
@@ -15,20 +20,67 @@ Temperature = Annotated[
         "if it has none, 0 for generate and 0.7 for chat."
     ),
 ]
-Quantization = Annotated[
-    str | None,
-    typer.Option(
-        help="auto, int8, int4 or none. By default, BRAZE_QUANTIZATION or auto, which keeps a "
-        "quantised file's own codes, and gives floats int8."
-    ),
-]
 Device = Annotated[
     str | None, typer.Option(help="cpu, cuda:1 and so on. By default, BRAZE_DEVICE or auto.")
 ]
-TensorParallel = Annotated[int, typer.Option(help="How many ranks split each layer.")]
-PipelineParallel = Annotated[int, typer.Option(help="How many stages share out the layers.")]
-DataParallel = Annotated[int, typer.Option(help="How many replicas share out the requests.")]
-ExpertParallel = Annotated[
-    bool | None,
-    typer.Option(help="Replicas share out a mixture's experts. By default they do."),
-]
+
+
+class ModelOptions(NamedTuple):
+    """Arguments of `LLM`, under its names."""
+
+    model: Annotated[
+        str, typer.Argument(help="A name on the Hugging Face hub, a folder, or a GGUF file.")
+    ]
+    quantization: Annotated[
+        str | None,
+        typer.Option(
+            help="auto, int8, int4 or none. By default, BRAZE_QUANTIZATION or auto, which keeps a "
+            "quantised file's own codes, and gives floats int8."
+        ),
+    ] = None
+    device: Device = None
+    max_model_len: Annotated[
+        int | None, typer.Option(help="The most tokens in a prompt and its answer.")
+    ] = None
+    kv_cache_tokens: Annotated[
+        int | None, typer.Option(help="The tokens that the KV cache holds, over all requests.")
+    ] = None
+
+
+class RankOptions(NamedTuple):
+    """More arguments of `LLM`."""
+
+    tensor_parallel_size: Annotated[int, typer.Option(help="How many ranks split each layer.")] = 1
+    pipeline_parallel_size: Annotated[
+        int, typer.Option(help="How many stages share out the layers.")
+    ] = 1
+    data_parallel_size: Annotated[
+        int, typer.Option(help="How many replicas share out the requests.")
+    ] = 1
+    enable_expert_parallel: Annotated[
+        bool | None,
+        typer.Option(help="Replicas share out a mixture's experts. By default they do."),
+    ] = None
+
+
+def loads_model(*groups: type) -> Callable[[Command], Command]:
+    """Gives a command the fields of `groups` as options, and passes it `LLM` bound to them."""
+
+    def decorate(command: Command) -> Command:
+        model, *shared = (
+            each for group in groups for each in inspect.signature(group).parameters.values()
+        )
+        _, *own = inspect.signature(command).parameters.values()
+
+        @wraps(command)
+        def run(**values: Any) -> None:
+            import_engine()
+            arguments = {each.name: values.pop(each.name) for each in (model, *shared)}
+            command(partial(braze.LLM, **arguments), **values)
+
+        parameters = [model, *own, *shared]
+        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        run.__annotations__ = {each.name: each.annotation for each in parameters}
+        return run
+
+    return decorate

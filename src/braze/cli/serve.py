@@ -7,23 +7,15 @@ from typing import Annotated
 
 import typer
 
-import braze
 from braze.cli.adapters import LoraModules, lora_requests
-from braze.cli.options import (
-    DataParallel,
-    Device,
-    ExpertParallel,
-    Model,
-    PipelineParallel,
-    Quantization,
-    TensorParallel,
-)
-from braze.cli.startup import import_engine, works_for_rank_zero
+from braze.cli.options import ModelOptions, RankOptions, loads_model
+from braze.cli.startup import Load, works_for_rank_zero
 from braze.errors import StateError
 
 
+@loads_model(ModelOptions, RankOptions)
 def serve(
-    model: Model,
+    load: Load,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
     api_key: Annotated[
@@ -45,29 +37,16 @@ def serve(
     ] = None,
     lora_modules: LoraModules = None,
     enable_lora: Annotated[bool, typer.Option("--enable-lora", hidden=True)] = False,  # vLLM's
-    quantization: Quantization = None,
-    device: Device = None,
-    max_model_len: Annotated[
-        int | None, typer.Option(help="The most tokens in a prompt and its answer.")
-    ] = None,
-    kv_cache_tokens: Annotated[
-        int | None, typer.Option(help="The tokens that the KV cache holds, over all requests.")
-    ] = None,
     enable_prefix_caching: Annotated[
         bool, typer.Option(help="Reuse the work on prompts that start alike.")
     ] = True,
     max_requests: Annotated[
         int, typer.Option(min=1, help="The most requests running or queued; more get a 429.")
     ] = 256,
-    tensor_parallel_size: TensorParallel = 1,
-    pipeline_parallel_size: PipelineParallel = 1,
-    data_parallel_size: DataParallel = 1,
-    enable_expert_parallel: ExpertParallel = None,
 ) -> None:
     """Serve OpenAI's completion routes. SIGTERM lets running requests finish."""
     # Taken out, so that the ranks that we start do not inherit the keys.
     environment_keys = os.environ.pop("BRAZE_API_KEY", "").replace(",", " ").split()
-    import_engine()
     try:
         from braze.server import listener
         from braze.server.access import Access
@@ -77,22 +56,10 @@ def serve(
             f"this needs the serve extra: in a clone, pip install '.[serve]' ({error})"
         ) from None
 
-    load = partial(
-        braze.LLM,
-        model,
-        quantization=quantization,
-        device=device,
-        max_model_len=max_model_len,
-        kv_cache_tokens=kv_cache_tokens,
-        enable_prefix_caching=enable_prefix_caching,
-        tensor_parallel_size=tensor_parallel_size,
-        pipeline_parallel_size=pipeline_parallel_size,
-        data_parallel_size=data_parallel_size,
-        enable_expert_parallel=enable_expert_parallel,
-    )
+    load = partial(load, enable_prefix_caching=enable_prefix_caching)
     if works_for_rank_zero(load):
         return
-    name = served_model_name or model
+    name = served_model_name or load.keywords["model"]
     adapters = lora_requests(lora_modules or [], name)
     with listener.bind(host, port) as socket:
         access = Access.for_address(

@@ -3,13 +3,16 @@
 import gc
 import signal
 from functools import partial
+from typing import TypeAlias
 
 import braze
+
+Load: TypeAlias = "partial[braze.LLM]"
 
 _KINDS = ("tensor", "pipeline", "data")
 
 
-def works_for_rank_zero(load: "partial[braze.LLM]") -> bool:
+def works_for_rank_zero(load: Load) -> bool:
     """Under torchrun, only rank 0 talks to the user. Any other works until that one is done."""
     if all(load.keywords[f"{kind}_parallel_size"] == 1 for kind in _KINDS):
         return False
