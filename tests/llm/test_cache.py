@@ -6,8 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from braze import LLM, SamplingParams
+from braze.llm.cache import sizing
 from braze.llm.cache.manager import CacheManager, SequenceCache
-from braze.llm.cache.spec import PAGE_SIZE, Retention
+from braze.llm.cache.spec import PAGE_SIZE, CacheSize, Retention
 from braze.llm.engine.plan import ChunkResult, StepResult
 from braze.llm.engine.scheduler import Scheduler
 from braze.llm.engine.sequence import Prompt, Sequence
@@ -76,16 +77,21 @@ class Memory:
     ),
     pools=st.lists(st.sampled_from([FULL, WINDOW, RECURRENT]), unique=True),
     pages=st.integers(22, 30),
-    cached_pages=st.integers(0, 30),
+    prefix_caching=st.booleans(),
+    may_grow=st.booleans(),
     paged=st.booleans(),
     stages=st.integers(1, 3),
 )
 def test_every_sequence_finishes_and_reads_only_its_own_past(
-    llm, requests, pools, pages, cached_pages, paged, stages
+    llm, requests, pools, pages, prefix_caching, may_grow, paged, stages
 ):
     pools = [each for each in pools if paged or each != WINDOW]
     manager = CacheManager(
-        pools, pages * PAGE_SIZE, cached_tokens=cached_pages * PAGE_SIZE, paged=paged
+        pools,
+        CacheSize(pages * PAGE_SIZE, 4),
+        prefix_caching=prefix_caching,
+        paged=paged,
+        may_grow=lambda: may_grow,
     )
     scheduler, memory, everyone, doomed = Scheduler(manager, stages), Memory(pools), [], set()
 
@@ -130,7 +136,7 @@ def test_every_sequence_finishes_and_reads_only_its_own_past(
     ],
 )
 def test_truncating_keeps_what_every_layer_can_go_on_from(pools, length, kept):
-    manager = CacheManager(pools, 1024, cached_tokens=1024, paged=True)
+    manager = CacheManager(pools, CacheSize(1024, 4))
     cache = SequenceCache(random_tokens(100), 999, (), b"")
     manager.reserve(cache, 0, 100)
     manager.commit(cache, 100)
@@ -139,9 +145,73 @@ def test_truncating_keeps_what_every_layer_can_go_on_from(pools, length, kept):
     assert manager.pools[FULL].free == 32 - len(FULL.reads(kept))
 
 
+class Conversations:
+    """Requests in turn, through the scheduler alone. Each answer is all zeros."""
+
+    def __init__(self, tokenizer, pools, states=16):
+        self.scheduler = Scheduler(CacheManager(pools, CacheSize(2**16, states)))
+        self.tokenizer, self.memory = tokenizer, Memory(pools)
+
+    def ask(self, tokens, answer=1):
+        """The tokens that the prefix cache spared."""
+        params = SamplingParams(max_tokens=answer)
+        sequence = Sequence(Prompt(None, tokens), params, self.tokenizer, 2**16)
+        self.scheduler.add([sequence])
+        while self.scheduler.queued:
+            step = self.scheduler.schedule(offline=True)
+            self.scheduler.complete(step, self.memory.run(step), seconds=0.1)
+        return sequence.cached_tokens
+
+
+def words(count, seed):
+    return [1 + token % 255 for token in random_tokens(count, seed)]
+
+
+HYBRIDS = pytest.mark.parametrize(
+    "pools", [[FULL, RECURRENT], [FULL, WINDOW]], ids=["state", "window"]
+)
+
+
+@HYBRIDS
+@pytest.mark.parametrize("length", [5, 63, 64, 65, 67, 80, 1100])
+def test_a_later_turn_computes_at_most_a_page_before_its_new_tokens(llm, pools, length):
+    chats, prompt, answer = Conversations(llm.tokenizer, pools), words(length, 0), 640 - length % 32
+    chats.ask(prompt, answer)
+    chats.ask(words(9000, 1), 600)  # Another agent passes more pages than either pool has.
+    whole, trimmed, without_reasoning = (
+        prompt + [0] * answer,
+        prompt + [0] * (answer - 34),
+        prompt[:-4],
+    )
+    for kept in (whole, trimmed, without_reasoning):
+        assert len(kept) - chats.ask(kept + words(3, 2)) <= PAGE_SIZE
+
+
+@HYBRIDS
+def test_where_two_requests_parted_the_next_goes_on(llm, pools):
+    chats, system = Conversations(llm.tokenizer, pools), words(1300, 0)
+    hits = [chats.ask(system + words(300, seed)) for seed in (1, 2, 3)]
+    assert hits == [0, 1024 if RECURRENT in pools else 1280, 1280]
+
+
+def test_an_answer_leaves_few_snapshots(llm):
+    chats = Conversations(llm.tokenizer, [FULL, RECURRENT], states=100)
+    chats.ask(words(50, 0), 900)
+    assert len({key for key in chats.memory.entries if key[0] == 1}) <= 5
+
+
+@pytest.mark.parametrize("state_bytes", [160e3, 75e6])
+def test_states_are_counted_by_their_size_and_leave_room_for_the_context(monkeypatch, state_bytes):
+    monkeypatch.setattr(sizing, "free_bytes", lambda _: 12 * 10**9)
+    pools = {FULL: 2**20, RECURRENT: int(state_bytes)}
+    size = sizing.cache_size(pools, torch.device("cpu"), 2**18, sizing.Capacity(None, None, True))
+    assert size.states == (512 if state_bytes < 1e6 else 26)
+    assert size.tokens > 120_000
+    assert 5.99e9 < sum(each.pool_size(size) * nbytes for each, nbytes in pools.items()) <= 6e9
+
+
 @pytest.fixture(scope="module")
 def windowed(tmp_path_factory):
-
     fields = {
         "model_type": "mistral",
         "architectures": ["MistralForCausalLM"],

@@ -1,8 +1,11 @@
 """Prompts that start alike share pages, and no answer changes."""
 
+import torch
+
 from braze import LLM, SamplingParams
-from braze.llm.cache.manager import CacheManager, SequenceCache
-from braze.llm.cache.spec import PAGE_SIZE, Retention
+from braze.llm.cache import sizing
+from braze.llm.cache.manager import SequenceCache
+from braze.llm.cache.spec import PAGE_SIZE, CacheSize, Retention
 from tests.llm.checkpoints import random_tokens
 
 PARAMS = SamplingParams(max_tokens=40, seed=0, ignore_eos=True, logprobs=1)
@@ -67,13 +70,23 @@ def test_a_salt_keeps_prefixes_apart(folder):
     assert hits == [0, 0, 0, 64]
 
 
-def test_idle_pages_do_not_spread_over_untouched_memory():
-    manager = CacheManager([Retention()], 3200, cached_tokens=8 * PAGE_SIZE, paged=True)
-    touched = set()
+def test_agents_that_take_turns_keep_their_prefixes(folder):
+    llm, one = load(folder), SamplingParams(max_tokens=1)
+    prompts = [random_tokens(1025, seed) for seed in range(10)]
+    hits = [ask(llm, tokens, one).num_cached_tokens for tokens in prompts * 2]
+    assert hits == [0] * 10 + [1024] * 10
+
+
+def test_idle_pages_stop_spreading_when_memory_runs_short(monkeypatch):
+    free, touched = 10**9, set()
+    monkeypatch.setattr(sizing, "free_bytes", lambda _: free)
+    capacity, cpu = sizing.Capacity(None, None, True), torch.device("cpu")
+    manager = sizing.new_manager([Retention()], CacheSize(3200, 0), cpu, capacity)
     for seed in range(30):
+        free = 10**9 if seed < 3 else 10**8
         cache = SequenceCache(random_tokens(100, seed), 999, (), b"")
         assert manager.reserve(cache, 0, 100)
         manager.commit(cache, 100)
         touched.update(cache.tables[0].values())
         manager.truncate(cache, 0)
-    assert touched == set(range(8))
+    assert touched == set(range(10))

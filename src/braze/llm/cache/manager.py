@@ -1,13 +1,18 @@
 """Gives sequences their pages, in every pool at once. It knows page numbers, and no tensors."""
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from hashlib import blake2b
 
 from braze.llm.cache.page_pool import PagePool
-from braze.llm.cache.spec import PAGE_SIZE, Retention
+from braze.llm.cache.spec import PAGE_SIZE, CacheSize, Retention
 from braze.llm.images import Image
-from braze.runtime.arithmetic import cdiv
+from braze.runtime.arithmetic import cdiv, round_up
+
+# The next turn may part from a prompt this near its end, as when a template drops `<think>`.
+_GENERATION_PROMPT_TOKENS = 16
+_TRAIL_TOKENS = 2 * PAGE_SIZE  # Or from an answer this near its end, as when it is trimmed.
+_SNAPSHOT_INTERVAL = 1024  # tokens
 
 
 class SequenceCache:
@@ -28,11 +33,15 @@ class SequenceCache:
         self.token_ids, self.max_length = token_ids, max_length
         self._images, self.salt, self._adapter_digest = images, salt, adapter_digest
         self.page_keys: list[bytes] = []
+        # The page boundaries from which a later request is likely to go on.
+        ends = len(token_ids) - 1, max(len(token_ids) - _GENERATION_PROMPT_TOKENS, 0)
+        self.checkpoints = {end - end % PAGE_SIZE for end in ends}
         self.clear()
 
     def clear(self) -> None:
         self.slot: int | None = None  # tells the sequences that hold pages apart
         self.length = 0  # tokens that are computed, or in a step that has been sent
+        self.first_own_page = 0  # Those before it came from the prefix cache.
         self.tables: list[dict[int, int]] = []  # for each pool: position // PAGE_SIZE -> page
         self.new_pages: list[tuple[int, int, int]] = []
 
@@ -64,22 +73,30 @@ class CacheManager:
 
     Steps run in the order of their commits, so what a commit frees is safe to use in any later
     step, even if this one has not run yet.
+
+    Windowed and recurrent layers can go on only from where their pages are still kept. So pages at
+    a sequence's checkpoints and at its end outlast those that it merely passed, of which a long
+    answer has enough to push every other conversation out.
     """
 
     def __init__(
-        self, retentions: Iterable[Retention], tokens: int, *, cached_tokens: int, paged: bool
+        self,
+        retentions: Iterable[Retention],
+        size: CacheSize,
+        *,
+        prefix_caching: bool = True,
+        paged: bool = True,
+        may_grow: Callable[[], bool] = lambda: True,
     ) -> None:
-        """Prefixes that nobody holds may keep the memory of `cached_tokens`; with 0, none."""
-        self.tokens = tokens
+        """`may_grow` says whether prefixes that nobody holds may take more memory just now."""
+        self.tokens = size.tokens
         self.pools = {
             each: PagePool(
-                each.pool_size(tokens),
-                cached_pages=each.pool_size(cached_tokens),
-                contiguous=not (paged or each.is_recurrent),
+                each.pool_size(size), may_grow, contiguous=not (paged or each.is_recurrent)
             )
             for each in retentions
         }
-        self._shares_prefixes = paged and cached_tokens > 0
+        self._shares_prefixes = paged and prefix_caching
         self._has_recurrent = any(each.is_recurrent for each in self.pools)
         self._keeps_all = all(each.keeps_all for each in self.pools)
         self.clear([])
@@ -102,11 +119,7 @@ class CacheManager:
         """The longest published prefix, in tokens. It leaves one, whose logits are wanted."""
         if not self._shares(cache):
             return 0
-        count = (len(cache.token_ids) - 1) // PAGE_SIZE
-        for retention, pool in self.pools.items():
-            if retention.keeps_all:
-                missing = (n for n in range(count) if cache.page_key(n) not in pool.index.pages)
-                count = next(missing, count)
+        count = self._pages_in_common(cache)
         while not all(
             cache.page_key(index) in pool.index.pages
             for retention, pool in self.pools.items()
@@ -120,8 +133,11 @@ class CacheManager:
         """Where a step from `start` should stop: at `limit`, or sooner to leave a snapshot."""
         if not (self._has_recurrent and self._shares(cache)):
             return limit
-        boundary = min(limit, len(cache.token_ids) - 1) // PAGE_SIZE * PAGE_SIZE
-        return boundary if boundary > start else limit
+        last = min(limit, len(cache.token_ids) - 1) // PAGE_SIZE * PAGE_SIZE
+        stops = [last, round_up(start + 1, _SNAPSHOT_INTERVAL), *cache.checkpoints]
+        if cache.slot is None:
+            stops.append(self._pages_in_common(cache) * PAGE_SIZE)
+        return min((each for each in stops if start < each < limit), default=limit)
 
     def reserve(self, cache: SequenceCache, start: int, end: int, *, spare: int = 0) -> bool:
         """Hold what a step over `start:end` needs, if that leaves `spare` pages in each pool.
@@ -139,6 +155,10 @@ class CacheManager:
             cache.slot = self._free_slots.pop() if self._free_slots else self.admitted
             cache.tables, cache.length = [{} for _ in claims], start
             self.admitted += 1
+            cache.first_own_page = start // PAGE_SIZE
+            if not self._keeps_all and self._shares(cache):
+                # Where two requests part, as after a system prompt, so may the next.
+                cache.checkpoints.add(self._pages_in_common(cache) * PAGE_SIZE)
         for number, (pool, shared, fresh) in enumerate(claims):
             pages = {index: pool.hold(page) for index, page in shared.items()}
             pages.update(zip(fresh, pool.take(len(fresh)), strict=True))
@@ -162,7 +182,7 @@ class CacheManager:
 
     def commit(self, cache: SequenceCache, end: int) -> None:
         """The step up to `end` is settled. Free the pages that later tokens will not read."""
-        cache.length = end
+        start, cache.length = cache.length, end
         if self._keeps_all:
             return
         if not end % PAGE_SIZE:
@@ -171,6 +191,8 @@ class CacheManager:
             first = retention.reads(end).start
             while table and (index := next(iter(table))) < first:
                 pool.release(table.pop(index))
+            if self._shares(cache):
+                self._demote_passed(cache, retention, start, end)
 
     def truncate(self, cache: SequenceCache, length: int) -> None:
         """Cut back to `length` tokens, or further if the layers cannot go on from there.
@@ -196,6 +218,29 @@ class CacheManager:
             self._free_slots.append(cache.slot)
             self.admitted -= 1
             cache.clear()
+
+    def _pages_in_common(self, cache: SequenceCache) -> int:
+        """How many of the first pages are published in every pool that keeps all."""
+        count = (len(cache.token_ids) - 1) // PAGE_SIZE
+        for retention, pool in self.pools.items():
+            if retention.keeps_all:
+                missing = (n for n in range(count) if cache.page_key(n) not in pool.index.pages)
+                count = next(missing, count)
+        return count
+
+    def _demote_passed(
+        self, cache: SequenceCache, retention: Retention, start: int, end: int
+    ) -> None:
+        """Deal with the pages that a step over `start:end` has left behind the trail."""
+        first, stop = (retention.reads(max(each - _TRAIL_TOKENS, 0)).start for each in (start, end))
+        pool = self.pools[retention]
+        for index in range(max(first, cache.first_own_page), stop):
+            if any(index in retention.reads(each) for each in cache.checkpoints):
+                continue
+            if retention.is_recurrent and (index + 1) * PAGE_SIZE % _SNAPSHOT_INTERVAL:
+                pool.forget(cache.page_key(index))  # Too large to keep on the off chance.
+            else:
+                pool.index.demote(cache.page_key(index))
 
     def _claims(
         self, cache: SequenceCache, start: int, end: int

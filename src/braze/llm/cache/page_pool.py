@@ -1,7 +1,7 @@
 """Which pages are free, and how many sequences hold each of the others."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from braze.llm.cache.prefix_index import PrefixIndex
 
@@ -11,13 +11,14 @@ _EMPTY, _USED = 0, 1
 class PagePool:
     """Hands out the lowest empty pages, which keeps the cache's resident memory small.
 
-    Idle pages of `index` count as free. Past the first `cached_pages`, memory that was never
-    touched is not spent on keeping them. If `contiguous`, each `take` is one unbroken run.
+    Idle pages of `index` count as free. Memory that was never touched is spent on keeping them
+    only while `may_grow` says so. If `contiguous`, each `take` is one unbroken run.
     """
 
-    def __init__(self, size: int, *, cached_pages: int = 0, contiguous: bool = False) -> None:
+    def __init__(self, size: int, may_grow: Callable[[], bool], *, contiguous: bool) -> None:
         self.size, self.contiguous = size, contiguous
-        self._affordable = cached_pages  # Using a page below this costs no more memory.
+        self._may_grow = may_grow
+        self._touched = 0  # Using a page below this costs no more memory.
         self.clear()
 
     @property
@@ -50,7 +51,9 @@ class PagePool:
         if self.contiguous:
             first = self._states.find(bytes([_EMPTY]) * count)
             return [self.hold(page) for page in range(first, first + count)]
-        return [self.hold(self._vacate()) for _ in range(count)]
+        has_choice = count and self.index.idle and self._touched < self.size
+        affordable = self._touched if has_choice and not self._may_grow() else self.size
+        return [self.hold(self._vacate(affordable)) for _ in range(count)]
 
     def hold(self, page: int) -> int:
         self._states[page] = _USED
@@ -65,9 +68,14 @@ class PagePool:
             if not self.index.keep_idle(page):
                 self._states[page] = _EMPTY
 
-    def _vacate(self) -> int:
+    def forget(self, key: bytes) -> None:
+        """Empty the page that is published under `key`, if there is one and it is idle."""
+        if self.index.demote(key):
+            self._states[self.index.evict()] = _EMPTY
+
+    def _vacate(self, affordable: int) -> int:
         page = self._states.find(_EMPTY)
-        if self.index.idle and not 0 <= page < self._affordable:
+        if self.index.idle and not 0 <= page < affordable:
             page = self.index.evict()
-        self._affordable = max(self._affordable, page + 1)
+        self._touched = max(self._touched, page + 1)
         return page

@@ -25,6 +25,13 @@ class PrefixIndex:
             self.idle[page] = None
         return is_published
 
+    def demote(self, key: bytes) -> bool:
+        """Make a page the next to be evicted, if it is idle."""
+        page = self.pages.get(key, -1)
+        if is_idle := page in self.idle:
+            self.idle.move_to_end(page, last=False)
+        return is_idle
+
     def evict(self) -> int:
         """Give up the idle page that was used least recently."""
         page, _ = self.idle.popitem(last=False)

@@ -9,14 +9,15 @@ import torch
 from braze import settings
 from braze.errors import ArgumentError, OutOfMemoryError, warn_once
 from braze.llm.cache.manager import CacheManager
-from braze.llm.cache.spec import PAGE_SIZE, Retention
+from braze.llm.cache.spec import PAGE_SIZE, CacheSize, Retention
 from braze.llm.limits import MAX_STEP_SEQUENCES
 from braze.llm.sources.config import ModelConfig
 from braze.runtime.arithmetic import cdiv
 from braze.runtime.devices import free_bytes
 
-_DEFAULT_CACHE_TOKENS = 2**17
-_DEFAULT_PREFIX_TOKENS = 2**13
+_FEWEST_STATES = 4  # A step reads one state of a sequence, and may write another.
+_WANTED_STATES = range(8, 8 * MAX_STEP_SEQUENCES + 1)  # Each sequence leaves a few snapshots.
+_TOKENS_PER_STATE = 64
 
 
 class Capacity(NamedTuple):
@@ -44,31 +45,40 @@ def context_length(config: ModelConfig, capacity: Capacity) -> int:
     return max_model_len
 
 
-def cache_tokens(
+def cache_size(
     page_bytes: Mapping[Retention, int],
     device: torch.device,
     context: int,
     capacity: Capacity,
     tenants: int = 1,
-) -> int:
-    """The cache's size in whole pages' tokens, for one of `tenants` that share the device."""
+) -> CacheSize:
+    """For one of `tenants` that share the device. By default, it takes up to half of what is free.
+
+    A state is as large as the keys of 20 to 10,000 tokens, by the model. So states are counted
+    apart from tokens, and get up to a third of that memory.
+    """
+    free = free_bytes(device) // tenants
+    state_bytes = page_bytes.get(Retention(is_recurrent=True), 1)
+
+    def size(pages: int) -> CacheSize:
+        tokens = pages * PAGE_SIZE
+        wanted = min(max(tokens // _TOKENS_PER_STATE, _WANTED_STATES[0]), _WANTED_STATES[-1])
+        return CacheSize(tokens, max(min(wanted, free // 6 // state_bytes), _FEWEST_STATES))
 
     def cost(pages: int) -> int:
-        return sum(each.pool_size(pages * PAGE_SIZE) * size for each, size in page_bytes.items())
+        return sum(each.pool_size(size(pages)) * nbytes for each, nbytes in page_bytes.items())
 
-    max_model_len, kv_cache_tokens, _ = capacity
-    required, free = kv_cache_tokens or max_model_len or PAGE_SIZE, free_bytes(device) // tenants
+    required = capacity.kv_cache_tokens or capacity.max_model_len or PAGE_SIZE
     fewest = cdiv(required, PAGE_SIZE)
     if cost(fewest) > free:
         raise OutOfMemoryError(
             f"a KV cache of {required} tokens needs {cost(fewest) / 1e6:,.1f} MB, "
             f"but {device} has {free / 1e6:,.1f} MB free beside the weights"
         )
-    if kv_cache_tokens:
-        return fewest * PAGE_SIZE
-    one = cdiv(context, PAGE_SIZE)
-    wanted = max(one, min(one * MAX_STEP_SEQUENCES, _DEFAULT_CACHE_TOKENS // PAGE_SIZE))
-    return max(fewest, bisect_right(range(1, wanted + 1), free // 2, key=cost)) * PAGE_SIZE
+    if capacity.kv_cache_tokens:
+        return size(fewest)
+    wanted = cdiv(context, PAGE_SIZE) * MAX_STEP_SEQUENCES
+    return size(max(fewest, bisect_right(range(1, wanted + 1), free // 2, key=cost)))
 
 
 def fit_context(context: int, tokens: int) -> int:
@@ -79,9 +89,15 @@ def fit_context(context: int, tokens: int) -> int:
 
 
 def new_manager(
-    retentions: Iterable[Retention], tokens: int, device: torch.device, capacity: Capacity
+    retentions: Iterable[Retention], size: CacheSize, device: torch.device, capacity: Capacity
 ) -> CacheManager:
-    # A host's memory is committed as it is touched, so idle prefixes do not fill a default cache.
+    # A host's memory is committed as it is touched, and other programs may have taken it by then.
     is_paid_for = capacity.kv_cache_tokens is not None or device.type != "cpu"
-    kept = (tokens if is_paid_for else _DEFAULT_PREFIX_TOKENS) if capacity.prefix_caching else 0
-    return CacheManager(retentions, tokens, cached_tokens=kept, paged=settings.current().paged_kv)
+    reserve = free_bytes(device) // 4
+    return CacheManager(
+        retentions,
+        size,
+        prefix_caching=capacity.prefix_caching,
+        paged=settings.current().paged_kv,
+        may_grow=lambda: is_paid_for or free_bytes(device) > reserve,
+    )

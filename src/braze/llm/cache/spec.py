@@ -1,7 +1,7 @@
 """What a layer asks of the cache."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 
@@ -11,8 +11,10 @@ from braze.runtime.arithmetic import cdiv
 
 PAGE_SIZE = 32  # tokens
 
-_TOKENS_PER_STATE = 512  # A recurrent state takes about the memory of this many tokens' keys.
-_FEWEST_STATES = 4
+
+class CacheSize(NamedTuple):
+    tokens: int  # in whole pages; one sequence of this length always fits
+    states: int  # of recurrent layers: those of running sequences, and snapshots
 
 
 @dataclass(frozen=True)
@@ -39,10 +41,10 @@ class Retention:
         """The pages that a step over the tokens `start:end` writes."""
         return range((end - 1 if self.is_recurrent else start) // PAGE_SIZE, cdiv(end, PAGE_SIZE))
 
-    def pool_size(self, tokens: int) -> int:
-        """The pages of a cache of `tokens`. One sequence of that length always fits."""
-        if self.is_recurrent:  # A step reads one state of a sequence, and may write another.
-            return min(max(tokens // _TOKENS_PER_STATE, _FEWEST_STATES), 2 * MAX_STEP_SEQUENCES)
+    def pool_size(self, size: CacheSize) -> int:
+        if self.is_recurrent:
+            return size.states
+        tokens = size.tokens
         if self.window is not None:
             tokens = min(
                 tokens, MAX_STEP_SEQUENCES * (self.window + 2 * PAGE_SIZE) + MAX_STEP_TOKENS

@@ -8,7 +8,7 @@ import torch
 
 from braze import settings
 from braze.errors import warn_once
-from braze.llm.cache.sizing import Capacity, cache_tokens, context_length, fit_context, new_manager
+from braze.llm.cache.sizing import Capacity, cache_size, context_length, fit_context, new_manager
 from braze.llm.cache.storage import page_bytes
 from braze.llm.engine.loop import Engine, LocalEngine
 from braze.llm.engine.runner import Runner
@@ -55,11 +55,11 @@ def load(
     warn_of_unread(source.path, checkpoint.unread)
 
     pools = page_bytes(model.cache_specs)
-    tokens = cache_tokens(pools, device, context, capacity)
-    context = fit_context(context, tokens)
-    pages = {each: each.pool_size(tokens) for each in pools}
+    size = cache_size(pools, device, context, capacity)
+    context = fit_context(context, size.tokens)
+    pages = {each: each.pool_size(size) for each in pools}
     runner = Runner(model, pages, context, config.vocab_size, device)
-    engine = LocalEngine(runner, Scheduler(new_manager(pools, tokens, device, capacity)))
+    engine = LocalEngine(runner, Scheduler(new_manager(pools, size, device, capacity)))
     return Loaded(engine, context, model.weight_bytes, vision, weights.quantization)
 
 

@@ -28,9 +28,8 @@ class Scheduler:
     """Priority goes to every request's first sequence, oldest first, then to every second one.
 
     A sequence that needs pages takes them from those of lower priority, if that gives it enough.
-    The cache holds any one
-    sequence, so the first always advances. One that lost its pages keeps its tokens, and computes
-    again whatever the prefix cache no longer has.
+    The cache holds any one sequence, so the first always advances. One that lost its pages keeps
+    its tokens, and computes again whatever the prefix cache no longer has.
     """
 
     def __init__(self, cache: CacheManager, stages: int = 1) -> None:

@@ -10,6 +10,7 @@ from braze import settings
 from braze.distributed import groups
 from braze.errors import ArgumentError, BrazeError, DeviceError, StateError
 from braze.llm.cache.sizing import Capacity, context_length, fit_context, new_manager
+from braze.llm.cache.spec import CacheSize
 from braze.llm.engine.loader import Loaded, warn_of_unread
 from braze.llm.engine.loop import Engine
 from braze.llm.engine.scheduler import Scheduler
@@ -60,13 +61,13 @@ def load_on_ranks(
             source.path, checkpoint.unread.intersection(*(each.unread for each in members))
         )
         pools = list(dict.fromkeys(pool for each in members for pool in each.pools))
-        tokens = min(each.cache_tokens for each in members)
-        context = fit_context(context, tokens)
+        size = CacheSize(*map(min, zip(*(each.cache_size for each in members), strict=True)))
+        context = fit_context(context, size.tokens)
         weight_bytes = sum(each.weight_bytes for each in members if each.replica == 0)
-        ranks.broadcast(Allocate(pools, tokens, context, weight_bytes))
+        ranks.broadcast(Allocate(pools, size, context, weight_bytes))
         ranks.is_starting = False
         schedulers = [
-            Scheduler(new_manager(pools, tokens, device, capacity), layout.pipeline)
+            Scheduler(new_manager(pools, size, device, capacity), layout.pipeline)
             for _ in range(layout.data)
         ]
         engine = ParallelEngine(

@@ -9,7 +9,7 @@ import torch
 
 from braze import errors
 from braze.llm.cache.sizing import Capacity
-from braze.llm.cache.spec import Retention
+from braze.llm.cache.spec import CacheSize, Retention
 from braze.llm.engine.plan import ChunkResult, StepPlan, StepResult
 from braze.llm.parallel.layout import Layout
 
@@ -52,7 +52,7 @@ class Ready(_Message):
     rank: int
     replica: int
     pools: list[Retention]  # that its layers use
-    cache_tokens: int  # that it has room for
+    cache_size: CacheSize  # that it has room for
     weight_bytes: int
     unread: set[str]
 
@@ -61,7 +61,7 @@ class Allocate(_Message):
     """The driver's answer, once all are ready."""
 
     pools: list[Retention]  # in the order in which plans number them
-    cache_tokens: int
+    cache_size: CacheSize
     context: int
     weight_bytes: int
 

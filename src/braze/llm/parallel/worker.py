@@ -13,7 +13,7 @@ import torch.distributed as dist
 from braze import settings
 from braze.distributed import groups, topology
 from braze.errors import BrazeError, RankError
-from braze.llm.cache.sizing import cache_tokens
+from braze.llm.cache.sizing import cache_size
 from braze.llm.cache.storage import page_bytes
 from braze.llm.engine.runner import Runner
 from braze.llm.layers.loader import WeightLoader
@@ -116,9 +116,9 @@ class Worker(threading.Thread):
                 # comes too, or the script's own group would be out of step from here on.
                 dist.barrier(world)
             pools = page_bytes(stage.cache_specs)
-            tokens = cache_tokens(pools, device, setup.context, setup.capacity, mesh.tenants)
+            size = cache_size(pools, device, setup.context, setup.capacity, mesh.tenants)
             held = stage.model.weight_bytes
-            self.link.send(Ready(self._rank, mesh.shard.replica, list(pools), tokens, held, unread))
+            self.link.send(Ready(self._rank, mesh.shard.replica, list(pools), size, held, unread))
             with checks.trusted_indices():
                 self._serve(stage)
 
@@ -147,7 +147,7 @@ class Worker(threading.Thread):
         if not isinstance(sizes, Allocate):
             return
         # One more page in each pool, for dummy inputs.
-        pages = {each: each.pool_size(sizes.cache_tokens) + 1 for each in sizes.pools}
+        pages = {each: each.pool_size(sizes.cache_size) + 1 for each in sizes.pools}
         vocab_size = stage.model.config.vocab_size if shard.is_last else 0
         runner = Runner(stage, pages, sizes.context, vocab_size, mesh.device)
         self.link.send(Layers(runner.layer_shapes))
