@@ -90,13 +90,17 @@ FAMILIES = {
 }
 
 
-def write_family(folder, name, **saving):
-    """Write the checkpoint, and return transformers' model of it."""
+def write_family(folder, name, cases=FAMILIES, **saving):
+    """Write the checkpoint, and return transformers' model of it.
+
+    A case may end with a function that adjusts the model's random weights.
+    """
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-    model_type, fields = FAMILIES[name]
+    model_type, fields, *adjustments = cases[name]
     config = AutoConfig.for_model(model_type, **json.loads(json.dumps(fields)))
     kind = AutoModelForImageTextToText if "vision_config" in fields else AutoModelForCausalLM
+    torch.manual_seed(0)
     model = kind.from_config(config).eval().requires_grad_(False)
     generator = torch.Generator().manual_seed(0)
     for label, weight in model.named_parameters():
@@ -105,6 +109,8 @@ def write_family(folder, name, **saving):
             weight.copy_(noise / weight.shape[-1] ** 0.5)
         else:
             weight.copy_(noise / 4 + (weight if "norm" in label else 0))
+    for adjust in adjustments:
+        adjust(model)
     model.save_pretrained(folder, **saving)
 
     tokenizer = byte_tokenizer()

@@ -1,4 +1,4 @@
-"""Every family against transformers, through prefill and decode and past the sliding window."""
+"""The forms in which families are published. tests/distributed has the test that each passes."""
 
 import json
 import warnings
@@ -11,7 +11,7 @@ from braze.errors import ModelError
 from braze.llm import models
 from braze.llm.sources.source import Folder
 from tests.llm.checkpoints import edit_json, mean_kl, oracle_logits, prompt_of, random_tokens
-from tests.llm.families import FAMILIES, WINDOW, write_family
+from tests.llm.families import WINDOW, write_family
 
 TOKENS = random_tokens(7 * WINDOW)
 
@@ -24,15 +24,6 @@ def check(folder, oracle, dictate):
     # The KV cache is half precision.
     torch.testing.assert_close(prefill.cpu(), expected, atol=0.01, rtol=0)
     torch.testing.assert_close(decode.cpu(), expected[prompt - 1 : -1], atol=0.01, rtol=0)
-
-
-def test_the_runner_covers_every_family():
-    assert {model_type for model_type, _ in FAMILIES.values()} == set(models.FAMILIES)
-
-
-@pytest.mark.parametrize("name", FAMILIES)
-def test_logits_match_transformers(tmp_path, dictate, name):
-    check(tmp_path, write_family(tmp_path, name), dictate)
 
 
 @pytest.mark.parametrize("name", ["mixtral", "granitemoe", "gemma3, multimodal", "qwen2_vl"])
