@@ -66,6 +66,8 @@ def checkpoint(model: str) -> Path:
     """The model's folder, in Hugging Face's layout."""
     if model == WIDE:
         return cached(model, "checkpoint", write_wide_checkpoint)
+    if model not in REPOSITORIES:  # families.py has made it.
+        return CACHE / model / "checkpoint"
     files = ["*.json", "*.txt", "model.safetensors"]
     try:
         folder = Path(
