@@ -38,8 +38,8 @@ def observe(folder, ranks):
     options = EXACT | {"kv_cache_tokens": 18 * PAGE_SIZE, "tensor_parallel_size": ranks}
     with warnings.catch_warnings(action="error"), LLM(folder, **options) as llm:
         logits = llm.logits(LONG).numpy()
-        # These fill the cache as they start, and then grow.
-        batch = llm.generate([prompt_of(count, count) for count in (220, 217, 1, 30)], PARAMS)
+        # The first two fill the cache as they start, and then grow.
+        batch = llm.generate([prompt_of(count, count) for count in (255, 253, 1, 30)], PARAMS)
         [first] = llm.generate(prompt_of(45, 45), PARAMS)
         history = summarise(first)[0]
         [second] = llm.generate({"prompt_token_ids": history + random_tokens(5)}, PARAMS)

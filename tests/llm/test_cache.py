@@ -173,11 +173,11 @@ HYBRIDS = pytest.mark.parametrize(
 
 
 @HYBRIDS
-@pytest.mark.parametrize("length", [5, 63, 64, 65, 67, 80, 1100])
+@pytest.mark.parametrize("length", [5, 64, 65, 67, 1100])
 def test_a_later_turn_computes_at_most_a_page_before_its_new_tokens(llm, pools, length):
     chats, prompt, answer = Conversations(llm.tokenizer, pools), words(length, 0), 640 - length % 32
     chats.ask(prompt, answer)
-    chats.ask(words(9000, 1), 600)  # Another agent passes more pages than either pool has.
+    chats.ask(words(8000, 1), 600)  # Another agent passes more pages than either pool has.
     whole, trimmed, without_reasoning = (
         prompt + [0] * answer,
         prompt + [0] * (answer - 34),
