@@ -8,10 +8,13 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 import pytest
+import torch
 from huggingface_hub import constants, hf_hub_download, snapshot_download
 from huggingface_hub.errors import EntryNotFoundError
 
-from braze.errors import BrazeWarning, MissingFileError, ModelError
+from braze.errors import ArgumentError, BrazeWarning, MissingFileError, ModelError
+from braze.llm.cache.sizing import Capacity
+from braze.llm.loading import LoadOptions, ModelFiles
 from braze.llm.models import read_config
 from braze.llm.sources.hub import locate
 from braze.llm.sources.source import open_source
@@ -346,3 +349,39 @@ def test_safetensors_win_unless_a_tag_is_given(hub):
     hub.commit()
     assert locate(f"{NAME}:Q4_K_M").is_file()
     assert locate(NAME).is_dir()
+
+
+@pytest.mark.parametrize("tag", ["", ":Q4_0"])
+def test_a_revision_is_that_commit_whatever_else_is_cached(hub, tag):
+    small_llama().write(hub.folder / "m-Q4_0.gguf")
+    hub.commit()
+    hub.commit()
+    first, latest = hub.commits
+    assert latest in locate(NAME + tag).parts
+    assert first in locate(NAME + tag, revision=first).parts
+    hub.requests.clear()
+    assert first in locate(NAME + tag, revision=first).parts
+    assert not hub.requests
+    with pytest.raises(MissingFileError, match="could not be fetched"):
+        locate(NAME + tag, revision="v2")
+    for model, revision in ((NAME, "../main"), (hub.folder, first)):
+        with pytest.raises(ArgumentError, match="revision"):
+            locate(model, revision=revision)
+
+
+def test_code_is_fetched_on_request_and_before_the_check(hub):
+    (hub.folder / "modeling.py").write_text("")
+    hub.commit()
+    locate(NAME, lambda folder: (folder / "modeling.py").read_text(), with_code=True)
+
+
+def test_a_tokenizer_from_another_model_brings_no_weights(hub, tmp_path):
+    (hub.folder / "added_tokens.json").unlink()
+    hub.commit()
+    folder = write_checkpoint(tmp_path / "own", eos_token_id=7)
+    (folder / "tokenizer.json").unlink()
+    arguments = torch.device("cpu"), Capacity(None, None, True), (1, 1, 1), None
+    tokenizer = ModelFiles(folder, *arguments, LoadOptions(tokenizer=NAME)).tokenizer
+    assert 7 in tokenizer.eos_ids
+    assert tokenizer.decode(tokenizer.encode("hi")) == "hi"
+    assert not any(name.endswith(".safetensors") for name in hub.sent)

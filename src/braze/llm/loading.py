@@ -2,20 +2,57 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 import torch
 
+from braze.errors import ArgumentError, ArgumentTypeError
 from braze.llm.cache.sizing import Capacity, context_length
 from braze.llm.engine.loader import Loaded, load
 from braze.llm.models import read_config
 from braze.llm.sources.gguf.source import GgufFile
-from braze.llm.sources.hub import locate
-from braze.llm.sources.source import open_source
+from braze.llm.sources.hub import locate, locate_tokenizer
+from braze.llm.sources.source import Source, open_source
 from braze.llm.text.gguf_vocabulary import tokenizer_files
 from braze.llm.text.tokenizer import Tokenizer
-from braze.llm.text.tokenizer_files import TokenizerFiles
+from braze.llm.text.tokenizer_files import TokenizerFiles, model_eos_ids
+
+_CHOICES = {
+    "dtype": ("auto", "half", "float16", "bfloat16", "float", "float32"),
+    "runner": ("auto", "generate", "pooling"),
+    "model_impl": ("auto", "braze", "transformers"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadOptions:
+    """Which files `LLM` loads, and what runs them. The names are vLLM's.
+
+    `dtype` has no effect: all arithmetic is float32, and `quantization` decides the weights.
+    """
+
+    revision: str | None = None
+    tokenizer: str | os.PathLike[str] | None = None
+    dtype: str | torch.dtype = "auto"
+    runner: str = "auto"
+    model_impl: str = "auto"
+    trust_remote_code: bool = False
+
+    def __post_init__(self) -> None:
+        for name, kinds, expected in (
+            ("revision", str | None, "a branch, a tag or a commit"),
+            ("tokenizer", str | os.PathLike | None, "a hub name or a folder"),
+            ("trust_remote_code", bool, "True or False"),
+        ):
+            if not isinstance(value := getattr(self, name), kinds):
+                raise ArgumentTypeError(f"{name} must be {expected}, not {value!r:.80}")
+        for name, choices in _CHOICES.items():
+            value = getattr(self, name)
+            given = str(value).removeprefix("torch.") if isinstance(value, torch.dtype) else value
+            if given not in choices:
+                raise ArgumentError(f"{name} is {value!r:.80}; choose from {', '.join(choices)}")
 
 
 class ModelFiles:
@@ -24,6 +61,8 @@ class ModelFiles:
     `sizes` are those of tensor, pipeline and data parallelism.
     """
 
+    load: Callable[[], Loaded]
+
     def __init__(
         self,
         model: str | os.PathLike[str],
@@ -31,32 +70,38 @@ class ModelFiles:
         capacity: Capacity,
         sizes: tuple[int, int, int],
         split_experts: bool | None,
+        options: LoadOptions = LoadOptions(),
     ) -> None:
-        path = locate(model, partial(self._check, device, capacity, sizes, split_experts))
-        if isinstance(self._source, GgufFile):
-            files = tokenizer_files(self._source.header, self.config.vocab_size)
-        else:
-            files = TokenizerFiles.from_folder(path)
-        self.tokenizer = Tokenizer(files)
+        self.options, self._device, self._capacity = options, device, capacity
+        self._sizes, self._split_experts = sizes, split_experts
+        locate(
+            model, self._check, revision=options.revision, with_tokenizer=options.tokenizer is None
+        )
 
-    def _check(
-        self,
-        device: torch.device,
-        capacity: Capacity,
-        sizes: tuple[int, int, int],
-        split_experts: bool | None,
-        path: Path,
-    ) -> None:
-        source = self._source = open_source(path)
-        family, self.config = read_config(source)
+    def _check(self, path: Path) -> None:
+        source = open_source(path)
+        self._plan_native(source)
         self.sampling_defaults = source.sampling_defaults()
-        context_length(self.config, capacity)
-        arguments = source, family, self.config, device, capacity
-        self.load: Callable[[], Loaded] = partial(load, *arguments)
-        if max(sizes) > 1 or split_experts:
+        self.tokenizer = Tokenizer(self._tokenizer_files(source))
+
+    def _plan_native(self, source: Source) -> None:
+        family, self.config = read_config(source)
+        context = context_length(self.config, self._capacity)
+        arguments = source, family, self.config, self._device, self._capacity, context
+        self.load = partial(load, *arguments)
+        if max(self._sizes) > 1 or self._split_experts:
             from braze.llm.parallel.layout import plan_layout
             from braze.llm.parallel.loader import check_launch, load_on_ranks
 
-            layout = plan_layout(self.config, *sizes, split_experts)
-            check_launch(layout, device)
-            self.load = partial(load_on_ranks, *arguments, layout)
+            layout = plan_layout(self.config, *self._sizes, self._split_experts)
+            rank = check_launch(layout, self._device)
+            self.load = partial(load_on_ranks, *arguments, layout, rank)
+
+    def _tokenizer_files(self, source: Source) -> TokenizerFiles:
+        if self.options.tokenizer is not None:
+            files = TokenizerFiles.from_folder(locate_tokenizer(self.options.tokenizer))
+            own = model_eos_ids(source.path) if source.path.is_dir() else frozenset()
+            return replace(files, eos_ids=files.eos_ids | own)
+        if isinstance(source, GgufFile):
+            return tokenizer_files(source.header, self.config.vocab_size)
+        return TokenizerFiles.from_folder(source.path)

@@ -8,7 +8,7 @@ import torch
 
 from braze import settings
 from braze.errors import warn_once
-from braze.llm.cache.sizing import Capacity, cache_size, context_length, fit_context, new_manager
+from braze.llm.cache.sizing import Capacity, cache_size, fit_context, new_manager
 from braze.llm.cache.storage import page_bytes
 from braze.llm.engine.loop import Engine, LocalEngine
 from braze.llm.engine.runner import Runner
@@ -36,9 +36,9 @@ def load(
     config: ModelConfig,
     device: torch.device,
     capacity: Capacity,
+    context: int,
 ) -> Loaded:
     """The whole model, in this process."""
-    context = context_length(config, capacity)
     checkpoint = source.checkpoint(family.unused_weights)
     quantization = settings.current().quantization
     total = sum(count for count, _ in checkpoint.sizes().values())

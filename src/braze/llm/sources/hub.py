@@ -5,14 +5,15 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from braze.errors import MissingFileError, warn_once
+from braze.errors import ArgumentError, MissingFileError, warn_once
 from braze.llm.sources.gguf.hub import cached_gguf, fetch_gguf, holds_only_gguf
 from braze.llm.sources.gguf.names import model_files
-from braze.llm.sources.hub_cache import download, latest_snapshot, listed_files, main_snapshot
+from braze.llm.sources.hub_cache import download, known_snapshot, latest_snapshot, listed_files
 from braze.llm.sources.safetensors import INDEX_FILE, weight_files
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?::(.+))?", re.ASCII)
-# Only data is ever fetched: no pickle and no code.
+_REVISION = re.compile(r"\w[\w.+-]{0,99}(/\w[\w.+-]{0,99}){0,9}")  # It becomes part of a path.
+# Only data is fetched unasked, and never a pickle.
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
@@ -29,28 +30,71 @@ _SMALL_FILES = [
 ]
 
 
-def locate(model: str | os.PathLike[str], check: Callable[[Path], object] = lambda _: None) -> Path:
+def locate(
+    model: str | os.PathLike[str],
+    check: Callable[[Path], object] = lambda _: None,
+    *,
+    revision: str | None = None,
+    with_tokenizer: bool = True,
+    with_code: bool = False,
+) -> Path:
     """The absolute path of the folder or GGUF file `model`, or else of its copy in the hub cache.
 
     What that copy lacks is downloaded. `check` is called once with the path, and refuses the model
     by raising. It sees a folder before any weight is downloaded.
     """
+    if revision is not None and not _REVISION.fullmatch(revision):
+        raise ArgumentError(f"revision must be a branch, a tag or a commit, not {revision!r:.80}")
+    if path := _local(model):
+        if revision not in (None, "main"):
+            raise ArgumentError(f"revision is {revision!r}, but {path} is not a model on the hub")
+        path = _model_in(path) if path.is_dir() else path
+        check(path)
+        return path
+    name, tag = _hub_name(model, "model folder or GGUF file")
+    file = cached_gguf(name, tag, revision)
+    if file is None and tag is None:
+        folder = _with_small_files(name, revision)
+        if not holds_only_gguf(folder):
+            _require(name, folder, ["config.json", *["tokenizer.json"] * with_tokenizer])
+            if with_code:
+                _fetch(name, folder, _code_files(folder))
+            check(folder)
+            _fetch(name, folder, [file.name for file in weight_files(folder)])
+            return folder
+    file = file or fetch_gguf(name, tag, revision)
+    check(file)
+    return file
+
+
+def locate_tokenizer(tokenizer: str | os.PathLike[str]) -> Path:
+    """The folder `tokenizer`, or else a copy in the hub cache of that model's small files."""
+    if path := _local(tokenizer):
+        if not path.is_dir():
+            raise MissingFileError(f"the tokenizer {path} is a file; give the folder that holds it")
+        return path
+    name, _ = _hub_name(tokenizer, "tokenizer folder")
+    folder = _with_small_files(name, None)
+    _require(name, folder, ["tokenizer.json"])
+    return folder
+
+
+def _local(model: str | os.PathLike[str]) -> Path | None:
     try:
         path = Path(model).expanduser()
         is_folder, is_file = path.is_dir(), path.is_file()
     except (OSError, RuntimeError) as error:  # The second is for a `~user` that does not exist.
         raise MissingFileError(f"the model {model!s:.200} cannot be read: {error!s:.200}") from None
-    if is_folder:
-        path = _model_in(path.resolve())
-    elif is_file:
-        path = path.parent.resolve() / path.name  # A link's other parts are beside the link.
-    elif not isinstance(model, str) or not (found := _HUB_NAME.fullmatch(model)):
-        raise MissingFileError(f"there is no model folder or GGUF file at {path}")
-    else:
-        name, tag = found.groups()
-        return _from_hub(name, tag, check)
-    check(path)
-    return path
+    if is_file:
+        return path.parent.resolve() / path.name  # A link's other parts are beside the link.
+    return path.resolve() if is_folder else None
+
+
+def _hub_name(model: str | os.PathLike[str], sought: str) -> tuple[str, str | None]:
+    """The repository, and the tag of a GGUF file in it."""
+    if not isinstance(model, str) or not (found := _HUB_NAME.fullmatch(model)):
+        raise MissingFileError(f"there is no {sought} at {Path(model).expanduser()}")
+    return found[1], found[2]
 
 
 def _model_in(folder: Path) -> Path:
@@ -63,34 +107,23 @@ def _model_in(folder: Path) -> Path:
     return folder / models[0]
 
 
-def _from_hub(name: str, tag: str | None, check: Callable[[Path], object]) -> Path:
-    file = cached_gguf(name, tag)
-    if file is None and tag is None:
-        folder = _with_small_files(name)
-        if not holds_only_gguf(folder):
-            check(folder)
-            _fetch_weights(name, folder)
-            return folder
-    file = file or fetch_gguf(name, tag)
-    check(file)
-    return file
+def _code_files(snapshot: Path) -> list[str]:
+    return [file for file in listed_files(snapshot) or [] if re.fullmatch(r"\w+\.py", file)]
 
 
-def _fetch_weights(name: str, folder: Path) -> None:
-    _require(name, folder, ["config.json", "tokenizer.json"])
-    weights = [file.name for file in weight_files(folder)]
-    if _unfetched(folder, weights):
-        download(name, weights, commit=folder.name)
-    _require(name, folder, weights)
+def _fetch(name: str, folder: Path, files: list[str]) -> None:
+    if _unfetched(folder, files):
+        download(name, files, commit=folder.name)
+    _require(name, folder, files)
 
 
-def _with_small_files(name: str) -> Path:
+def _with_small_files(name: str, revision: str | None) -> Path:
     """A snapshot that holds each of the small files that its commit has."""
-    folder = _cached_snapshot(name)
-    if folder is None:
-        folder = latest_snapshot(name, _SMALL_FILES)
+    folder = known_snapshot(name, revision)
+    if folder is None or not any(folder.glob("*.safetensors")):  # Only weights keep a commit.
+        folder = latest_snapshot(name, _SMALL_FILES, revision)
     elif _unfetched(folder, _SMALL_FILES):
-        folder = _fill_in(name, folder)
+        folder = _fill_in(name, folder, revision)
     # The client returns what it has if it cannot reach the hub and has no listing to go by.
     if unknown := [file for file in _unfetched(folder, _SMALL_FILES) if file != INDEX_FILE]:
         warn_once(
@@ -100,7 +133,7 @@ def _with_small_files(name: str) -> Path:
     return folder
 
 
-def _fill_in(name: str, snapshot: Path) -> Path:
+def _fill_in(name: str, snapshot: Path, revision: str | None) -> Path:
     """Fetch the small files from the commit that the cached weights are of."""
     from huggingface_hub.errors import RevisionNotFoundError
 
@@ -114,13 +147,7 @@ def _fill_in(name: str, snapshot: Path) -> Path:
                 f"The download failed: {error.__cause__}"
             ) from error
     warn_once(f"the hub no longer has the cached commit of {name}; fetching the latest")
-    return download(name, _SMALL_FILES)
-
-
-def _cached_snapshot(name: str) -> Path | None:
-    """The cache's snapshot, if it has weights: only those are a reason to stay at its commit."""
-    folder = main_snapshot(name)
-    return folder if folder and any(folder.glob("*.safetensors")) else None
+    return download(name, _SMALL_FILES, revision)
 
 
 def _unfetched(snapshot: Path, files: list[str]) -> list[str]:
