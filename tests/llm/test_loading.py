@@ -42,7 +42,7 @@ def test_the_models_sampling_defaults_apply_where_the_caller_sets_none(tmp_path,
 def test_the_config_refuses_before_any_weight_is_fetched(
     tmp_path, monkeypatch, fields, options, reason
 ):
-    def locate(_, check):
+    def locate(_, check, **_options):
         check(tmp_path)
         pytest.fail("the weights were fetched")
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from braze import settings
 from braze.distributed import groups
 from braze.errors import ArgumentError, BrazeError, DeviceError, StateError
-from braze.llm.cache.sizing import Capacity, context_length, fit_context, new_manager
+from braze.llm.cache.sizing import Capacity, fit_context, new_manager
 from braze.llm.cache.spec import CacheSize
 from braze.llm.engine.loader import Loaded, warn_of_unread
 from braze.llm.engine.loop import Engine
@@ -37,12 +37,14 @@ def load_on_ranks(
     config: ModelConfig,
     device: torch.device,
     capacity: Capacity,
+    context: int,
     layout: Layout,
+    rank: int | None,
 ) -> Loaded:
-    current, context = settings.current(), context_length(config, capacity)
+    """`rank` is what `check_launch` gave."""
+    current = settings.current()
     name = f"{family.__module__}:{family.__qualname__}"
     setup = Setup(source.path, name, layout, device.type, context, capacity)
-    rank = check_launch(layout, device)
     checkpoint = source.checkpoint(family.unused_weights)
     weights = WeightLoader(checkpoint, current.quantization, device)
     vision = family.load_vision(config, weights)

@@ -13,11 +13,12 @@ def repository_folder(name: str) -> Path:
     return Path(constants.HF_HUB_CACHE, "--".join(["models", *name.split("/")])).resolve()
 
 
-def main_snapshot(name: str) -> Path | None:
-    """The folder of the commit that was the latest when the hub was last asked."""
-    repository = repository_folder(name)
-    reference = repository / "refs" / "main"
-    return repository / "snapshots" / reference.read_text().strip() if reference.is_file() else None
+def known_snapshot(name: str, revision: str | None) -> Path | None:
+    """The folder of the commit that `revision`, or else main, was when the hub was last asked."""
+    repository, revision = repository_folder(name), revision or "main"
+    reference = repository / "refs" / revision
+    commit = reference.read_text().strip() if reference.is_file() else revision
+    return folder if (folder := repository / "snapshots" / commit).is_dir() else None
 
 
 def listed_files(snapshot: Path) -> list[str] | None:
@@ -28,10 +29,10 @@ def listed_files(snapshot: Path) -> list[str] | None:
         return None
 
 
-def latest_snapshot(name: str, files: list[str]) -> Path:
+def latest_snapshot(name: str, files: list[str], revision: str | None) -> Path:
     """Asks the hub for its latest commit, records that commit's listing, and fetches `files`."""
     # Every repository has this one, and the client complains if nothing matches.
-    return download(name, [*files, ".gitattributes"])
+    return download(name, [*files, ".gitattributes"], revision)
 
 
 def download(name: str, files: list[str], commit: str | None = None) -> Path:

@@ -35,8 +35,7 @@ class TokenizerFiles:
             tokenizer_config=config,
             special_tokens_map=read_json(folder / "special_tokens_map.json", optional=True),
             added_tokens=read_json(folder / "added_tokens.json", optional=True),
-            # Chat models often name their end-of-turn token in only one of these places.
-            eos_ids=_eos_ids(folder / "config.json") | _eos_ids(folder / "generation_config.json"),
+            eos_ids=model_eos_ids(folder),
             chat_template=template,
             chat_template_error=template_error,
         )
@@ -70,6 +69,11 @@ def _read_template(folder: Path, tokenizer_config: Mapping[str, Any]) -> str | N
         items = (item for item in source if isinstance(item, dict))
         source = next((item.get("template") for item in items if item.get("name") == "default"), "")
     return source if isinstance(source, str) and source else None
+
+
+def model_eos_ids(folder: Path) -> frozenset[int]:
+    # Chat models often name their end-of-turn token in only one of these places.
+    return _eos_ids(folder / "config.json") | _eos_ids(folder / "generation_config.json")
 
 
 def _eos_ids(path: Path) -> frozenset[int]:

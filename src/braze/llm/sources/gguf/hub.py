@@ -8,9 +8,9 @@ from braze.llm.sources.gguf.header import leading_architecture
 from braze.llm.sources.gguf.names import model_files, split_parts, tag_of, with_tag
 from braze.llm.sources.hub_cache import (
     download,
+    known_snapshot,
     latest_snapshot,
     listed_files,
-    main_snapshot,
     repository_folder,
 )
 
@@ -23,11 +23,11 @@ def holds_only_gguf(snapshot: Path) -> bool:
     return bool(model_files(files)) and not any(file.endswith(".safetensors") for file in files)
 
 
-def cached_gguf(name: str, tag: str | None) -> Path | None:
+def cached_gguf(name: str, tag: str | None, revision: str | None) -> Path | None:
     """The model's first part, if one snapshot holds all its parts. The hub is not asked."""
-    latest = main_snapshot(name)
+    latest = known_snapshot(name, revision)
     earlier = sorted(repository_folder(name).glob("snapshots/*"), key=lambda s: -s.stat().st_mtime)
-    for snapshot in filter(None, (latest, *earlier)):
+    for snapshot in filter(None, [latest] if revision else [latest, *earlier]):
         if tag is None and not holds_only_gguf(snapshot):
             continue
         found = with_tag(_models(snapshot), tag)
@@ -36,8 +36,8 @@ def cached_gguf(name: str, tag: str | None) -> Path | None:
     return None
 
 
-def fetch_gguf(name: str, tag: str | None) -> Path:
-    snapshot = latest_snapshot(name, [])
+def fetch_gguf(name: str, tag: str | None, revision: str | None) -> Path:
+    snapshot = latest_snapshot(name, [], revision)
     models = _models(snapshot)
     if not (found := with_tag(models, tag)):
         tags = ", ".join(dict.fromkeys(map(tag_of, models))) or "no GGUF models"
