@@ -99,6 +99,7 @@ def _attention() -> Iterator[Case]:
         {"tokens": 0, "heads": 3, "size": 64, "value_size": 64, "page_size": 32},
         {"tokens": 1, "heads": 1, "size": 1, "value_size": 1, "cache_dtype": torch.float32},
         {"tokens": 9, "heads": 2, "size": 19, "value_size": 13, "cache_dtype": BF16},
+        {"tokens": 9, "heads": 1, "size": 19, "value_size": None},
     )
     mixed = ((1, 1), (0, 9), (1, 700), (70, 70), (33, 290), (4, 0), (9, 5))
     for make in (trials.paged_attention, trials.varlen_attention):
@@ -115,6 +116,7 @@ def _attention() -> Iterator[Case]:
             {"causal": False, "group": 1, "size": 19, "value_size": 37, "window": 30},
             {"soft_cap": 2.5, "group": 7, "key_heads": 1, "size": 1},
             {"dtype": BF16, "group": 6, "size": 40},
+            {"sinks": True, "group": 1, "size": 19, "window": 270},
             lengths=mixed,
             key_heads=2,
             group=3,
@@ -125,6 +127,8 @@ def _attention() -> Iterator[Case]:
         trials.paged_attention,
         {"page_size": 48, "cache_dtype": torch.float32},
         {"page_size": 32, "cache_dtype": BF16},
+        {"latent": True, "value_size": 19},
+        {"latent": True, "value_size": 19, "lengths": ((1, 1025),), "window": 300},
         lengths=mixed,
         key_heads=1,
         group=4,

@@ -8,6 +8,7 @@ import torch
 from braze import ops
 from braze.conformance.data import Data
 from braze.conformance.runner import Case, Trial, variants_of
+from braze.ops import experts as expert_ops
 from braze.ops import scaling
 
 # The reference does not quantise inputs; here two products in a row do, and one is gated.
@@ -15,9 +16,17 @@ _INPUT_QUANTIZATION = 0.06
 
 
 def route(
-    data: Data, tokens: int, experts: int, top_k: int, bias: bool = False, **options: Any
+    data: Data,
+    tokens: int,
+    experts: int,
+    top_k: int,
+    bias: bool = False,
+    scaled: bool = False,
+    **options: Any,
 ) -> Trial:
     logits, offsets = data.normal(tokens, experts), data.normal(experts, scale=0.2)
+    if scaled:
+        options["expert_scales"] = data.normal(experts)
     return Trial(lambda: ops.route(logits, top_k, bias=offsets if bias else None, **options))
 
 
@@ -34,10 +43,11 @@ def moe(
     fused: bool = False,
     first_expert: int | None = None,
     elsewhere: bool = False,
+    clamped: bool = False,
 ) -> Trial:
     """Ids are drawn freely, so a token may name an expert twice. `shared` is a width.
 
-    With `elsewhere`, other ranks serve about half of the choices.
+    With `elsewhere`, other ranks serve about half of the choices. `clamped` experts are gpt-oss's.
     """
 
     def mlp(*count: int, width: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -58,12 +68,27 @@ def moe(
         "residual": data.normal(tokens, hidden, dtype=dtype),
         "activation": "gelu_tanh",
     }
+    if clamped:
+        options["activation"] = ops.ClampedSwiglu(1.3, 0.8)
+        options["gate_up_bias"] = data.normal(experts, 2 * inner, dtype=dtype)
+        options["down_bias"] = data.normal(experts, hidden, dtype=dtype)
     return Trial(
         lambda: ops.moe(
             x, packed, weights, ids, first_expert=first_expert, **options if fused else {}
         ),
         0.0 if format == "none" else _INPUT_QUANTIZATION,
     )
+
+
+def head_linear(
+    data: Data, tokens: int, heads: int, depth: int, columns: int, format: str
+) -> Trial:
+    weight = expert_ops.pack_heads(data.normal(heads, columns, depth, scale=depth**-0.5), format)
+    x, slack = (
+        data.normal(tokens, heads, depth),
+        0.0 if format == "none" else _INPUT_QUANTIZATION / 2,
+    )
+    return Trial(lambda: expert_ops.head_linear(x, weight, columns), slack)
 
 
 def scaled_sum(data: Data, rows: int, width: int, residual: bool = False) -> Trial:
@@ -80,6 +105,7 @@ def _cases() -> Iterator[Case]:
         {"top_k": 37},
         {"experts": 1, "top_k": 1},
         {"renormalize": False, "scale": 2.5},
+        {"scaled": True},
         grouped,
         grouped | {"scoring": "sigmoid", "bias": True},
         tokens=29,
@@ -110,6 +136,29 @@ def _cases() -> Iterator[Case]:
         experts=4,
         top_k=2,
         fused=True,
+    )
+    yield from variants_of(
+        moe,
+        *({"tokens": tokens} for tokens in (23, 1)),
+        {"tokens": 300, "elsewhere": True, "first_expert": 3},
+        experts=7,
+        top_k=3,
+        format="none",
+        fused=True,
+        clamped=True,
+    )
+    yield from variants_of(
+        head_linear,
+        {},
+        {"tokens": 0},
+        {"tokens": 1, "heads": 1, "columns": 1},
+        {"tokens": 300, "columns": 131},
+        {"format": "int8"},
+        tokens=7,
+        heads=3,
+        depth=75,
+        columns=37,
+        format="none",
     )
     yield from variants_of(scaled_sum, {}, {"rows": 0}, {"residual": True}, rows=5, width=37)
 

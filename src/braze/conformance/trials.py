@@ -117,11 +117,11 @@ def write_kv(
     tokens: int,
     heads: int,
     size: int,
-    value_size: int,
+    value_size: int | None,
     page_size: int = 16,
     cache_dtype: torch.dtype = torch.float16,
 ) -> Trial:
-    key, value = data.normal(tokens, heads, size), data.normal(tokens, heads, value_size)
+    key, value = data.normal(tokens, heads, size), data.normal(tokens, heads, value_size or 0)
     pages = tokens // page_size + 2
     chosen = data.shuffled(pages * page_size)[:tokens]
     chosen[2::5] = -1
@@ -129,8 +129,11 @@ def write_kv(
 
     def run() -> tuple[Tensor, Tensor]:
         keys = key.new_ones((pages, heads, size, page_size), dtype=cache_dtype)
-        values = key.new_ones((pages, heads, page_size, value_size), dtype=cache_dtype)
-        ops.write_kv(key, value, keys, values, slots)
+        values = key.new_ones((pages, heads, page_size, value.shape[2]), dtype=cache_dtype)
+        if value_size is None:
+            ops.write_kv(key, None, keys, None, slots)
+        else:
+            ops.write_kv(key, value, keys, values, slots)
         return keys.float(), values.float()
 
     return Trial(run)
@@ -146,6 +149,8 @@ def paged_attention(
     page_size: int = 16,
     dtype: torch.dtype = F32,
     cache_dtype: torch.dtype = torch.float16,
+    latent: bool = False,
+    sinks: bool = False,
     **scoring: Any,
 ) -> Trial:
     """`lengths` holds each sequence's queries and keys. Unused slots and entries are poisoned."""
@@ -168,11 +173,15 @@ def paged_attention(
     arguments = (
         data.normal(starts[-1], key_heads * group, size, dtype=dtype, scale=2),
         keys.to(data.device),
-        values.to(data.device),
+        None if latent else values.to(data.device),
         data.place(table),
         data.integers(starts),
         data.integers([length for _, length in lengths]),
     )
+    if latent:
+        scoring["value_size"] = value_size
+    if sinks:
+        scoring["sinks"] = data.normal(key_heads * group, dtype=dtype, scale=5)
     return Trial(lambda: ops.paged_attention(*arguments, **scoring))
 
 
@@ -184,6 +193,7 @@ def varlen_attention(
     size: int,
     value_size: int | None = None,
     dtype: torch.dtype = F32,
+    sinks: bool = False,
     **scoring: Any,
 ) -> Trial:
     query_starts = [0, *accumulate(queries for queries, _ in lengths)]
@@ -195,6 +205,8 @@ def varlen_attention(
         data.integers(query_starts),
         data.integers(key_starts),
     )
+    if sinks:
+        scoring["sinks"] = data.normal(key_heads * group, dtype=dtype, scale=5)
     return Trial(lambda: ops.varlen_attention(*arguments, **scoring))
 
 

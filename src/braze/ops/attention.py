@@ -4,7 +4,8 @@ Both take queries as [tokens, heads, size], with sequence `s` in rows `cu_seqlen
 `cu_seqlens_q[s + 1]`. The number of heads is a multiple of the number of key heads. A sequence's
 last query lines up with its last key. A `window` of `w` keeps the keys less than `w` positions
 away, and `soft_cap` turns a score into `soft_cap * tanh(score / soft_cap)`. A query that sees no
-key gives zeros.
+key gives zeros. `sinks` [heads] are scores that join each head's softmax as they are, and whose
+value is zero.
 """
 
 from itertools import pairwise
@@ -21,13 +22,18 @@ PAGE_MULTIPLE = 16
 
 
 def write_kv(
-    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor
+    key: Tensor,
+    value: Tensor | None,
+    key_cache: Tensor,
+    value_cache: Tensor | None,
+    slots: Tensor,
 ) -> None:
     """Store `key` and `value` [tokens, heads, size] in the caches.
 
     The caches are [pages, heads, size, page_size] for keys, so that a vector holds one component
     of many keys, and [pages, heads, page_size, size] for values. A token's slot is
-    `page * page_size + offset`, or -1 to skip it.
+    `page * page_size + offset`, or -1 to skip it. Latents have keys only: give None for `value`
+    and `value_cache`.
 
     A key's component beyond the cache's range is stored as NaN, which reaches the result of every
     query that sees it. Infinity could instead score -inf, and drop the key unnoticed.
@@ -35,6 +41,10 @@ def write_kv(
     _check_caches(key_cache, value_cache)
     pages, heads, size, page_size = key_cache.shape
     checks.floats("key", key, ("tokens", heads, size))
+    if value is None and value_cache is None:
+        value, value_cache = key[..., :0], key_cache.new_empty((pages, heads, page_size, 0))
+    elif value is None or value_cache is None:
+        raise ArgumentTypeError("value and value_cache must both be tensors, or both be None")
     checks.floats("value", value, (len(key), heads, value_cache.shape[3]))
     checks.indices("slots", slots, (len(key),))
     checks.within("slots", slots, -1, pages * page_size - 1)
@@ -49,7 +59,7 @@ def write_kv(
 def paged_attention(
     query: Tensor,
     key_cache: Tensor,
-    value_cache: Tensor,
+    value_cache: Tensor | None,
     page_table: Tensor,
     cu_seqlens_q: Tensor,
     context_lengths: Tensor,
@@ -58,6 +68,8 @@ def paged_attention(
     causal: bool = True,
     window: int | None = None,
     soft_cap: float | None = None,
+    sinks: Tensor | None = None,
+    value_size: int | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """Attend over caches that `write_kv` filled, for any mix of prefill and decode.
@@ -65,10 +77,14 @@ def paged_attention(
     Sequence `s` has `context_lengths[s]` keys, its new tokens included, on the pages listed in
     `page_table[s]`. Entries past its last page are ignored, and those before the `window` of all
     its queries may name any page.
+
+    For latent attention (MLA), `value_cache` is None, and each value is the first `value_size`
+    components of its key.
     """
     _check_caches(key_cache, value_cache)
     pages, key_heads, size, page_size = key_cache.shape
-    _check_query(query, key_heads, size)
+    _check_query(query, key_heads, size, sinks)
+    value_size = _value_size(size, value_cache, value_size)
     checks.indices("page_table", page_table, ("sequences", "pages"))
     sequences, table_width = page_table.shape
     _check_starts("cu_seqlens_q", cu_seqlens_q, sequences + 1, len(query))
@@ -87,8 +103,10 @@ def paged_attention(
         layout.dense(cu_seqlens_q),
         layout.dense(context_lengths),
         _scoring(size, scale, causal, window, soft_cap),
+        value_size,
+        layout.optional(sinks),
     )
-    shape = (*query.shape[:2], value_cache.shape[3])
+    shape = (*query.shape[:2], value_size)
     return dispatch.run(call, [dispatch.Output("out", out, shape, query.dtype, shape)])[0]
 
 
@@ -103,32 +121,36 @@ def varlen_attention(
     causal: bool = False,
     window: int | None = None,
     soft_cap: float | None = None,
+    sinks: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """Attend over `key` and `value` [tokens, heads, size], packed as `cu_seqlens_k` says."""
     checks.floats("key", key, ("tokens", "heads", "size"))
     checks.floats("value", value, (*key.shape[:2], "size"))
-    _check_query(query, *key.shape[1:])
+    _check_query(query, key.shape[1], key.shape[2], sinks)
     _check_starts("cu_seqlens_q", cu_seqlens_q, "sequences + 1", len(query))
     _check_starts("cu_seqlens_k", cu_seqlens_k, len(cu_seqlens_q), len(key))
 
     scoring = _scoring(key.shape[2], scale, causal, window, soft_cap)
     query, key, value = map(layout.dense, (query, key, value))
     starts = layout.dense(cu_seqlens_q), layout.dense(cu_seqlens_k)
-    call = calls.VarlenAttention(query, key, value, *starts, scoring)
+    call = calls.VarlenAttention(query, key, value, *starts, scoring, layout.optional(sinks))
     shape = (*query.shape[:2], value.shape[2])
     return dispatch.run(call, [dispatch.Output("out", out, shape, query.dtype, shape)])[0]
 
 
-def _check_caches(key_cache: Tensor, value_cache: Tensor) -> None:
+def _check_caches(key_cache: Tensor, value_cache: Tensor | None) -> None:
     checks.floats("key_cache", key_cache, ("pages", "heads", "size", "page_size"))
     pages, heads, _, page_size = key_cache.shape
-    checks.floats("value_cache", value_cache, (pages, heads, page_size, "size"))
+    caches = {"key_cache": key_cache}
+    if value_cache is not None:
+        checks.floats("value_cache", value_cache, (pages, heads, page_size, "size"))
+        caches["value_cache"] = value_cache
     if not page_size or page_size % PAGE_MULTIPLE:
         raise ArgumentError(
             f"the caches' page size is {page_size}; it must be a multiple of {PAGE_MULTIPLE}"
         )
-    for name, cache in (("key_cache", key_cache), ("value_cache", value_cache)):
+    for name, cache in caches.items():
         if not cache[:1, :1].is_contiguous() or layout.repeats_elements(cache):
             raise ArgumentError(
                 f"{name} has strides {list(cache.stride())}; each head of a page must be "
@@ -136,8 +158,21 @@ def _check_caches(key_cache: Tensor, value_cache: Tensor) -> None:
             )
 
 
-def _check_query(query: Tensor, key_heads: int, size: int) -> None:
+def _value_size(key_size: int, value_cache: Tensor | None, given: int | None) -> int:
+    if value_cache is not None and given is None:
+        return value_cache.shape[3]
+    if value_cache is not None or given is None:
+        raise ArgumentTypeError("give either a value_cache, or None and a value_size")
+    checks.count("value_size", given, low=1)
+    if given > key_size:
+        raise ArgumentError(f"value_size is {given}, but keys have only {key_size} components")
+    return given
+
+
+def _check_query(query: Tensor, key_heads: int, size: int, sinks: Tensor | None) -> None:
     checks.floats("query", query, ("tokens", "heads", size))
+    if sinks is not None:
+        checks.floats("sinks", sinks, (query.shape[1],))
     if not size:
         raise ArgumentError("query and keys must have a head size of at least 1")
     if not key_heads or query.shape[1] % key_heads:

@@ -1,7 +1,7 @@
 """Mixtures of experts: routing tokens, packing the experts, and running them."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +15,16 @@ from braze.ops import checks, dispatch, layout
 from braze.ops.matmul import RmsNorm, check_norm, pack_weight
 
 _HIGHEST_ID = 2**31 - 1
+
+
+class ClampedSwiglu(NamedTuple):
+    """gpt-oss's activation, `gate * sigmoid(alpha * gate) * (up + 1)`.
+
+    First `gate` is cut off above `limit`, and `up` on both sides.
+    """
+
+    alpha: float = 1.702
+    limit: float = 7.0
 
 
 @dataclass(frozen=True)
@@ -88,6 +98,7 @@ def route(
     top_groups: int = 1,
     bias: Tensor | None = None,
     scale: float = 1.0,
+    expert_scales: Tensor | None = None,
     out: Tensor | None = None,
     ids_out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
@@ -95,7 +106,8 @@ def route(
 
     Experts are chosen by their score plus `bias`, from the best `top_groups` of `groups` equal
     groups. A group counts as its best expert, or with a bias as the sum of its best two. The
-    weights are the scores, made to sum to 1 if `renormalize`, times `scale`.
+    weights are the scores, made to sum to 1 if `renormalize`, times `scale` and the expert's own
+    entry of `expert_scales`.
     """
     checks.floats("logits", logits, ("tokens", "experts"))
     tokens, experts = logits.shape
@@ -107,8 +119,9 @@ def route(
         raise ArgumentError(f"{experts} experts cannot give {top_groups} of {groups} equal groups")
     if top_k > (eligible := experts // groups * top_groups):
         raise ArgumentError(f"top_k is {top_k}, but only {eligible} experts can be chosen")
-    if bias is not None:
-        checks.floats("bias", bias, (experts,))
+    for name, values in (("bias", bias), ("expert_scales", expert_scales)):
+        if values is not None:
+            checks.floats(name, values, (experts,))
 
     call = expert_calls.Route(
         logits=layout.dense(logits),
@@ -119,6 +132,7 @@ def route(
         sigmoid=scoring == "sigmoid",
         renormalize=bool(renormalize),
         scale=float(scale),
+        expert_scales=layout.optional(expert_scales),
     )
     shape = tokens, top_k
     outputs = [
@@ -136,7 +150,9 @@ def moe(
     ids: Tensor,
     *,
     norm: RmsNorm | None = None,
-    activation: str = "silu",
+    activation: str | ClampedSwiglu = "silu",
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
     residual: Tensor | None = None,
     first_expert: int | None = None,
     out: Tensor | None = None,
@@ -146,6 +162,8 @@ def moe(
     `x` is [tokens, hidden]. A token's result does not depend on the other tokens. An id of -1 is
     a choice that another rank serves: it adds nothing and costs nothing. With `first_expert`, the
     ids are global, `experts` holds those from that id on, and all others count as -1.
+
+    The biases are [experts, 2 * inner], gates first, and [experts, hidden].
     """
     if not isinstance(experts, Experts):
         raise ArgumentTypeError(f"experts must come from pack_experts, not be a {type(experts)}")
@@ -157,7 +175,8 @@ def moe(
         checks.count("first_expert", first_expert, low=0)
     highest_id = experts.routed - 1 if first_expert is None else _HIGHEST_ID
     checks.within("ids", ids, -1, highest_id)
-    checks.choice("activation", activation, expr.ACTIVATIONS)
+    _check_bias("gate_up_bias", gate_up_bias, experts, 2 * experts.down.in_features)
+    _check_bias("down_bias", down_bias, experts, hidden)
     check_norm(norm, hidden)
     if residual is not None:
         checks.floats("residual", residual, x.shape)
@@ -174,11 +193,58 @@ def moe(
         highest_id=highest_id,
         norm_gain=None if norm is None else layout.dense(norm.weight),
         norm_eps=0.0 if norm is None else float(norm.eps),
-        gate=expr.Apply(activation, (expr.Input(0),)) * expr.Input(1),
+        gate=_gate(activation),
         residual=layout.optional(residual),
+        gate_up_bias=layout.optional(gate_up_bias),
+        down_bias=layout.optional(down_bias),
     )
     in_place = [call.x] if call.residual is None else [call.x, call.residual]
     return dispatch.run(call, [dispatch.Output("out", out, x.shape, x.dtype, x.shape)], in_place)[0]
+
+
+def pack_heads(matrices: Tensor, format: str | WeightFormat) -> PackedWeight:
+    """Pack [heads, out, in] for `head_linear`."""
+    checks.floats("matrices", matrices, ("heads", "out_features", "in_features"))
+    return pack_weight(_stacked(matrices.detach()), format)
+
+
+def head_linear(
+    x: Tensor, weight: PackedWeight, out_features: int, *, out: Tensor | None = None
+) -> Tensor:
+    """Each head of `x` [tokens, heads, in] times its own matrix: an expert that it always takes."""
+    checks.floats("x", x, ("tokens", "heads", weight.in_features))
+    checks.count("out_features", out_features, low=1)
+    tokens, heads, _ = x.shape
+    if weight.gated or weight.out_features != heads * _aligned(out_features):
+        raise ArgumentError(f"weight is not {heads} heads of {out_features} rows from pack_heads")
+    call, shape = (
+        expert_calls.HeadLinear(layout.dense(x), weight, out_features),
+        (tokens, heads, out_features),
+    )
+    return dispatch.run(call, [dispatch.Output("out", out, shape, x.dtype, shape)])[0]
+
+
+def _check_bias(name: str, bias: Tensor | None, experts: Experts, width: int) -> None:
+    if bias is not None:
+        checks.floats(name, bias, (experts.routed, width))
+        if experts.shared:
+            raise ArgumentError(f"{name} cannot be used with experts that were packed with shared=")
+
+
+def _gate(activation: str | ClampedSwiglu) -> expr.Expr:
+    """What an expert makes of the two halves of its first product."""
+    gate: expr.Expr = expr.Input(0)
+    up: expr.Expr = expr.Input(1)
+    if not isinstance(activation, ClampedSwiglu):
+        checks.choice("activation", activation, expr.ACTIVATIONS)
+        return expr.Apply(activation, (gate,)) * up
+    checks.number("activation.alpha", activation.alpha)
+    checks.number("activation.limit", activation.limit, low=0)
+    numbers = activation.alpha, activation.limit, -activation.limit, 1
+    alpha, high, low, one = (expr.Constant(float(each)) for each in numbers)
+    gate = expr.Apply("minimum", (gate, high))
+    up = expr.Apply("maximum", (expr.Apply("minimum", (up, high)), low))
+    return gate * expr.Apply("sigmoid", (gate * alpha,)) * (up + one)
 
 
 def _aligned(rows: int) -> int:

@@ -114,20 +114,26 @@ class Scoring:
 
 @dataclass(frozen=True)
 class PagedAttention(Call):
-    """Attention of packed queries over each sequence's pages of the caches."""
+    """Attention of packed queries over each sequence's pages of the caches.
+
+    With no `value_cache`, a value is the first `value_size` components of its key. `sinks` holds
+    one more score for each query head, which joins the softmax unscaled and has no value.
+    """
 
     query: Tensor
     key_cache: Tensor
-    value_cache: Tensor
+    value_cache: Tensor | None
     page_table: Tensor
     query_starts: Tensor
     context_lengths: Tensor
     scoring: Scoring
+    value_size: int
+    sinks: Tensor | None
 
 
 @dataclass(frozen=True)
 class VarlenAttention(Call):
-    """Attention of packed queries over packed keys and values."""
+    """Attention of packed queries over packed keys and values. `sinks` are as when paged."""
 
     query: Tensor
     key: Tensor
@@ -135,6 +141,7 @@ class VarlenAttention(Call):
     query_starts: Tensor
     key_starts: Tensor
     scoring: Scoring
+    sinks: Tensor | None
 
 
 @dataclass(frozen=True)

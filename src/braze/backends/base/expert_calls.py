@@ -17,7 +17,8 @@ class Route(Call):
     """For each row of `logits` [tokens, experts], the weights and ids of its best `top_k`.
 
     Only experts in the best `top_groups` of `groups` equal groups can be chosen. `bias` counts in
-    the choice but not in the weights. Ties go to the lower id.
+    the choice but not in the weights, and `expert_scales` in the weights only. Ties go to the
+    lower id.
     """
 
     logits: Tensor
@@ -28,6 +29,7 @@ class Route(Call):
     sigmoid: bool
     renormalize: bool
     scale: float
+    expert_scales: Tensor | None
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class Moe(Call):
     the two. `down` stacks their output matrices. Of the `experts`, the last `shared` serve every
     token with a weight of 1. The others have the ids from `first_expert` on, and any other id from
     -1 to `highest_id` adds nothing, whatever its weight. The output may be `x` or `residual`.
+
+    A bias has a row for each expert, which is added to its product: gates first, and unpadded.
     """
 
     x: Tensor
@@ -53,6 +57,20 @@ class Moe(Call):
     norm_eps: float
     gate: Expr
     residual: Tensor | None
+    gate_up_bias: Tensor | None
+    down_bias: Tensor | None
+
+
+@dataclass(frozen=True)
+class HeadLinear(Call):
+    """Each head of `x` [tokens, heads, in] times its own matrix. `weight` stacks them as experts.
+
+    The output is [tokens, heads, `out_features`].
+    """
+
+    x: Tensor
+    weight: PackedWeight
+    out_features: int
 
 
 @dataclass(frozen=True)

@@ -25,17 +25,20 @@ def write_kv(call: calls.WriteKv) -> tuple[()]:
 
 def paged_attention(call: calls.PagedAttention) -> Tensor:
     """Gather each sequence's pages, then attend."""
-    page_size = call.value_cache.shape[2]
+    page_size = call.key_cache.shape[3]
     spans = pairwise(call.query_starts.tolist())
-    results = [call.query.new_zeros((0, call.query.shape[1], call.value_cache.shape[3]))]
+    results = [call.query.new_zeros((0, call.query.shape[1], call.value_size))]
     for (start, stop), length, table in zip(
         spans, call.context_lengths.tolist(), call.page_table, strict=True
     ):
         pages = table[: cdiv(length, page_size)]
         first = max(length - (stop - start) - (call.scoring.window or length) + 1, 0)
         key = call.key_cache[pages].permute(0, 3, 1, 2).flatten(0, 1)[first:length]
-        value = call.value_cache[pages].transpose(1, 2).flatten(0, 1)[first:length]
-        results.append(_attend(call.query[start:stop], key, value, call.scoring))
+        if call.value_cache is None:
+            value = key[..., : call.value_size]
+        else:
+            value = call.value_cache[pages].transpose(1, 2).flatten(0, 1)[first:length]
+        results.append(_attend(call.query[start:stop], key, value, call.scoring, call.sinks))
     return torch.cat(results)
 
 
@@ -46,7 +49,8 @@ def varlen_attention(call: calls.VarlenAttention) -> Tensor:
     results = [call.query.new_zeros((0, call.query.shape[1], call.value.shape[2]))]
     for query_span, key_span in zip(query_spans, key_spans, strict=True):
         queries, keys = slice(*query_span), slice(*key_span)
-        results.append(_attend(call.query[queries], call.key[keys], call.value[keys], call.scoring))
+        arguments = call.query[queries], call.key[keys], call.value[keys]
+        results.append(_attend(*arguments, call.scoring, call.sinks))
     return torch.cat(results)
 
 
@@ -57,7 +61,9 @@ def _visible(queries: int, keys: int, scoring: calls.Scoring, device: torch.devi
     return visible if scoring.window is None else visible & (distance.abs() < scoring.window)
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, scoring: calls.Scoring) -> Tensor:
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, scoring: calls.Scoring, sinks: Tensor | None
+) -> Tensor:
     """All are [tokens, heads, size]. A query that sees no key gives zeros."""
     visible = None
     if scoring.causal or scoring.window is not None:
@@ -68,15 +74,17 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, scoring: calls.Scoring) -
         tensor.to(query.dtype).transpose(0, 1).repeat_interleave(group, 0)[None]
         for tensor in (key, value)
     )
-    if scoring.soft_cap is None and key.numel() and query.numel():
+    if scoring.soft_cap is None and sinks is None and key.numel() and query.numel():
         result = F.scaled_dot_product_attention(query, key, value, visible, scale=scoring.scale)
         return result[0].transpose(0, 1)
 
     scores = query @ key.mT * scoring.scale
     if scoring.soft_cap is not None:
         scores = scoring.soft_cap * torch.tanh(scores / scoring.soft_cap)
-    if visible is None:
-        weights = scores.softmax(-1)
-    else:
-        weights = scores.masked_fill(~visible, torch.finfo(scores.dtype).min).softmax(-1) * visible
-    return (weights @ value)[0].transpose(0, 1)
+    if visible is not None:
+        scores = scores.masked_fill(~visible, torch.finfo(scores.dtype).min)
+    if sinks is not None:
+        column = sinks.to(scores.dtype)[:, None, None].expand(*scores.shape[:-1], 1)
+        scores = torch.cat((scores, column), -1)
+    weights = scores.softmax(-1)[..., : key.shape[2]]
+    return ((weights if visible is None else weights * visible) @ value)[0].transpose(0, 1)

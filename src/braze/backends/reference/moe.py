@@ -5,8 +5,10 @@ import math
 import torch
 from torch import Tensor
 
+from braze import expr
 from braze.backends.base import calls, expert_calls
 from braze.backends.reference import layers
+from braze.backends.reference.fused import EXPR_OPERATORS
 from braze.backends.reference.layers import widen
 
 
@@ -23,6 +25,8 @@ def route(call: expert_calls.Route) -> tuple[Tensor, Tensor]:
     weights = scores.gather(1, ids)
     if call.renormalize:
         weights = weights / weights.sum(-1, keepdim=True).clamp(min=torch.finfo(torch.float32).tiny)
+    if call.expert_scales is not None:
+        weights = weights * call.expert_scales[ids]
     return weights * call.scale, ids
 
 
@@ -46,10 +50,25 @@ def moe(call: expert_calls.Moe) -> Tensor:
     for expert in sorted(set(ids.flatten().tolist()) - {-1}):
         rows, slots = torch.where(ids == expert)
         matrix = gate_up[:, expert].flatten(0, 1)
-        first = calls.Linear(x[rows], matrix, True, call.norm_gain, call.norm_eps, call.gate, ())
-        result = layers.linear(first) @ down[expert].to(x.dtype).T
+        first = calls.Linear(
+            x[rows], matrix, False, call.norm_gain, call.norm_eps, expr.Input(0), ()
+        )
+        halves = _biased(layers.linear(first), call.gate_up_bias, expert).tensor_split(2, -1)
+        gated = expr.evaluate(call.gate, halves, EXPR_OPERATORS)
+        result = _biased(gated @ down[expert].to(x.dtype).T, call.down_bias, expert)
         total = total.index_add(0, rows, result * weights[rows, slots, None])
     return total
+
+
+def _biased(product: Tensor, bias: Tensor | None, expert: int) -> Tensor:
+    return product if bias is None else product + bias[expert].to(product.dtype)
+
+
+def head_linear(call: expert_calls.HeadLinear) -> Tensor:
+    """A batched product over the heads."""
+    x = widen(call.x)
+    matrices = call.weight.unpack().view(x.shape[1], -1, x.shape[2])[:, : call.out_features]
+    return torch.einsum("thi,hoi->tho", x, matrices.to(x.dtype))
 
 
 def scaled_sum(call: expert_calls.ScaledSum) -> Tensor:
@@ -61,5 +80,6 @@ def scaled_sum(call: expert_calls.ScaledSum) -> Tensor:
 OPERATORS: calls.References = {
     expert_calls.Route: route,
     expert_calls.Moe: moe,
+    expert_calls.HeadLinear: head_linear,
     expert_calls.ScaledSum: scaled_sum,
 }

@@ -9,10 +9,10 @@ import torch
 from braze import ops
 from braze.errors import ArgumentError, ModelError, OutOfMemoryError
 from braze.llm.layers import matrices
-from braze.llm.layers.blocks import Mlp
 from braze.llm.layers.buffers import Buffers
 from braze.llm.layers.composite import GateAndUp, PaddedInputs, SideBySide
-from braze.llm.layers.mixture import Mixture, Router
+from braze.llm.layers.expert_loader import StoredExperts
+from braze.llm.layers.mixture import Mixture, Routed, Router
 from braze.llm.layers.packed import PackedWeights
 from braze.llm.layers.projection import (
     Dimension,
@@ -25,6 +25,7 @@ from braze.llm.layers.projection import (
 )
 from braze.llm.sources.checkpoint import Checkpoint, Matrix
 from braze.llm.sources.config import Activation, ModelConfig
+from braze.ops.experts import pack_heads
 from braze.runtime.arithmetic import round_up
 from braze.runtime.devices import free_bytes
 
@@ -40,6 +41,8 @@ def float_format(quantization: str) -> ops.WeightFormat:
 
 class WeightLoader:
     """Loads the whole of every layer. Families ask it which part of each `Split` to work with."""
+
+    _uses_tables = True, True  # the embedding, and the head
 
     def __init__(
         self,
@@ -165,16 +168,49 @@ class WeightLoader:
         width: int,
         norm: ops.RmsNorm,
         router: Router,
-        activation: Activation,
-    ) -> Mlp:
-        """A mixture of experts that are each `width` wide.
-
-        `names` are the stacks of gate_up and down, or of gate, up and down; or else each expert's
-        gate, up and down, with `{}` for its number.
-        """
+        activation: Activation | ops.ClampedSwiglu,
+        *,
+        interleaved: bool = False,
+        bias: bool = False,
+    ) -> Routed:
+        """A mixture of experts that are each `width` wide. See `StoredExperts` for the rest."""
         count, hidden = router.weight.shape
-        experts = self._experts(names, as_split(count), hidden, self.columns(width))
-        return Mixture(norm, router, experts, activation, self.buffers)
+        held, inner = self._held_experts(count), self.columns(width)
+        if self._whole_blocks(inner) != inner:
+            raise ArgumentError(
+                f"an expert's {inner.whole} columns are in blocks of "
+                f"{self.checkpoint.column_multiple} ({self.checkpoint.scheme}), which is too few "
+                "blocks for this tensor_parallel_size; use fewer tensor ranks, or pipeline stages"
+            )
+        stored = StoredExperts(tuple(names), held, hidden, inner, interleaved)
+        pack = partial(stored.pack, self.checkpoint, self._matrix, self.format, self._packed.warn)
+        gate_up, down = self._packed.get(stored, pack)
+        experts = ops.Experts(gate_up, down, routed=held.size, shared=0)
+        biases = stored.biases(self.read) if bias else (None, None)
+        return self._place(layer, Mixture(norm, router, experts, activation, self.buffers, *biases))
+
+    def latent_maps(
+        self, name: str, heads: Split, key_size: int, value_size: int, rank: int
+    ) -> tuple[ops.PackedWeight, ops.PackedWeight]:
+        """For `head_linear`, from MLA's `kv_b_proj`: queries to latents, and latents to values."""
+        rows = heads.times(key_size + value_size)
+
+        def pack() -> list[ops.PackedWeight]:
+            matrix, format = self._matrix(f"{name}.weight", rows, rank), self.format.table_format
+            if not isinstance(matrix, torch.Tensor):  # Codes cannot be transposed.
+                matrix, format = matrix.dequantize().bfloat16(), "none"
+            keys, values = matrix.view(heads.size, -1, rank).tensor_split((key_size,), dim=1)
+            return [pack_heads(each, format) for each in (keys.mT, values)]
+
+        absorb, expand = self._packed.get((name, rows, key_size, rank), pack)
+        return absorb, expand
+
+    def _held_experts(self, count: int) -> Split:
+        return as_split(count)
+
+    def _place(self, layer: int, mixture: Mixture) -> Routed:
+        """The whole block, given the part of it that is held here."""
+        return mixture
 
     def _request(self, dimensions: Sequence[Dimension]) -> tuple[tuple[int, ...], list[range]]:
         """The shape and the runs to ask the checkpoint for."""
@@ -216,62 +252,16 @@ class WeightLoader:
         is_whole = len(joined) == 1
         return [matrices.pack(each, self.format, gated=gated and is_whole) for each in joined]
 
-    def _experts(
-        self, names: Sequence[str], count: Split, hidden: int, inner: Split
-    ) -> ops.Experts:
-        if self._whole_blocks(inner) != inner:
-            raise ArgumentError(
-                f"an expert's {inner.whole} columns are in blocks of "
-                f"{self.checkpoint.column_multiple} ({self.checkpoint.scheme}), which is too few "
-                "blocks for this tensor_parallel_size; use fewer tensor ranks, or pipeline stages"
-            )
-
-        def pack() -> list[ops.PackedWeight]:
-            gate_up, down = (
-                matrices.stack_experts(
-                    read(names, count, hidden, inner), self.format, self._packed.warn
-                )
-                for read in (self._gates_and_ups, self._downs)
-            )
-            experts = matrices.pack_experts(gate_up, down, count.size, self.format)
-            return [experts.gate_up, experts.down]
-
-        gate_up, down = self._packed.get((names, count, hidden, inner), pack)
-        return ops.Experts(gate_up, down, routed=count.size, shared=0)
-
-    def _gates_and_ups(
-        self, names: Sequence[str], count: Split, hidden: int, inner: Split
-    ) -> list[Matrix]:
-        if "{}" in names[0]:
-            halves = (name.format(expert) for expert in count.own for name in names[:2])
-            return [self._matrix(name, inner, hidden) for name in halves]
-        own, whole = inner
-        if len(names) == 3:
-            stacks = [(name, inner) for name in names[:2]]
-        elif inner.size == whole:
-            return [self._matrix(names[0], count, 2 * whole, hidden)]
-        else:
-            runs = own, range(whole + own.start, whole + own.stop)
-            stacks = [(names[0], Split(run, 2 * whole)) for run in runs]
-        gates, ups = (self._matrix(name, count, rows, hidden) for name, rows in stacks)
-        return matrices.alternate(gates, ups, count.size)
-
-    def _downs(self, names: Sequence[str], count: Split, hidden: int, inner: Split) -> list[Matrix]:
-        if "{}" in names[-1]:
-            return [self._matrix(names[-1].format(each), hidden, inner) for each in count.own]
-        return [self._matrix(names[-1], count, hidden, inner)]
-
     def _tables(
         self,
         rows: Split,
         width: int,
         *,
         tied: bool,
-        used: tuple[bool, bool] = (True, True),
         zero_row: bool = False,
     ) -> tuple[ops.PackedWeight, ops.PackedWeight]:
-        """The embedding and the head. One that is not `used` is empty."""
-        names = self._table_names(tied=tied)
+        """The embedding and the head. One that is not used here is empty."""
+        names, used = self._table_names(tied=tied), self._uses_tables
 
         def read(index: int) -> Matrix:
             if not used[index]:

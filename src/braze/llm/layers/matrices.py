@@ -1,6 +1,6 @@
 """Joining and packing matrices, whether a file holds them as floats or as its own codes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -60,38 +60,3 @@ def with_zero_row(matrix: Matrix) -> Matrix:
         name: F.pad(parts[name], (0, 0, 0, 1)) for name in row_parts(matrix.format, 0)
     }
     return replace(matrix, **padded)
-
-
-def alternate(gates: Matrix, ups: Matrix, count: int) -> list[Matrix]:
-    """From two stacks of `count` experts, each expert's gate and then its up."""
-    height = gates.shape[0] // count
-    starts = range(0, count * height, height)
-    return [stack[start : start + height] for start in starts for stack in (gates, ups)]
-
-
-def stack_experts(
-    matrices: Sequence[Matrix], format: ops.WeightFormat, warn: Callable[[str], None]
-) -> Matrix:
-    """The kernel takes one format for a whole stack, so parts that differ are widened."""
-    if all(can_join(matrices[0], each) for each in matrices[1:]):
-        return join(matrices)
-    warn(
-        "the experts of a layer differ in type or activation order, so they cannot run with "
-        f"their own codes; widening them to {format}"
-    )
-    return torch.cat([floats(each).bfloat16() for each in matrices])
-
-
-def pack_experts(
-    gate_up: Matrix, down: Matrix, count: int, format: ops.WeightFormat
-) -> ops.Experts:
-    """Each matrix is the rows of `count` experts, one expert after another."""
-    if isinstance(gate_up, torch.Tensor) and isinstance(down, torch.Tensor):
-        return ops.pack_experts(
-            torch.unflatten(gate_up, 0, (count, -1)), torch.unflatten(down, 0, (count, -1)), format
-        )
-    gate_up, down = (
-        ops.pack_weight(each, format).quantized() if isinstance(each, torch.Tensor) else each
-        for each in (gate_up, down)
-    )
-    return ops.pack_experts(gate_up, down)

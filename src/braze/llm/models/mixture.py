@@ -1,28 +1,28 @@
 """What the mixtures of experts share."""
 
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from pydantic import AliasChoices, Field, PositiveInt, model_validator
 
-from braze.llm.layers.blocks import Mlp
 from braze.llm.layers.loader import WeightLoader
-from braze.llm.layers.mixture import Router
+from braze.llm.layers.mixture import Routed, Router
 from braze.llm.models.decoder import Decoder
 from braze.llm.sources.config import ModelConfig
 
 # As GGUF files hold the experts of every family.
 _STACKS = tuple(f"mlp.experts.{name}_proj" for name in ("gate", "up", "down"))
+EACH_EXPERT = tuple(f"mlp.experts.{{}}.{name}_proj.weight" for name in ("gate", "up", "down"))
 
 
 class MixtureConfig(ModelConfig):
     num_experts: PositiveInt = Field(
-        validation_alias=AliasChoices("num_local_experts", "num_experts")
+        validation_alias=AliasChoices("num_local_experts", "num_experts", "n_routed_experts")
     )
     num_experts_per_tok: PositiveInt
 
     @model_validator(mode="after")
     def _check_experts(self) -> Self:
-        if self.num_experts_per_tok > self.num_experts:
+        if 0 < self.num_experts < self.num_experts_per_tok:
             raise ValueError(f"num_experts_per_tok must be at most the {self.num_experts} experts")
         return self
 
@@ -49,11 +49,9 @@ class MixtureDecoder(Decoder[Config]):
         index: int,
         router: str,
         experts: tuple[str, ...],
-        *,
-        renormalize: bool = True,
-        scale: float = 1.0,
-    ) -> Mlp:
-        """Names are within the layer; `WeightLoader.mixture` explains those of the experts."""
+        **routing: Any,
+    ) -> Routed:
+        """Names are within the layer, as `StoredExperts` takes them. `routing` is for `Router`."""
         config, layer = self.config, f"model.layers.{index}"
         # transformers can also save these families under the names that it holds them by.
         for block, its_router in (("mlp", "gate"), ("block_sparse_moe", "router")):
@@ -68,6 +66,6 @@ class MixtureDecoder(Decoder[Config]):
             [f"{layer}.{name}" for name in experts],
             config.expert_width,
             self.load_norm(weights, f"{layer}.post_attention_layernorm"),
-            Router(matrix, config.num_experts_per_tok, renormalize, scale),
+            Router(matrix, config.num_experts_per_tok, **routing),
             config.hidden_act,
         )

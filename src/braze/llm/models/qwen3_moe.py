@@ -4,11 +4,9 @@ from pydantic import PositiveInt
 
 from braze.llm.layers.blocks import Mlp
 from braze.llm.layers.loader import WeightLoader
-from braze.llm.models.mixture import MixtureConfig, MixtureDecoder
+from braze.llm.models.mixture import EACH_EXPERT, MixtureConfig, MixtureDecoder
 from braze.llm.models.qwen2 import QwenConfig
 from braze.llm.sources.config import ModelConfig
-
-_EXPERTS = tuple(f"mlp.experts.{{}}.{name}_proj.weight" for name in ("gate", "up", "down"))
 
 
 class Qwen3MoeConfig(MixtureConfig, QwenConfig):
@@ -43,5 +41,5 @@ class Qwen3Moe(MixtureDecoder[Qwen3MoeConfig]):
             return super().load_mlp(weights, index)
         renormalize = self.config.norm_topk_prob
         return self.load_mixture(
-            weights, index, "mlp.gate.weight", _EXPERTS, renormalize=renormalize
+            weights, index, "mlp.gate.weight", EACH_EXPERT, renormalize=renormalize
         )

@@ -1,7 +1,7 @@
 """The layers in which ranks meet. Each stands in for a plain one, and gives the same results."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
 
@@ -134,6 +134,7 @@ class Replicas:
     pooled: torch.Tensor  # a buffer for the tokens of all
     zeros: torch.Tensor  # of the same shape
     rows: Sequence[tuple[int, int]] = ()  # the tokens and outputs of each, in the step at hand
+    mixtures: list["ParallelMixture"] = field(default_factory=list)  # in the order of their layers
 
 
 @dataclass(frozen=True, slots=True)
@@ -150,15 +151,23 @@ class ParallelMixture:
         return self.mixture.weight_bytes
 
     def __call__(self, hidden: torch.Tensor) -> None:
+        self._apply(hidden, residual=hidden, out=hidden)
+
+    def compute(self, hidden: torch.Tensor, out: torch.Tensor) -> None:
+        self._apply(hidden, residual=None, out=out)
+
+    def _apply(
+        self, hidden: torch.Tensor, residual: torch.Tensor | None, out: torch.Tensor
+    ) -> None:
         if self.replicas is None:
             update = self.mixture.buffers.get("update", hidden.shape[1])[: len(hidden)]
-            self.mixture.apply(hidden, residual=None, out=update)
+            self.mixture.compute(hidden, update)
         else:
             update = self._apply_pooled(self.replicas, hidden)
         if self.reducer is None:
-            scaled_sum(update, 1.0, hidden, out=hidden)
+            scaled_sum(update, 1.0, residual, out=out)
         else:
-            self.reducer.reduce(update, Finish(hidden, hidden))
+            self.reducer.reduce(update, Finish(out, residual))
 
     def _apply_pooled(self, replicas: Replicas, hidden: torch.Tensor) -> torch.Tensor:
         """Gather all replicas' tokens, apply this rank's experts, and return our tokens' sums."""
@@ -169,6 +178,6 @@ class ParallelMixture:
             scaled_sum(replicas.zeros[: len(pooled)], 1.0, out=pooled)
         scaled_sum(hidden, 1.0, out=own)
         replicas.reducer.reduce(pooled, Finish(pooled))
-        self.mixture.apply(pooled, residual=None, out=pooled)
+        self.mixture.compute(pooled, pooled)
         replicas.reducer.reduce(pooled, Finish(pooled))
         return own

@@ -1,15 +1,15 @@
 """Loads one rank's part of a model, by the splits that its layers declare."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 
 from braze import ops, settings
 from braze.errors import ArgumentError
-from braze.llm.layers.blocks import Mlp
 from braze.llm.layers.loader import WeightLoader
-from braze.llm.layers.mixture import Mixture, Router
+from braze.llm.layers.mixture import Mixture, Routed
 from braze.llm.layers.packed import PackedWeights
 from braze.llm.layers.projection import Dimension, Embedding, Projection, Split
 from braze.llm.limits import MAX_STEP_SEQUENCES, MAX_STEP_TOKENS
@@ -23,7 +23,7 @@ from braze.llm.parallel.layers import (
 from braze.llm.parallel.layout import split, split_heads
 from braze.llm.parallel.mesh import Mesh
 from braze.llm.sources.checkpoint import Checkpoint
-from braze.llm.sources.config import Activation, ModelConfig
+from braze.llm.sources.config import ModelConfig
 
 
 class ShardLoader(WeightLoader):
@@ -37,6 +37,7 @@ class ShardLoader(WeightLoader):
     ) -> None:
         super().__init__(checkpoint, quantization, mesh.device, packed)
         self._shard, self._reducer = mesh.shard, mesh.tensor_reducer
+        self._uses_tables = self._shard.is_first, self._shard.is_last
         self._last_layer = config.num_hidden_layers - 1
         self.replicas = None
         if mesh.expert_reducer is not None:
@@ -73,13 +74,11 @@ class ShardLoader(WeightLoader):
         return RowParallel.of(plain, self._reducer, is_first=self._shard.index == 0)
 
     def tables(self, rows: int, width: int, *, tied: bool) -> tuple[Embedding, Projection]:
-        """A stage that does not use a table gets an empty one."""
-        reducer = self._reducer if settings.current().shard_embedding else None
-        vocabulary = Split(range(rows), rows) if reducer is None else self.columns(rows)
-        used, is_split = (self._shard.is_first, self._shard.is_last), reducer is not None
-        table, head = self._tables(vocabulary, width, tied=tied, used=used, zero_row=is_split)
-        if reducer is None:
-            return Embedding(table), Projection(head)
+        reducer = self._reducer
+        if reducer is None or not settings.current().shard_embedding:
+            return super().tables(rows, width, tied=tied)
+        vocabulary = self.columns(rows)
+        table, head = self._tables(vocabulary, width, tied=tied, zero_row=True)
         tokens = torch.zeros(MAX_STEP_TOKENS, dtype=torch.int32, device=self.device)
         shape = MAX_STEP_SEQUENCES if self._shard.is_last else 0, rows + 1
         zeros = torch.zeros(shape, dtype=torch.float32, device=self.device)
@@ -88,24 +87,24 @@ class ShardLoader(WeightLoader):
             VocabParallelHead(head, vocabulary=vocabulary.own, reducer=reducer, zeros=zeros),
         )
 
-    def mixture(
-        self,
-        layer: int,
-        names: Sequence[str],
-        width: int,
-        norm: ops.RmsNorm,
-        router: Router,
-        activation: Activation,
-    ) -> Mlp:
-        if self._reducer is None and self.replicas is None:
-            return super().mixture(layer, names, width, norm, router, activation)
-        count, hidden = router.weight.shape
-        sharers = 1 if self.replicas is None else self._shard.layout.data
-        own = split(count, sharers)[0 if self.replicas is None else self._shard.replica]
-        experts = self._experts(names, Split(own, count), hidden, self.columns(width))
-        rows = sharers * MAX_STEP_TOKENS
-        mixture = Mixture(norm, router, experts, activation, self.buffers, own.start, rows)
-        return ParallelMixture(mixture, self._reducer, self.replicas, layer == self._last_layer)
+    def _held_experts(self, count: int) -> Split:
+        if self.replicas is None:
+            return super()._held_experts(count)
+        return Split(split(count, self._shard.layout.data)[self._shard.replica], count)
+
+    def _place(self, layer: int, mixture: Mixture) -> Routed:
+        is_last = layer == self._last_layer
+        if self.replicas is None:
+            return (
+                mixture
+                if self._reducer is None
+                else ParallelMixture(mixture, self._reducer, None, is_last)
+            )
+        first = self._held_experts(mixture.router.weight.out_features).own.start
+        pooled = replace(mixture, first_expert=first, most_rows=len(self.replicas.pooled))
+        block = ParallelMixture(pooled, self._reducer, self.replicas, is_last)
+        self.replicas.mixtures.append(block)
+        return block
 
     def _tensor_ranks(self, most: int, things: str) -> int:
         count = self._shard.layout.tensor

@@ -26,6 +26,7 @@ from braze.backends.triton.launch import heads, kernel
 from braze.backends.triton.target import Target, power_of_two, tiles
 
 LARGEST_HEAD = 256
+LARGEST_LATENT = 512
 
 _MOST_SPLITS = 32
 _FEWEST_SPLIT_KEYS = 256
@@ -45,6 +46,17 @@ def _product(a, b, total, IS_EXACT: tl.constexpr, PRECISION: tl.constexpr):
         return tl.dot(high, b, tl.dot((a - high.to(tl.float32)).to(tl.float16), b, total))
     else:
         return dot(a, b, total, PRECISION)
+
+
+@triton.jit
+def _scaled_queries(q, scale, KEY_TYPE: tl.constexpr):
+    """Queries as `_product` takes them, and what to multiply each row's scores by."""
+    factors = tl.full((q.shape[0], 1), scale, tl.float32)
+    if q.dtype != KEY_TYPE:
+        q = q.to(tl.float32)
+        unit = tl.maximum(tl.max(tl.abs(q), 1, keep_dims=True), 1e-30) / _HALF_SCALE
+        q, factors = q / unit, factors * unit
+    return q, factors
 
 
 @triton.jit
@@ -72,14 +84,24 @@ def _load_pages(
     SIZES: tl.constexpr,
     PAGE: tl.constexpr,
 ):
-    """Keys are masked in whole runs, so that they load as vectors. Stale ones spoil no other."""
+    """Keys are masked in whole runs, so that they load as vectors. Stale ones spoil no other.
+
+    With no `value`, the values are the keys' components `value_dims`.
+    """
     in_run = positions // _PAGE_MULTIPLE * _PAGE_MULTIPLE < stop
     page, slots = load_within(table + positions // PAGE, in_run, 0, pages - 1), positions % PAGE
     pointers = key.data + head * key.head_stride + (page * key.stride + slots)[None, :]
     keys = tl.load(pointers + dims[:, None] * PAGE, in_run[None, :] & (dims < SIZES[0])[:, None], 0)
-    pointers = value.data + head * value.head_stride + page * value.stride + slots * SIZES[1]
-    mask = ((positions >= first) & (positions < stop))[:, None] & (value_dims < SIZES[1])[None, :]
-    return keys, tl.load(pointers[:, None] + value_dims[None, :], mask, other=0)
+    is_seen = (positions >= first) & (positions < stop)
+    if value is None:
+        mask = in_run[None, :] & (value_dims < SIZES[1])[:, None]
+        latents = tl.load(pointers + value_dims[:, None] * PAGE, mask, other=0)
+        values = tl.trans(tl.where(is_seen[None, :], latents, tl.zeros_like(latents)))
+    else:
+        places = value.data + head * value.head_stride + page * value.stride + slots * SIZES[1]
+        mask = is_seen[:, None] & (value_dims < SIZES[1])[None, :]
+        values = tl.load(places[:, None] + value_dims[None, :], mask, other=0)
+    return keys, values
 
 
 @kernel
@@ -94,6 +116,7 @@ def attend(
     page_table,
     query_rows,
     key_rows,
+    sinks,
     n_sequences,
     n_queries,
     n_positions,
@@ -117,7 +140,8 @@ def attend(
     """With `log_sums`, the grid's last axis splits the keys, and `out` has rows for each split.
 
     `key_bounds` holds lengths if paged, and else starts. No position reaches `n_positions`, and
-    `key` has `n_key_rows` rows or pages.
+    `key` has `n_key_rows` rows or pages. With no `value`, a key's first components are its value,
+    and are read once for both uses; `DIMS` then covers only the rest.
     """
     # Later tiles of a causal sequence see more keys, so they start first.
     tile, key_head = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1).to(tl.int64)
@@ -138,13 +162,14 @@ def attend(
     if query_rows is not None:
         rows = load_within(query_rows + rows, is_row, 0, n_queries - 1)
     dims, value_dims = tl.arange(0, DIMS), tl.arange(0, VALUE_DIMS)
-    pointers = query.data + rows * query.stride + query_heads * query.head_stride
-    q = tl.load(pointers[:, None] + dims[None, :], is_row[:, None] & (dims < SIZE)[None, :], 0)
-    factors = tl.full((ROWS, 1), scale, tl.float32)
-    if q.dtype != key.data.dtype.element_ty:
-        q = q.to(tl.float32)
-        unit = tl.maximum(tl.max(tl.abs(q), 1, keep_dims=True), 1e-30) / _HALF_SCALE
-        q, factors = q / unit, factors * unit
+    pointers = (query.data + rows * query.stride + query_heads * query.head_stride)[:, None]
+    if value is None:
+        dims += VALUE_SIZE
+        is_latent = is_row[:, None] & (value_dims < VALUE_SIZE)[None, :]
+        latent_q = tl.load(pointers + value_dims[None, :], is_latent, 0)
+        latent_q, latent_factors = _scaled_queries(latent_q, scale, key.data.dtype.element_ty)
+    q = tl.load(pointers + dims[None, :], is_row[:, None] & (dims < SIZE)[None, :], 0)
+    q, factors = _scaled_queries(q, scale, key.data.dtype.element_ty)
 
     # Positions within a sequence fit 32 bits, which halves the work of masking.
     own = (keys - queries + pairs // GROUP).to(tl.int32)[:, None]
@@ -166,6 +191,13 @@ def attend(
     largest = tl.full((ROWS,), -1e30, tl.float32)
     sums = tl.full((ROWS,), 0, tl.float32)
     total = tl.full((ROWS, VALUE_DIMS), 0, tl.float32)
+    if sinks is not None:  # Only the first split counts them.
+        sink = tl.load(sinks + query_heads).to(tl.float32) * _LOG2_E
+        sink -= tl.where(tl.program_id(2) == 0, 0.0, float("inf"))
+        largest = tl.maximum(largest, sink)
+        sums = tl.exp2(sink - largest) * _HALF_SCALE
+    if value is None:  # Both parts of a score are scaled before they are added.
+        own_factors, factors = factors, 1.0
     SIZES: tl.constexpr = (SIZE, VALUE_SIZE)
     for key_tile in range(start, end):
         positions = key_tile * KEYS + tl.arange(0, KEYS)
@@ -192,6 +224,10 @@ def attend(
                 PAGE,
             )
         scores = _product(q, k, tl.full((ROWS, KEYS), 0, tl.float32), True, PRECISION)
+        if value is None:
+            zeros = tl.full((ROWS, KEYS), 0, tl.float32)
+            latent_scores = _product(latent_q, tl.trans(v), zeros, True, PRECISION)
+            scores = scores * own_factors + latent_scores * latent_factors
         if soft_cap is None:
             scores *= factors * _LOG2_E
         else:
@@ -251,22 +287,30 @@ class _Keys(NamedTuple):
     """Keys and values, and how a sequence finds its own."""
 
     key: Tensor
-    value: Tensor
+    value: Tensor | None
     bounds: Tensor
     positions: int
     page_table: Tensor | None = None
     rows: Tensor | None = None
+    sinks: Tensor | None = None
 
 
 def launch_paged(call: calls.PagedAttention, outs: Sequence[Tensor], target: Target) -> None:
     pages, _, _, page_size = call.key_cache.shape
     capacity = call.page_table.shape[1] * page_size if pages else 0
-    keys = _Keys(call.key_cache, call.value_cache, call.context_lengths, capacity, call.page_table)
+    keys = _Keys(
+        call.key_cache,
+        call.value_cache,
+        call.context_lengths,
+        capacity,
+        call.page_table,
+        sinks=call.sinks,
+    )
     _attend(call.query, call.query_starts, None, keys, call.scoring, outs[0], target)
 
 
 def launch_varlen(call: calls.VarlenAttention, outs: Sequence[Tensor], target: Target) -> None:
-    keys = _Keys(call.key, call.value, call.key_starts, len(call.key))
+    keys = _Keys(call.key, call.value, call.key_starts, len(call.key), sinks=call.sinks)
     _attend(call.query, call.query_starts, None, keys, call.scoring, outs[0], target)
 
 
@@ -290,8 +334,9 @@ def _attend(
     (queries, query_heads, size), value_size = query.shape, out.shape[2]
     sequences, key_heads, table = len(starts) - 1, keys.key.shape[1], keys.page_table
     group = query_heads // key_heads
-    dims, value_dims = (max(power_of_two(each), 16) for each in (size, value_size))
-    item_bytes = max(keys.key.element_size(), keys.value.element_size())
+    values, own_size = (keys.key, size - value_size) if keys.value is None else (keys.value, size)
+    dims, value_dims = (max(power_of_two(each), 16) for each in (own_size, value_size))
+    item_bytes = max(keys.key.element_size(), values.element_size())
     is_short = queries * group <= 16 * sequences
     rows, key_tile, stages = _tile(is_short, max(dims, value_dims) * item_bytes, target)
     grid = queries * group // rows + sequences, key_heads
@@ -302,8 +347,13 @@ def _attend(
         log_sums = parts.new_empty(parts.shape[:2])
     attend(
         (*grid, splits),
-        *map(heads, (query, keys.key, keys.value, parts)),
-        *(log_sums, starts, keys.bounds, table, query_rows, keys.rows),
+        *(
+            heads(query),
+            heads(keys.key),
+            None if keys.value is None else heads(values),
+            heads(parts),
+        ),
+        *(log_sums, starts, keys.bounds, table, query_rows, keys.rows, keys.sinks),
         *(
             sequences,
             queries,
@@ -317,7 +367,7 @@ def _attend(
         SIZE=size,
         VALUE_SIZE=value_size,
         PAGE=None if table is None else keys.key.shape[3],
-        IS_EXACT=out.dtype not in (keys.value.dtype, torch.bfloat16),
+        IS_EXACT=out.dtype not in (values.dtype, torch.bfloat16),
         ROWS=rows,
         KEYS=key_tile,
         DIMS=dims,

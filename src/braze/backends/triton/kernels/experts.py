@@ -25,7 +25,7 @@ from braze.backends.triton.kernels.common import (
 from braze.backends.triton.kernels.lowering import device_function
 from braze.backends.triton.kernels.matmul import SHORT_ROWS, accumulate, finish, weight_rows
 from braze.backends.triton.kernels.quantized import staged
-from braze.backends.triton.launch import kernel, matrix, optional_matrix
+from braze.backends.triton.launch import heads, kernel, matrix, optional_matrix
 from braze.backends.triton.target import Target, tiles
 
 _SCAN = tl.constexpr(1024)
@@ -73,6 +73,7 @@ def group_pairs(
 def expert_product(
     x,
     weights,
+    bias,
     ids,
     order,
     starts,
@@ -107,13 +108,44 @@ def expert_product(
         is_pair = places < length
         pairs = tl.load(order + first + places, is_pair, other=0)
     columns, is_column = weight_rows(tl.program_id(1), width, half, COLUMNS)
-    columns += expert * expert_rows
     total = tl.full((ROWS, COLUMNS), 0, tl.float32)
+    if bias is not None:
+        unpadded = weight_rows(tl.program_id(1), width, None if half is None else width, COLUMNS)[0]
+        pointers = bias.data + expert * bias.stride + unpadded
+        total += tl.load(pointers, is_column, other=0).to(tl.float32)[None, :]
+    columns += expert * expert_rows
     sources = pairs // PAIRS_A_ROW
     total = accumulate(
         total, x, sources, is_pair, weights, 0, columns, is_column, DEPTH, STEP, PRECISION
     )
     finish(total, out, (), pairs, is_pair, tl.program_id(1), width, half, EPILOGUE)
+
+
+@kernel
+def head_product(
+    x,
+    weights,
+    out,
+    n_tokens,
+    width,
+    head_rows,
+    HEADS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+    PRECISION: tl.constexpr,
+):
+    """`x` has a row for each head of each token."""
+    tokens, head = tile_indices(tl.program_id(0), ROWS), tl.program_id(2).to(tl.int64)
+    columns, is_column = weight_rows(tl.program_id(1), width, None, COLUMNS)
+    is_token, sources, rows = tokens < n_tokens, tokens * HEADS + head, head * head_rows + columns
+    total = tl.full((ROWS, COLUMNS), 0, tl.float32)
+    total = accumulate(
+        total, x, sources, is_token, weights, 0, rows, is_column, DEPTH, STEP, PRECISION
+    )
+    mask = is_token[:, None] & is_column[None, :]
+    store_tile(out, tokens, head * out.head_stride + columns, total, mask)
 
 
 @kernel
@@ -158,11 +190,12 @@ def launch(call: expert_calls.Moe, outs: Sequence[Tensor], target: Target) -> No
         assert isinstance(weight, RowMajorWeight)
         x = staged(x, weight, call.norm_gain if weight.gated else None, call.norm_eps, target)
         weights, halves, width = matmul.weights_of(weight), 1 + weight.gated, out.shape[1]
+        bias = optional_matrix(call.gate_up_bias if weight.gated else call.down_bias)
         tile = matmul.tile_for(height, halves * width, x, weights, target)
         down = pairs if order is None else pairs // tile.rows + call.experts
         expert_product(
             (down, tiles(halves * width, tile.columns)),
-            *(matrix(x), weights, _ids(call), order, starts, matrix(out), pairs, width),
+            *(matrix(x), weights, bias, _ids(call), order, starts, matrix(out), pairs, width),
             weight.out_features // halves // call.experts,
             weight.out_features // 2 if weight.gated else None,
             EPILOGUE=device_function(epilogue, halves),
@@ -184,6 +217,21 @@ def launch(call: expert_calls.Moe, outs: Sequence[Tensor], target: Target) -> No
         *(matrix(outs[0]), tokens, hidden),
         **tile.constants,
         **counts,
+    )
+
+
+def launch_heads(call: expert_calls.HeadLinear, outs: Sequence[Tensor], target: Target) -> None:
+    (tokens, count, width), weight = outs[0].shape, call.weight
+    assert isinstance(weight, RowMajorWeight)
+    x, weights = staged(call.x.flatten(0, 1), weight, None, 0.0, target), matmul.weights_of(weight)
+    tile = matmul.tile_for(
+        matmul.tile_height(tokens, target), weight.out_features, x, weights, target
+    )
+    head_product(
+        (tiles(tokens, tile.rows), tiles(width, tile.columns), count),
+        *(matrix(x), weights, heads(outs[0]), tokens, width, weight.out_features // count),
+        HEADS=count,
+        **tile.constants,
     )
 
 

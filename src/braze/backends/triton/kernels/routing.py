@@ -47,6 +47,7 @@ def _in_best_groups(
 def route(
     logits,
     bias,
+    expert_scales,
     weights_out,
     ids_out,
     n_tokens,
@@ -92,6 +93,8 @@ def route(
     if RENORMALIZE:
         weights /= tl.maximum(tl.sum(weights, 1, keep_dims=True), _TINY)
     mask = is_token & (slots < TOP_K)[None, :]
+    if expert_scales is not None:
+        weights *= tl.load(expert_scales + ids, mask, other=0).to(tl.float32)
     store_tile(weights_out, tokens, slots, weights * scale, mask)
     store_tile(ids_out, tokens, slots, ids, mask)
 
@@ -102,7 +105,14 @@ def launch(call: expert_calls.Route, outs: Sequence[Tensor], target: Target) -> 
     rows = max(tile.rows // 8, 1)  # Each choice waits on the last, so a short tile ends sooner.
     route(
         (tiles(tokens, rows),),
-        *(matrix(call.logits), call.bias, *map(matrix, outs), tokens, call.scale),
+        *(
+            matrix(call.logits),
+            call.bias,
+            call.expert_scales,
+            *map(matrix, outs),
+            tokens,
+            call.scale,
+        ),
         EXPERTS=experts,
         TOP_K=call.top_k,
         GROUPS=call.groups,

@@ -117,10 +117,15 @@ class States:
             state[i] = fma(piece[i], new, state[i] * old)
         state[peak], state[total] = highest, fma(piece[total], new, state[total] * old)
 
-    def write(self, row: Value, out: Array) -> None:
-        """Write a finished row's result."""
-        total = self.rows[row, self._size + 1]
-        scale = where(total == 0.0, 0.0, 1.0 / total)
+    def write(self, row: Value, out: Array, sink: Value | None = None) -> None:
+        """Write a finished row's result. A `sink` is one more score, whose value is zero."""
+        peak, total = self.rows[row, self._size], self.rows[row, self._size + 1]
+        if sink is None:
+            scale = where(total == 0.0, 0.0, 1.0 / total)
+        else:
+            highest = maximum(peak, sink * LOG2_E)
+            kept, sunk = (exp2_nonpositive(each - highest) for each in (peak, sink * LOG2_E))
+            scale = where(total == 0.0, 0.0, kept / fma(total, kept, sunk))
         for i in self._k.vectors(self._size):
             out[i] = self.rows[row, i] * scale
 

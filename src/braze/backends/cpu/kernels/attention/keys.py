@@ -47,44 +47,51 @@ class Keys(ABC):
         return self
 
 
+class Pages:
+    """One head's part of the pages that `table` lists, for a sequence of `length` keys."""
+
+    def __init__(self, k: Kernel, table: Array, length: Value, head: Value, size: int) -> None:
+        self._k, self._table, self._head, self.size = k, table, head, size
+        self._last = (length - 1) // size
+
+    def at(self, cache: Array, position: Value, *shape: int) -> Array:
+        """The page that holds a position, or the last one."""
+        entry = self._table[minimum(position // self.size, self._last)]
+        page = self._k.checked(entry, 0, cache.size(0) - 1)
+        return cache.at(page, self._head).view(cache.dtype, *shape)
+
+    def columns(self, cache: Array, position: Value, size: int) -> Array:
+        """[size, keys] from a position to the end of its page."""
+        return self.at(cache, position, size, self.size).offset(0, position % self.size)
+
+
 class PagedKeys(Keys):
-    """Read in place from the pages that `table` lists."""
+    """Read in place from the caches."""
 
     def __init__(
         self,
         k: Kernel,
+        pages: Pages,
         key_cache: Array,
         value_cache: Array,
-        table: Array,
-        length: Value,
-        head: Value,
-        shape: tuple[int, int, int],
+        key_size: int,
+        value_size: int,
     ) -> None:
-        self._k, self._table, self._head = k, table, head
+        self._k, self._pages = k, pages
         self._key_cache, self._value_cache = key_cache, value_cache
-        self._key_size, self._value_size, self._page_size = shape
-        self._last_page = (length - 1) // self._page_size
+        self._key_size, self._value_size = key_size, value_size
 
     def open(self, start: Value, first: Value, stop: Value) -> None:
         self._start = start
 
-    def _page(self, cache: Array, position: Value, *shape: int) -> Array:
-        entry = self._table[minimum(position // self._page_size, self._last_page)]
-        page = self._k.checked(entry, 0, cache.size(0) - 1)
-        return cache.at(page, self._head).view(cache.dtype, *shape)
-
-    def _columns(self, cache: Array, position: Value, size: int) -> Array:
-        page = self._page(cache, position, size, self._page_size)
-        return page.offset(0, position % self._page_size)
-
     def key_columns(self, key: Value) -> Array:
-        return self._columns(self._key_cache, self._start + key, self._key_size)
+        return self._pages.columns(self._key_cache, self._start + key, self._key_size)
 
     def upcoming(self, key: Value) -> list[Array]:
-        position = self._start + key
+        pages, position = self._pages, self._start + key
         return [
-            self._columns(self._key_cache, position + self._page_size, self._key_size),
-            self._columns(self._value_cache, position, self._value_size),
+            pages.columns(self._key_cache, position + pages.size, self._key_size),
+            pages.columns(self._value_cache, position, self._value_size),
         ]
 
     def widened(self) -> Keys:
@@ -92,12 +99,46 @@ class PagedKeys(Keys):
 
     @contextmanager
     def value_runs(self, first: Value, stop: Value) -> Iterator[Run]:
-        k, size = self._k, self._page_size
+        k, size = self._k, self._pages.size
         begin, end = self._start + first, self._start + stop
         with k.loop(begin - begin % size, end, size) as top:
-            page = self._page(self._value_cache, top, size, self._value_size)
+            page = self._pages.at(self._value_cache, top, size, self._value_size)
             low, high = maximum(begin - top, 0), minimum(end - top, size)
             yield Run(top - self._start + low, high - low, page.offset(low))
+
+
+class LatentKeys(Keys):
+    """Keys whose first components are also their values. `open` transposes those into rows.
+
+    Many heads share a latent, so that costs little beside their products.
+    """
+
+    def __init__(
+        self, k: Kernel, pages: Pages, cache: Array, key_size: int, value_size: int
+    ) -> None:
+        self._k, self._pages, self._cache = k, pages, cache
+        self._key_size, self._value_size = key_size, value_size
+        # A cache line more, since rows a power of two apart compete for the cache.
+        self._values = k.scratch(torch.float32, PIECE, round_up(value_size, k.lanes) + 16)
+
+    def open(self, start: Value, first: Value, stop: Value) -> None:
+        k, self._start = self._k, start
+        with k.loop(first - first % k.lanes, stop, k.lanes) as key:
+            columns, upcoming = self.key_columns(key), self.key_columns(key + self._pages.size)
+            with k.loop(0, self._value_size, k.lanes) as top:
+                components = [minimum(top + lane, self._value_size - 1) for lane in range(k.lanes)]
+                for component in components:
+                    upcoming.prefetch(component, level=2)
+                square = transpose([columns[each, Lanes(0, k.lanes)] for each in components])
+                for lane, value in enumerate(square):
+                    self._values[key + lane, Lanes(top, k.lanes)] = value
+
+    def key_columns(self, key: Value) -> Array:
+        return self._pages.columns(self._cache, self._start + key, self._key_size)
+
+    @contextmanager
+    def value_runs(self, first: Value, stop: Value) -> Iterator[Run]:
+        yield Run(first, stop - first, self._values.offset(first))
 
 
 class _ScratchKeys(Keys):

@@ -12,7 +12,7 @@ from braze.backends.base import calls
 from braze.backends.cpu.arguments import Workspace
 from braze.backends.cpu.kernels.attention import schedule
 from braze.backends.cpu.kernels.attention.core import Heads, Scoring, States, attend
-from braze.backends.cpu.kernels.attention.keys import PIECE, PagedKeys
+from braze.backends.cpu.kernels.attention.keys import PIECE, Keys, LatentKeys, PagedKeys, Pages
 from braze.backends.cpu.language import Array, Kernel, Value, constant, where
 from braze.backends.cpu.language.storage import narrow, rounded
 from braze.backends.cpu.launch import kernel
@@ -20,6 +20,8 @@ from braze.runtime.arithmetic import cdiv
 from braze.runtime.processor import compute_units
 
 _MOST_PARTIAL_BYTES = 32 << 20
+# All heads share a latent, so only splitting the context gives many threads work.
+_MOST_LATENT_PARTIAL_BYTES = 256 << 20
 
 
 def launch_write(call: calls.WriteKv, outs: Sequence[Tensor]) -> None:
@@ -31,19 +33,21 @@ def launch_write(call: calls.WriteKv, outs: Sequence[Tensor]) -> None:
 
 def launch(call: calls.PagedAttention, outs: Sequence[Tensor]) -> None:
     tokens, query_heads, size = call.query.shape
-    _, key_heads, page_size, value_size = call.value_cache.shape
+    _, key_heads, _, page_size = call.key_cache.shape
     sequences, table_width = call.page_table.shape
-    heads = schedule.compile_for(call.scoring, query_heads // key_heads, size, value_size)
+    heads = schedule.compile_for(call.scoring, query_heads // key_heads, size, call.value_size)
     block_rows = schedule.block_rows(tokens, query_heads)
 
     choice, threads = settings.current().paged_attention, compute_units()
     blocks = max(sequences * key_heads, tokens * query_heads // block_rows)
     is_scarce = threads > 1 and blocks < schedule.TASKS_PER_THREAD * threads
     pieces = cdiv(table_width * page_size, PIECE)
-    fits = pieces * tokens * query_heads * heads.state_size * 4 <= _MOST_PARTIAL_BYTES
+    room = _MOST_LATENT_PARTIAL_BYTES if call.value_cache is None else _MOST_PARTIAL_BYTES
+    fits = pieces * tokens * query_heads * heads.state_size * 4 <= room
     split = is_scarce and fits if choice == "auto" else choice == "split"
     paged_attention(
-        *call.tensors(),
+        *(call.query, call.key_cache, call.value_cache),
+        *(call.page_table, call.query_starts, call.context_lengths, call.sinks),
         outs[0],
         schedule.launch_with(call.scoring),
         block_rows,
@@ -91,10 +95,11 @@ def paged_attention(
     k: Kernel,
     query: Array,
     key_cache: Array,
-    value_cache: Array,
+    value_cache: Array | None,
     page_table: Array,
     query_starts: Array,
     context_lengths: Array,
+    sinks: Array | None,
     out: Array,
     scoring: Scoring,
     block_rows: Value,
@@ -119,15 +124,17 @@ def paged_attention(
     work = schedule.Schedule(heads, scoring, sequences, key_heads, block_rows, spans_of)
     states, split = States(k, heads), partials.size(0) > 0
     with work.tasks(k, split) as task:
-        shape = heads.key_size, heads.value_size, page_size
-        table = page_table.at(task.sequence)
-        keys = PagedKeys(k, key_cache, value_cache, table, task.spans.keys, task.head, shape)
+        pages = Pages(k, page_table.at(task.sequence), task.spans.keys, task.head, page_size)
+        if value_cache is None:
+            keys: Keys = LatentKeys(k, pages, key_cache, heads.key_size, heads.value_size)
+        else:
+            keys = PagedKeys(k, pages, key_cache, value_cache, heads.key_size, heads.value_size)
         query_at = partial(task.row_of, query)
         attend(k, task.block, query_at, keys, task.first_piece, task.stop_piece, states)
         with k.loop(task.block.count) as row:
             place = task.block.locate(row)
             with k.when(~split):
-                states.write(row, task.row_of(out, *place))
+                task.write(states, row, out, sinks)
             with k.when(split & (task.first_piece < task.stop_piece)):
                 for i in k.vectors(heads.state_size):
                     task.row_of(partials.at(task.first_piece), *place)[i] = states.rows[row, i]
@@ -140,4 +147,4 @@ def paged_attention(
                 states.clear(row)
                 with k.loop(task.first_piece, task.stop_piece) as piece:
                     states.merge(row, task.row_of(partials.at(piece), *place))
-                states.write(row, task.row_of(out, *place))
+                task.write(states, row, out, sinks)

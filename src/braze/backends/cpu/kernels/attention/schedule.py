@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from braze.backends.base import calls
-from braze.backends.cpu.kernels.attention.core import BLOCK_ROWS, Block, Heads, Scoring
+from braze.backends.cpu.kernels.attention.core import BLOCK_ROWS, Block, Heads, Scoring, States
 from braze.backends.cpu.kernels.attention.keys import PIECE
 from braze.backends.cpu.language import Array, Kernel, Value, Var, maximum, minimum, where
 from braze.runtime.processor import compute_units
@@ -58,7 +58,16 @@ class Task(NamedTuple):
 
     def row_of(self, array: Array, token: Value, member: Value) -> Array:
         """The entry of `array` [tokens, heads, ...] for a token and head from `Block.locate`."""
-        return array.at(self.spans.first_query + token, self.head * self.block.heads.group + member)
+        return array.at(self.spans.first_query + token, self._query_head(member))
+
+    def write(self, states: States, row: Value, out: Array, sinks: Array | None) -> None:
+        """Write the result of one of the block's rows to `out` [tokens, heads, size]."""
+        token, member = self.block.locate(row)
+        sink = None if sinks is None else sinks[self._query_head(member)]
+        states.write(row, self.row_of(out, token, member), sink)
+
+    def _query_head(self, member: Value) -> Value:
+        return self.head * self.block.heads.group + member
 
 
 class Schedule(NamedTuple):

@@ -18,7 +18,7 @@ def launch(call: calls.VarlenAttention, outs: Sequence[Tensor]) -> None:
     tokens, heads, size = call.query.shape
     group = heads // call.key.shape[1]
     varlen_attention(
-        *call.tensors(),
+        *(call.query, call.key, call.value, call.query_starts, call.key_starts, call.sinks),
         outs[0],
         schedule.launch_with(call.scoring),
         schedule.block_rows(tokens, heads),
@@ -34,6 +34,7 @@ def varlen_attention(
     value: Array,
     query_starts: Array,
     key_starts: Array,
+    sinks: Array | None,
     out: Array,
     scoring: Scoring,
     block_rows: Value,
@@ -60,4 +61,4 @@ def varlen_attention(
         query_at = partial(task.row_of, query)
         attend(k, task.block, query_at, keys, task.first_piece, task.stop_piece, states)
         with k.loop(task.block.count) as row:
-            states.write(row, task.row_of(out, *task.block.locate(row)))
+            task.write(states, row, out, sinks)

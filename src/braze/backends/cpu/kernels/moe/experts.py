@@ -32,11 +32,15 @@ _BANDS_PER_THREAD = 4
 
 
 class Product(NamedTuple):
-    """One of the two products: its stacked weights, and the memory of its staged rows."""
+    """One of the two products: its stacked weights, any biases, and room for its staged rows."""
 
     data: Array
     mapping: ColumnMap
+    bias: Array | None
     staging: Array
+
+    def biased(self, sums: Value, expert: Value, columns: Lanes) -> Value:
+        return sums if self.bias is None else sums + self.bias[expert, columns]
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,9 +64,9 @@ def launch(call: expert_calls.Moe, outs: Sequence[Tensor]) -> None:
     is_static = tokens <= settings.current().moe_static_max_tokens
     wave = pairs if is_static else min(pairs, _WAVE_PAIRS)
 
-    def product(weight: PanelWeight, rows: int) -> tuple[object, ...]:
+    def product(weight: PanelWeight, bias: Tensor | None, rows: int) -> tuple[object, ...]:
         staging = Workspace(weight.scheme.row_step.dtype, (rows, weight.scheme.row_size))
-        return weight.data, weight.mapping, staging
+        return weight.data, weight.mapping, bias, staging
 
     moe(
         call.x,
@@ -73,8 +77,8 @@ def launch(call: expert_calls.Moe, outs: Sequence[Tensor]) -> None:
         Held(call.shared, call.first_expert, call.highest_id),
         call.residual,
         outs[0],
-        product(up, tokens),
-        product(down, wave),
+        product(up, call.gate_up_bias, tokens),
+        product(down, call.down_bias, wave),
         Plan.workspace(pairs, call.experts),
         Workspace(torch.float32, (wave, _row_size(down.in_features))),
         Workspace(torch.float32, (tokens, _row_size(up.in_features))),
@@ -105,8 +109,8 @@ def moe(
     held: Held,
     residual: Array | None,
     out: Array,
-    up_fields: tuple[Array, ColumnMap, Array],
-    down_fields: tuple[Array, ColumnMap, Array],
+    up_fields: tuple[Array, ColumnMap, Array | None, Array],
+    down_fields: tuple[Array, ColumnMap, Array | None, Array],
     plan_fields: tuple[Array, ...],
     gated: Array,
     totals: Array,
@@ -131,13 +135,13 @@ def moe(
     k.barrier()
 
     with plan.waves(k, gated.size(0)) as runs:
-        _gate(k, up_scheme, up, plan, runs, _aligned(down_scheme.depth), gate, gated)
+        _gate(k, up_scheme, up, plan, runs, down_scheme.depth, gate, gated)
         k.barrier()
         with k.parallel(plan.run_starts[runs[1]] - plan.run_starts[runs[0]]) as pair:
             staged = _staged(down_scheme, down).at(pair)
             stage(k, down_scheme, down.mapping, gated.at(pair), None, norm_eps, staged)
         k.barrier()
-        _project(k, down_scheme, down, plan, runs, _aligned(hidden), totals)
+        _project(k, down_scheme, down, plan, runs, hidden, totals)
         k.barrier()
 
     with k.parallel(x.size(0)) as token:
@@ -162,14 +166,18 @@ def _gate(
 ) -> None:
     """Fill a row of `gated` for each pair. A task is one run times one group of panels."""
     half, group = scheme.width // 2, core.group_panels(scheme)
-    panels, base = columns // half, plan.run_starts[runs[0]]
+    panels, base = _aligned(columns) // half, plan.run_starts[runs[0]]
     groups, staged = panels // group, _staged(scheme, product)
     with k.stealing((runs[1] - runs[0]) * groups, constant(True, torch.bool)) as task:
         run = plan.run(runs[0] + task // groups)
 
         def finish(row: Value, panel: Value, sums: Array) -> None:
             i = Lanes((panel - run.expert * panels) * half, half)
-            halves = [sums[Lanes(0, half)], sums[Lanes(half, half)]]
+            own = Lanes(i.start, half, columns)
+            halves = [
+                product.biased(sums[Lanes(n * half, half)], run.expert, own + n * columns)
+                for n in range(2)
+            ]
             gated[run.first - base + row, i] = lower(gate, halves)
 
         rows = _Gathered(**vars(staged), index=plan.tokens.offset(run.first))
@@ -188,7 +196,7 @@ def _project(
     totals: Array,
 ) -> None:
     """Add each pair's result to its token. A task owns a band of columns, so none share a sum."""
-    panels, group = columns // scheme.width, core.group_panels(scheme)
+    panels, group = _aligned(columns) // scheme.width, core.group_panels(scheme)
     bands, base = minimum(k.threads * _BANDS_PER_THREAD, panels), plan.run_starts[runs[0]]
     with k.stealing(bands, constant(True, torch.bool)) as band, k.loop(*runs) as index:
         run, stop = plan.run(index), panels * (band + 1) // bands
@@ -199,7 +207,9 @@ def _project(
                 Lanes((panel - run.expert * panels) * scheme.width, scheme.width),
             )
             total = totals.at(plan.tokens[pair])
-            total[i] = fma(sums[Lanes(0, scheme.width)], plan.weights[pair], total[i])
+            own = Lanes(i.start, scheme.width, columns)
+            result = product.biased(sums[Lanes(0, scheme.width)], run.expert, own)
+            total[i] = fma(result, plan.weights[pair], total[i])
 
         rows = _staged(scheme, product).offset(run.first - base)
         weights = PackedPanels(scheme, product.data)

@@ -19,6 +19,7 @@ def launch(call: expert_calls.Route, outs: Sequence[Tensor]) -> None:
         call.logits,
         call.bias,
         call.scale,
+        call.expert_scales,
         *outs,
         target=None,
         experts=call.logits.shape[1],
@@ -35,6 +36,7 @@ def route(
     logits: Array,
     bias: Array | None,
     scale: Value,
+    expert_scales: Array | None,
     weights: Array,
     ids: Array,
     *,
@@ -58,8 +60,9 @@ def route(
         total = Var(0.0)
         with k.loop(ids.size(1)) as slot:
             expert, _ = _take_best(k, merits, experts)
-            ids[token, slot], chosen[slot] = expert, scores[expert]
-            total.value += chosen[slot]
+            ids[token, slot], score = expert, scores[expert]
+            chosen[slot] = score if expert_scales is None else score * expert_scales[expert]
+            total.value += score
         divisor = maximum(total.value, _FLOAT.tiny) if renormalize else 1.0
         with k.loop(ids.size(1)) as slot:
             weights[token, slot] = chosen[slot] / divisor * scale
