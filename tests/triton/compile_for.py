@@ -49,12 +49,15 @@ def model_cases():
     yield case(trials.write_kv, tokens=9, heads=2, size=128, value_size=128, page_size=32)
     yield case(trials.sample, rows=2, vocabulary=4096)
     heads = {"key_heads": 2, "group": 4, "size": 128}
-    yield case(trials.paged_attention, lengths=((1, 900),), page_size=32, **heads)
+    yield case(trials.paged_attention, lengths=((1, 900),), page_size=32, sinks=True, **heads)
+    latents = {"key_heads": 1, "group": 16, "size": 576, "value_size": 512, "latent": True}
+    yield case(trials.paged_attention, lengths=((1, 900),), page_size=32, **latents)
     yield case(trials.varlen_attention, lengths=((99, 99),), window=9, dtype=BF16, **heads)
     yield case(sparse.indexed_attention, lengths=((70, 70),), size=64, value_size=64, dtype=F16)
     yield case(lora.lora_update, rows=9, depth=1024, width=1024, ranks=(0, 16), fused=True)
     yield case(moe.route, tokens=9, experts=64, top_k=4, groups=8, top_groups=2, bias=True)
     yield case(moe.moe, tokens=9, experts=4, top_k=2, format="int8", hidden=1024, inner=128)
+    yield case(moe.head_linear, tokens=9, heads=2, depth=128, columns=512, format="int8")
     yield case(sparse.neighbour_map, voxels=99, sites=99)
     yield case(sparse.sparse_conv, voxels=99, sites=99, depth=128, columns=128, taps=27)
     yield case(sparse.group_norm, lengths=(99,), width=128, groups=32, dtype=F16)

@@ -26,10 +26,14 @@ CASES = (
     Case(trials.rotary, {"tokens": 3, "heads": 2, "size": 32, "pairs": 16}),
     Case(trials.write_kv, {"tokens": 5, "heads": 1, "size": 32, "value_size": 32}),
     Case(trials.paged_attention, {"lengths": ((1, 800), (2, 5))} | _HEADS),
+    Case(
+        trials.paged_attention, {"lengths": ((2, 40),), "latent": True, "value_size": 16} | _HEADS
+    ),
     Case(trials.varlen_attention, {"lengths": ((20, 20),), "dtype": torch.float16} | _HEADS),
     Case(trials.sample, {"rows": 2, "vocabulary": 131, "top_k": 5, "top_p": 0.9}),
     Case(moe.route, {"tokens": 3, "experts": 5, "top_k": 2}),
     Case(moe.moe, {"tokens": 3, "experts": 2, "top_k": 1, "format": "int8"}),
+    Case(moe.head_linear, {"tokens": 3, "heads": 2, "format": "int8"} | _PRODUCT),
     Case(lora.lora_update, {"rows": 11, "depth": 131, "width": 37, "ranks": (5, 0)}),
     Case(fused.fused, {"program": "softmax", "rows": 3, "width": 45}),
     Case(sparse.neighbour_map, {"voxels": 90, "sites": 20}),

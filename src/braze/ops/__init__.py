@@ -6,7 +6,7 @@ gradient, an operator runs its reference in plain PyTorch.
 
 from braze.backends.base import PackedWeight, QuantizedMatrix, WeightFormat
 from braze.backends.base.formats import register_format, weight_format
-from braze.ops.experts import Experts, pack_experts
+from braze.ops.experts import ClampedSwiglu, Experts, pack_experts
 from braze.ops.foreign import (
     GGUF_FORMATS,
     matrix_from_codes,
@@ -36,6 +36,7 @@ from braze.ops.stored import restore_weight
 
 __all__ = [
     "GGUF_FORMATS",
+    "ClampedSwiglu",
     "Experts",
     "PackedWeight",
     "QuantizedMatrix",

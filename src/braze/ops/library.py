@@ -18,7 +18,7 @@ from torch.utils import _pytree as pytree
 from braze.backends.base import PackedWeight
 from braze.errors import ArgumentError
 from braze.ops import checks
-from braze.ops.experts import Experts
+from braze.ops.experts import ClampedSwiglu, Experts
 from braze.ops.flatten import flatten_matrix, unflatten_matrix
 from braze.ops.matmul import RmsNorm
 from braze.runtime.tracing import is_tracing, is_transforming
@@ -64,6 +64,11 @@ _KINDS: dict[Any, _Kind] = {
         "Tensor? {0}_weight, float {0}_eps",
         lambda norm: (None, 0.0) if norm is None else (norm.weight, norm.eps),
         lambda weight, eps: None if weight is None else RmsNorm(weight, eps),
+    ),
+    str | ClampedSwiglu: _Kind(
+        "str? {0}, float? {0}_alpha, float? {0}_limit",
+        lambda each: (None, *each) if isinstance(each, ClampedSwiglu) else (each, None, None),
+        lambda name, alpha, limit: name if alpha is None else ClampedSwiglu(alpha, limit),
     ),
     Experts: _Kind(
         f"{_MATRIX.format('gate_up')}, {_MATRIX.format('down')}, int routed, int shared",
@@ -122,7 +127,9 @@ class _Operator:
         if parameter.name in self.buffers:
             return _BUFFER
         if parameter.name in writes:
-            return _Kind("Tensor({0}!) {0}")
+            return _Kind(
+                "Tensor({0}!) {0}" if parameter.annotation is Tensor else "Tensor({0}!)? {0}"
+            )
         hint = parameter.annotation
         return _KINDS[type(get_args(hint)[0]) if get_origin(hint) is Literal else hint]
 

@@ -29,7 +29,11 @@ def _attention(query: Tensor, value: Tensor, **_: Any) -> Results:
     return [((*query.shape[:2], value.shape[-1]), query.dtype)]
 
 
-def _paged_attention(query: Tensor, value_cache: Tensor, **_: Any) -> Results:
+def _paged_attention(
+    query: Tensor, value_cache: Tensor | None, value_size: int, **_: Any
+) -> Results:
+    if value_cache is None:
+        return [((*query.shape[:2], value_size), query.dtype)]
     return _attention(query, value_cache)
 
 

@@ -49,6 +49,7 @@ _LAUNCHERS: dict[type[calls.Call], Callable[[Any, Sequence[Tensor], Target], Non
     calls.Sample: sampling.launch,
     expert_calls.Route: routing.launch,
     expert_calls.Moe: experts.launch,
+    expert_calls.HeadLinear: experts.launch_heads,
     expert_calls.ScaledSum: fused.launch_scaled_sum,
     lora_calls.LoraUpdate: lora.launch,
     sparse.NeighbourMap: conv.launch_neighbour_map,
@@ -87,6 +88,8 @@ class TritonBackend(Backend):
             return "cannot read weights that another backend packed"
         if _head_size(call) > attention.LARGEST_HEAD:
             return f"attends with heads of at most {attention.LARGEST_HEAD} values"
+        if _latent_size(call) > attention.LARGEST_LATENT:
+            return f"attends over latents of at most {attention.LARGEST_LATENT} values"
         if _row_width(call) > WIDEST_ROW:
             return f"normalises, rotates and routes rows of at most {WIDEST_ROW} values"
         return None
@@ -120,10 +123,19 @@ def _driver() -> tuple[str | None, str]:
 
 def _head_size(call: calls.Call) -> int:
     if isinstance(call, calls.PagedAttention):
-        return max(call.query.shape[2], call.value_cache.shape[3])
+        size, value_size = call.query.shape[2], call.value_size
+        return size - value_size if call.value_cache is None else max(size, value_size)
     if isinstance(call, calls.VarlenAttention | sparse.IndexedAttention):
         return max(call.query.shape[2], call.value.shape[2])
     return 0
+
+
+def _latent_size(call: calls.Call) -> int:
+    return (
+        call.value_size
+        if isinstance(call, calls.PagedAttention) and call.value_cache is None
+        else 0
+    )
 
 
 def _row_width(call: calls.Call) -> int:

@@ -47,7 +47,7 @@ def plan_layout(
     config: ModelConfig, tensor: int, pipeline: int, data: int, split_experts: bool | None
 ) -> Layout:
     """Refuse what cannot work. By default, replicas of a mixture share out its experts."""
-    mixture = config if isinstance(config, MixtureConfig) else None
+    mixture = config if isinstance(config, MixtureConfig) and config.num_experts else None
     if split_experts and (mixture is None or data == 1):
         lack = "a mixture of experts" if mixture is None else "a data_parallel_size above 1"
         raise ArgumentError(f"enable_expert_parallel needs {lack}")

@@ -9,7 +9,7 @@ from braze.llm.cache.spec import CacheSpec
 from braze.llm.cache.storage import LayerCache
 from braze.llm.layers.batch import Batch, Span
 from braze.llm.models import Model
-from braze.llm.parallel.layers import ParallelMixture, Replicas
+from braze.llm.parallel.layers import Replicas
 from braze.llm.parallel.mesh import Mesh
 from braze.runtime.graph import submit_on_host
 
@@ -33,9 +33,8 @@ class Stage:
         model, mesh, shard = self.model, self.mesh, self.mesh.shard
         hidden = model.hidden[: len(batch.token_ids)]
         if not len(hidden):  # An idle replica only lends its experts to the others.
-            for _, mlp in model.layers:
-                if isinstance(mlp, ParallelMixture):
-                    mlp(hidden)
+            for mixture in self.replicas.mixtures if self.replicas else ():
+                mixture(hidden)
             return
         if shard.is_first:
             model.embed(batch, hidden)

@@ -13,7 +13,7 @@ from braze.backends.reference.weights import RowMajorWeight
 from braze.backends.triton.kernels import matmul
 from braze.backends.triton.kernels.common import tile_indices
 from braze.backends.triton.kernels.lowering import device_function
-from braze.backends.triton.kernels.matmul import SHORT_ROWS, accumulate, finish, weight_rows
+from braze.backends.triton.kernels.matmul import accumulate, finish, weight_rows
 from braze.backends.triton.kernels.quantized import staged
 from braze.backends.triton.launch import kernel, matrix
 from braze.backends.triton.target import Target, tiles
@@ -67,7 +67,7 @@ def launch(call: calls.Linear, outs: Sequence[Tensor], target: Target) -> None:
         return
 
     weights = matmul.weights_of(weight)
-    height = 1 if is_vector else SHORT_ROWS if rows <= 2 * SHORT_ROWS else rows
+    height = matmul.tile_height(rows, target)
     tile = matmul.tile_for(height, weight.out_features, x, weights, target)
     linear(
         (tiles(rows, tile.rows) * tiles(weight.out_features, tile.columns),),

@@ -52,6 +52,13 @@ def takes_vector_kernel(rows: int, target: Target) -> bool:
     return rows <= (_GEMV_ROWS if threshold is None else threshold)
 
 
+def tile_height(rows: int, target: Target) -> int:
+    """The `rows` to give `tile_for`, for a product of this many."""
+    if takes_vector_kernel(rows, target):
+        return 1
+    return SHORT_ROWS if rows <= 2 * SHORT_ROWS else rows
+
+
 def tile_for(rows: int, columns: int, x: Tensor, weights: Weights, target: Target) -> Tile:
     """`rows` is 1, `SHORT_ROWS`, or more for the tallest tile, so there are three tiles a layer."""
     depth, stages, threads = power_of_two(x.shape[1]), 3, 128
