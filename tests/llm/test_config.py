@@ -91,12 +91,10 @@ def theirs(folder):
 
 
 def check_ropes(config, model):
-    ropes = {"": config.rope}
-    if hasattr(config, "local_rope"):
-        ropes = {"full_attention_": config.rope, "sliding_attention_": config.local_rope}
-    for prefix, rope in ropes.items():
+    prefixes = ["full_attention_", "sliding_attention_"] if hasattr(config, "local_rope") else [""]
+    for prefix, (rope, rotary_dim) in zip(prefixes, config.ropes, strict=True):
         expected = getattr(model.rotary_emb, f"{prefix}inv_freq")
-        torch.testing.assert_close(frequencies(rope, config.head_dim), expected, rtol=1e-5, atol=0)
+        torch.testing.assert_close(frequencies(rope, rotary_dim), expected, rtol=1e-5, atol=0)
         scaling = getattr(model.rotary_emb, f"{prefix}attention_scaling")
         assert amplitude(rope) == pytest.approx(scaling)
 

@@ -41,7 +41,7 @@ class Mlp(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class GatedMlp:
-    norm: ops.RmsNorm
+    norm: ops.RmsNorm | None
     gate_up: Projection
     down: Output
     activation: Activation
@@ -52,5 +52,9 @@ class GatedMlp:
         return self.gate_up.nbytes + self.down.projection.nbytes
 
     def __call__(self, hidden: torch.Tensor) -> None:
+        self.down(self.activations(hidden), hidden)
+
+    def activations(self, hidden: torch.Tensor) -> torch.Tensor:
+        """The input of `down`."""
         inner = self.inner[: len(hidden)]
-        self.down(self.gate_up(hidden, inner, norm=self.norm, activation=self.activation), hidden)
+        return self.gate_up(hidden, inner, norm=self.norm, activation=self.activation)

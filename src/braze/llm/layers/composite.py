@@ -1,14 +1,13 @@
-"""Projections made of plain ones, for a file's own codes, which cannot be joined or cut freely."""
+"""Projections made of plain ones. Most are for a file's own codes, which are not freely cut."""
 
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 
 from braze import ops
 from braze.llm.layers.projection import Output, Projection
+from braze.ops import formulas
 from braze.ops.scaling import scaled_sum
-from braze.runtime.graph import submit_on_host
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -55,8 +54,7 @@ class GateAndUp(SideBySide):
     ) -> torch.Tensor:
         gate, up = self.parts
         gate(x, out, norm=norm, activation=activation)
-        submit_on_host("torch.mul", partial(out.mul_, up(x, self.ups[: len(x)], norm=norm)))
-        return out
+        return formulas.multiply(out, up(x, self.ups[: len(x)], norm=norm), out=out)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -84,3 +82,22 @@ class PaddedInputs(Projection):
         padded = self.padded[: len(x)]
         scaled_sum(x, 1.0, out=padded[:, self.columns])
         return padded
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SoftCapped(Projection):
+    """A head whose logits are `cap * tanh(logits / cap)`."""
+
+    uncapped: Projection
+    cap: float
+
+    def __call__(
+        self,
+        x: torch.Tensor,
+        out: torch.Tensor,
+        *,
+        norm: ops.RmsNorm | None = None,
+        activation: str | None = None,
+    ) -> torch.Tensor:
+        logits = self.uncapped(x, out, norm=norm, activation=activation)
+        return formulas.soft_capped(logits, self.cap, out=out)

@@ -9,6 +9,7 @@ import torch
 from braze import ops
 from braze.llm.layers.batch import Span
 from braze.llm.layers.lora import Adapters, LoraLayer
+from braze.ops import formulas
 from braze.ops.lora import linear_with_updates
 from braze.ops.scaling import scaled_sum
 
@@ -37,6 +38,24 @@ Dimension = int | Split
 
 def as_split(dimension: Dimension) -> Split:
     return dimension if isinstance(dimension, Split) else Split(range(dimension), dimension)
+
+
+Rows = Dimension | list[Split]
+"""A weight's first dimension. Of a fused weight, several runs of it may be held."""
+
+
+def fused(*dimensions: Dimension) -> list[Split]:
+    """Each of `dimensions` as a part of one in which they lie end to end, as in `qkv_proj`."""
+    splits, parts, start = [as_split(each) for each in dimensions], [], 0
+    total = sum(each.whole for each in splits)
+    for own, whole in splits:
+        parts.append(Split(range(start + own.start, start + own.stop), total))
+        start += whole
+    return parts
+
+
+def runs_of(rows: Rows) -> list[Split]:
+    return rows if isinstance(rows, list) else [as_split(rows)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,9 +103,11 @@ class Projection:
             self.multiply(x, self.biases(x), hidden, residual=hidden)
             return
         update = self(x, output.scratch[: len(x)])
-        if output.norm is not None:
-            ops.rms_norm(update, *output.norm, out=update)
-        scaled_sum(update, output.scale, hidden, out=hidden)
+        if output.norm is None:
+            scaled_sum(update, output.scale, hidden, out=hidden)
+        else:
+            width = hidden.shape[1]
+            formulas.add_rms_normed(hidden, update, *output.norm, width, output.scale, out=hidden)
 
 
 class Projections:
@@ -100,13 +121,13 @@ class Projections:
         self,
         weight: ops.PackedWeight,
         bias: torch.Tensor | None,
-        outputs: Mapping[str, Dimension],
+        outputs: Mapping[str, Rows],
         inputs: Dimension,
     ) -> Projection:
         """`weight` holds the rows of `outputs` (name: width), in that order."""
-        splits, columns = {name: as_split(rows) for name, rows in outputs.items()}, as_split(inputs)
-        self.shapes |= {name: (rows.whole, columns.whole) for name, rows in splits.items()}
-        own = {name: rows.own for name, rows in splits.items()}
+        splits, columns = {name: runs_of(rows) for name, rows in outputs.items()}, as_split(inputs)
+        self.shapes |= {name: (runs[0].whole, columns.whole) for name, runs in splits.items()}
+        own = {name: [each.own for each in runs] for name, runs in splits.items()}
         return Projection(weight, bias, self.adapters.add_layer(own, columns.own, weight.device))
 
 

@@ -1,6 +1,6 @@
 """The decoder that every family is a variation of."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 import torch
@@ -13,6 +13,7 @@ from braze.llm.layers.attention import Attention
 from braze.llm.layers.batch import Batch, Span
 from braze.llm.layers.blocks import GatedMlp, Mixer, Mlp
 from braze.llm.layers.loader import WeightLoader
+from braze.llm.layers.projection import Rows, Split, fused
 from braze.llm.layers.rope import Rope, RopeTables
 from braze.llm.sources.config import ModelConfig
 from braze.ops.scaling import scaled_sum
@@ -31,6 +32,9 @@ class Decoder(Generic[Config]):
     architectures: ClassVar[tuple[str, ...]]  # as config.json names them
     config_type: ClassVar[type[ModelConfig]] = ModelConfig
     unused_weights: ClassVar[tuple[str, ...]] = ()  # prefixes of their names
+    # The family's names for "model.norm", and for Llama's modules within a layer. Modules that get
+    # the same name are its consecutive parts, and a block's input norm that gets "" is absent.
+    renamed: ClassVar[Mapping[str, str]] = {}
 
     def __init__(self, config: Config, weights: WeightLoader, max_model_len: int) -> None:
         self.config, self.buffers = config, weights.buffers
@@ -40,7 +44,7 @@ class Decoder(Generic[Config]):
         # The largest tensors go first, while there is most room to unpack them in.
         shape = config.vocab_size, config.hidden_size
         self.embedding, self.head = weights.tables(*shape, tied=config.tie_word_embeddings)
-        self.norm = self.load_norm(weights, "model.norm")
+        self.norm = self.load_norm(weights, self.renamed.get("model.norm", "model.norm"))
         self.layers = [
             Layer(self.load_mixer(weights, index), self.load_mlp(weights, index))
             for index in weights.layers(config.num_hidden_layers)
@@ -90,16 +94,38 @@ class Decoder(Generic[Config]):
         return ops.embedding(rows, x, out=self.buffers.get(buffer, x.shape[1])[: len(rows)])
 
     @classmethod
+    def ignored_weights(cls, config: Config) -> tuple[str, ...]:
+        """`unused_weights`, and any that depend on the config. None counts against memory."""
+        return cls.unused_weights
+
+    @classmethod
     def load_vision(cls, config: Config, weights: WeightLoader) -> Vision | None:
         """What turns images into embeddings. It runs where requests are made, not in a step."""
         return None
 
     def load_ropes(self, device: torch.device, length: int) -> list[Rope]:
-        """Layers use the first, unless the family says otherwise."""
-        return [RopeTables(self.config.rope, self.config.head_dim, length, device)]
+        config = self.config
+        if not any(map(config.has_rope, range(config.num_hidden_layers))):
+            return []
+        return [RopeTables(*each, length, device, config.rope_interleaved) for each in config.ropes]
+
+    def module_name(self, index: int, module: str) -> str:
+        """The checkpoint's name for what Llama calls `module` in layer `index`."""
+        return f"model.layers.{index}.{self.renamed.get(module, module)}"
+
+    def named_rows(self, index: int, modules: Mapping[str, Split]) -> dict[str, Rows]:
+        """For `WeightLoader.projection`: the rows of `modules`, under the checkpoint's names."""
+        parts: dict[str, list[Split]] = {}
+        for module, rows in modules.items():
+            parts.setdefault(self.module_name(index, module), []).append(rows)
+        return {name: fused(*each) for name, each in parts.items()}
 
     def load_norm(self, weights: WeightLoader, name: str, width: int = 0) -> ops.RmsNorm:
         return weights.norm(name, width or self.config.hidden_size, self.config.rms_norm_eps)
+
+    def load_input_norm(self, weights: WeightLoader, index: int, module: str) -> ops.RmsNorm | None:
+        is_absent = self.renamed.get(module) == ""
+        return None if is_absent else self.load_norm(weights, self.module_name(index, module))
 
     def load_mixer(self, weights: WeightLoader, index: int) -> Mixer:
         return self.load_attention(weights, index)
@@ -108,36 +134,47 @@ class Decoder(Generic[Config]):
         return self.load_gated_mlp(weights, index, "post_attention_layernorm")
 
     def load_attention(self, weights: WeightLoader, index: int) -> Attention:
-        config, name = self.config, f"model.layers.{index}.self_attn"
+        config = self.config
         hidden, size = config.hidden_size, config.head_dim
         query_heads, key_heads = weights.heads(
             config.num_attention_heads, config.num_key_value_heads
         )
         queries, keys = query_heads.times(size), key_heads.times(size)
-        qkv = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
-        head_norms = ("q_norm", "k_norm") if config.has_head_norms else ()
+        qkv = {
+            "self_attn.q_proj": queries.times(1 + config.has_output_gate),
+            "self_attn.k_proj": keys,
+            "self_attn.v_proj": keys,
+        }
+        output, *head_norms = (
+            self.module_name(index, f"self_attn.{each}") for each in ("o_proj", "q_norm", "k_norm")
+        )
         return Attention(
-            norm=self.load_norm(weights, f"model.layers.{index}.input_layernorm"),
-            qkv=weights.projection(qkv, hidden, bias=config.qkv_bias),
-            head_norms=[self.load_norm(weights, f"{name}.{each}", size) for each in head_norms],
-            output=weights.output(f"{name}.o_proj", hidden, queries, bias=config.output_bias),
-            rope=self.ropes[0],
+            norm=self.load_input_norm(weights, index, "input_layernorm"),
+            qkv=weights.projection(self.named_rows(index, qkv), hidden, bias=config.qkv_bias),
+            head_norms=[
+                self.load_norm(weights, each, size) for each in head_norms if config.has_head_norms
+            ],
+            output=weights.output(output, hidden, queries, bias=config.output_bias),
+            rope=self.ropes[config.rope_index(index)] if config.has_rope(index) else None,
             query_heads=query_heads.size,
             key_heads=key_heads.size,
             head_dim=size,
             window=config.window(index),
             buffers=self.buffers,
+            has_gate=config.has_output_gate,
         )
 
-    def load_gated_mlp(self, weights: WeightLoader, index: int, norm: str) -> GatedMlp:
-        config, name = self.config, f"model.layers.{index}.mlp"
+    def load_gated_mlp(
+        self, weights: WeightLoader, index: int, norm: str, width: int = 0
+    ) -> GatedMlp:
+        config = self.config
         hidden, bias = config.hidden_size, config.mlp_bias
-        inner = weights.columns(config.intermediate_size)
-        gate_up = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
+        inner = weights.columns(width or config.intermediate_size)
+        gate_up = self.named_rows(index, {"mlp.gate_proj": inner, "mlp.up_proj": inner})
         return GatedMlp(
-            norm=self.load_norm(weights, f"model.layers.{index}.{norm}"),
+            norm=self.load_input_norm(weights, index, norm),
             gate_up=weights.projection(gate_up, hidden, bias=bias, gated=True),
-            down=weights.output(f"{name}.down_proj", hidden, inner, bias=bias),
+            down=weights.output(self.module_name(index, "mlp.down_proj"), hidden, inner, bias=bias),
             activation=config.hidden_act,
             inner=self.buffers.get("inner", inner.size),
         )

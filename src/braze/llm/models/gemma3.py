@@ -3,20 +3,18 @@
 from dataclasses import replace
 from typing import Any, Literal
 
-import torch
 from pydantic import Field, PositiveInt
 
 from braze import ops
 from braze.llm.layers.attention import Attention
 from braze.llm.layers.blocks import Mlp
 from braze.llm.layers.loader import WeightLoader
-from braze.llm.layers.rope import Rope, RopeTables
 from braze.llm.models.decoder import Decoder
-from braze.llm.sources.config import Activation, Positive, RopeConfig, WindowedConfig
+from braze.llm.sources.config import Activation, LocalGlobalConfig, Positive
 from braze.llm.sources.rope_config import gather_ropes_by_layer_type
 
 
-class Gemma3Config(WindowedConfig):
+class Gemma3Config(LocalGlobalConfig):
     """The larger checkpoints leave out whatever has its default value."""
 
     has_head_norms = True
@@ -33,7 +31,6 @@ class Gemma3Config(WindowedConfig):
     query_pre_attn_scalar: Positive = 256
     sliding_window: PositiveInt | None = 4096
     sliding_window_pattern: PositiveInt = 6
-    local_rope: RopeConfig
     # No released Gemma 3 language model sets these.
     attn_logit_softcapping: None = None
     final_logit_softcapping: None = None
@@ -58,10 +55,6 @@ class Gemma3(Decoder[Gemma3Config]):
     config_type = Gemma3Config
     unused_weights = ("vision_tower.", "multi_modal_projector.")
 
-    def load_ropes(self, device: torch.device, length: int) -> list[Rope]:
-        ropes = self.config.rope, self.config.local_rope
-        return [RopeTables(rope, self.config.head_dim, length, device) for rope in ropes]
-
     def load_norm(self, weights: WeightLoader, name: str, width: int = 0) -> ops.RmsNorm:
         norm = super().load_norm(weights, name, width)
         return ops.RmsNorm(norm.weight + 1, norm.eps)
@@ -72,7 +65,6 @@ class Gemma3(Decoder[Gemma3Config]):
         return replace(
             attention,
             output=replace(attention.output, norm=after),
-            rope=self.ropes[self.config.is_local(index)],
             scale=self.config.query_pre_attn_scalar**-0.5,
         )
 

@@ -13,7 +13,15 @@ from braze.llm.sources.rope_config import (
     without_nulls,
 )
 
-__all__ = ["Activation", "ModelConfig", "Positive", "RopeConfig", "WindowedConfig"]
+__all__ = [
+    "Activation",
+    "LayeredConfig",
+    "LocalGlobalConfig",
+    "ModelConfig",
+    "Positive",
+    "RopeConfig",
+    "WindowedConfig",
+]
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 
@@ -54,7 +62,9 @@ class ModelConfig(BaseModel):
     """Names and defaults are those of transformers."""
 
     default_rope_theta: ClassVar[float] = 10_000.0
+    default_partial_rotary_factor: ClassVar[float | None] = None  # None if the family takes none
     has_head_norms: ClassVar[bool] = False
+    has_output_gate: ClassVar[bool] = False
 
     model_config = ConfigDict(frozen=True, defer_build=True)
 
@@ -80,9 +90,10 @@ class ModelConfig(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _flatten(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        own = _language_model(fields)
+        own = cls.rewrite(_language_model(fields))
+        outer = fields if section(fields, "text_config") else {}
         for name, (harmless, reason) in _UNSUPPORTED.items():
-            for value in (fields.get(name), own.get(name)):
+            for value in (outer.get(name), own.get(name)):
                 if value is not None and value not in harmless:
                     raise ValueError(f"{name} is {value!r:.80}: {reason}")
         known = without_nulls(own)
@@ -94,8 +105,14 @@ class ModelConfig(BaseModel):
         return cls.with_rope(known)
 
     @classmethod
+    def rewrite(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """The language model's fields as this class names them, before any is checked."""
+        return fields
+
+    @classmethod
     def with_rope(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        return fields | {"rope": gather_rope(fields, cls.default_rope_theta)}
+        share = cls.default_partial_rotary_factor or 1.0
+        return fields | {"rope": gather_rope(fields, cls.default_rope_theta, share)}
 
     @field_validator("hidden_act", mode="before")
     @classmethod
@@ -106,11 +123,39 @@ class ModelConfig(BaseModel):
     def _check_heads(self) -> Self:
         if self.num_attention_heads % self.num_key_value_heads:
             raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
-        if self.head_dim % 2 or not self.head_dim:
-            raise ValueError(f"rotary embedding needs an even head_dim, not {self.head_dim}")
-        if (divisors := self.rope.frequency_divisors) and len(divisors) != self.head_dim // 2:
-            raise ValueError(f"frequency_divisors must have {self.head_dim // 2} numbers")
+        for rope, rotary_dim in self.ropes:
+            share = rope.partial_rotary_factor
+            is_partial = share != 1 and rope.rope_type != "proportional"
+            if is_partial and self.default_partial_rotary_factor is None:
+                raise ValueError(
+                    f"partial_rotary_factor is {share}: this family rotates the whole of each head"
+                )
+            if rotary_dim % 2 or not rotary_dim:
+                width = "head_dim * partial_rotary_factor" if is_partial else "head_dim"
+                raise ValueError(f"rotary embedding needs an even {width}, not {rotary_dim}")
+            for name in ("frequency_divisors", "short_factor", "long_factor"):
+                if (divisors := getattr(rope, name)) and len(divisors) != rotary_dim // 2:
+                    raise ValueError(f"{name} must have {rotary_dim // 2} numbers")
         return self
+
+    @property
+    def rotary_dim(self) -> int:
+        return self.rope.rotary_dim(self.head_dim)
+
+    @property
+    def ropes(self) -> list[tuple[RopeConfig, int]]:
+        """Each rotary embedding of the model, and how many values of a head it turns."""
+        return [(self.rope, self.rotary_dim)]
+
+    @property
+    def rope_interleaved(self) -> bool:
+        """Whether neighbouring values are paired, and not the halves of a head."""
+        return False
+
+    @property
+    def last_cached_layer(self) -> int:
+        """Past this layer's mixer, only the tokens whose logits are wanted are computed."""
+        return self.num_hidden_layers - 1
 
     @property
     def query_width(self) -> int:
@@ -141,25 +186,34 @@ class ModelConfig(BaseModel):
         """How many of the latest tokens a layer attends to, if not all."""
         return None
 
+    def has_rope(self, layer: int) -> bool:
+        return True
+
+    def rope_index(self, layer: int) -> int:
+        """Which of `ropes` a layer uses."""
+        return 0
+
+    def mixer_weights(self, layer: int) -> tuple[int, int]:
+        """How many weights one token meets in a layer's mixer: before its output, and in that."""
+        inputs = (1 + self.has_output_gate) * self.query_width + 2 * self.key_width
+        return self.hidden_size * inputs, self.hidden_size * self.query_width
+
     def mlp_weights(self, layer: int) -> int:
         """How many weights one token meets in a layer's MLP."""
         return 3 * self.hidden_size * self.intermediate_size
 
     def prefill_operations(self, tokens: int) -> int:
         """The multiplications and additions in the weight products of a prompt."""
-        qkv = self.hidden_size * (self.query_width + 2 * self.key_width)
-        output = self.hidden_size * self.query_width
-        rest = [output + self.mlp_weights(layer) for layer in range(self.num_hidden_layers)]
-        # Past the last attention, only the last token is computed.
-        each_token = self.num_hidden_layers * qkv + sum(rest[:-1])
-        return 2 * (tokens * each_token + rest[-1] + self.hidden_size * self.vocab_size)
+        count, last = self.num_hidden_layers, self.last_cached_layer
+        layers = [sum(self.mixer_weights(each)) + self.mlp_weights(each) for each in range(count)]
+        each_token = sum(layers[:last]) + self.mixer_weights(last)[0]
+        return 2 * ((tokens - 1) * each_token + sum(layers) + self.hidden_size * self.vocab_size)
 
 
-class WindowedConfig(ModelConfig):
-    """For families in which some layers, or all, attend within a sliding window."""
+class LayeredConfig(ModelConfig):
+    """For families whose layers are of several kinds. A subclass narrows the names of those."""
 
-    sliding_window: PositiveInt | None = None
-    layer_types: tuple[Literal["full_attention", "sliding_attention"], ...] | None = None
+    layer_types: tuple[str, ...] | None = None
 
     @model_validator(mode="after")
     def _check_layer_types(self) -> Self:
@@ -169,6 +223,13 @@ class WindowedConfig(ModelConfig):
                 f"but num_hidden_layers is {self.num_hidden_layers}"
             )
         return self
+
+
+class WindowedConfig(LayeredConfig):
+    """For families in which some layers, or all, attend within a sliding window."""
+
+    sliding_window: PositiveInt | None = None
+    layer_types: tuple[Literal["full_attention", "sliding_attention"], ...] | None = None
 
     def slides(self, layer: int) -> bool:
         """The family's pattern, for configs that do not list `layer_types`."""
@@ -180,3 +241,16 @@ class WindowedConfig(ModelConfig):
 
     def window(self, layer: int) -> int | None:
         return self.sliding_window if self.is_local(layer) else None
+
+
+class LocalGlobalConfig(WindowedConfig):
+    """For families whose sliding layers have a rotary embedding of their own."""
+
+    local_rope: RopeConfig
+
+    @property
+    def ropes(self) -> list[tuple[RopeConfig, int]]:
+        return [*super().ropes, (self.local_rope, self.local_rope.rotary_dim(self.head_dim))]
+
+    def rope_index(self, layer: int) -> int:
+        return int(self.is_local(layer))

@@ -8,14 +8,13 @@ from pydantic import (
     Field,
     NonNegativeInt,
     PositiveInt,
-    field_validator,
     model_validator,
 )
 
 from braze.errors import warn_once
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-RopeType = Literal["default", "linear", "llama3", "yarn"]
+RopeType = Literal["default", "linear", "llama3", "yarn", "longrope", "proportional"]
 
 # These describe the trained model, so they still hold when a `rope_scaling` is added to it.
 _UNSCALED = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
@@ -29,7 +28,7 @@ class RopeConfig(BaseModel):
     rope_theta: Annotated[Positive, Field(gt=1)]
     factor: Positive = 1.0
     original_max_position_embeddings: PositiveInt
-    partial_rotary_factor: float = 1.0
+    partial_rotary_factor: Annotated[Positive, Field(le=1)] = 1.0
     # llama3
     low_freq_factor: Positive = 1.0
     high_freq_factor: Positive = 4.0
@@ -40,26 +39,32 @@ class RopeConfig(BaseModel):
     beta_fast: Positive = 32.0
     beta_slow: Positive = 1.0
     truncate: bool = True
+    # longrope: what to divide each pair's frequency by, within the original length and past it
+    short_factor: tuple[Positive, ...] | None = None
+    long_factor: tuple[Positive, ...] | None = None
     # GGUF stores llama3's scaling as what to divide each pair's frequency by.
     frequency_divisors: tuple[Positive, ...] | None = None
     # M-RoPE: how many pairs turn with time, with rows and with columns
     mrope_section: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt] = (16, 24, 24)
     mrope_interleaved: bool = False
 
-    @field_validator("partial_rotary_factor")
-    @classmethod
-    def _check_whole_heads(cls, share: float) -> float:
-        if share != 1:
-            raise ValueError("this family rotates the whole of each head")
-        return share
-
     @model_validator(mode="after")
     def _check_scaling(self) -> Self:
-        if self.rope_type != "default" and "factor" not in self.model_fields_set:
+        needs_factor = self.rope_type not in ("default", "proportional")
+        if needs_factor and "factor" not in self.model_fields_set:
             raise ValueError(f"rope type {self.rope_type} needs a factor")
+        if self.rope_type == "longrope" and not (self.short_factor and self.long_factor):
+            raise ValueError("rope type longrope needs a short_factor and a long_factor")
+        if self.rope_type == "longrope" and self.original_max_position_embeddings < 2:
+            raise ValueError("rope type longrope needs original_max_position_embeddings above 1")
         if self.high_freq_factor <= self.low_freq_factor:
             raise ValueError("high_freq_factor must be above low_freq_factor")
         return self
+
+    def rotary_dim(self, head_dim: int) -> int:
+        """How many of a head's first values are paired. Proportional rope stills pairs instead."""
+        share = 1 if self.rope_type == "proportional" else self.partial_rotary_factor
+        return int(head_dim * share)
 
 
 def section(fields: dict[str, Any], name: str) -> dict[str, Any]:
@@ -79,7 +84,9 @@ def rope_type(rope: dict[str, Any]) -> Any:
     return "default" if kind == "mrope" else kind
 
 
-def gather_rope(fields: dict[str, Any], default_theta: float) -> dict[str, Any]:
+def gather_rope(
+    fields: dict[str, Any], default_theta: float, default_share: float = 1.0
+) -> dict[str, Any]:
     """Older configs spread over several keys what newer ones keep in `rope_parameters`."""
     parameters = section(fields, "rope_parameters")
     given = section(fields, "rope_scaling") or parameters
@@ -88,18 +95,20 @@ def gather_rope(fields: dict[str, Any], default_theta: float) -> dict[str, Any]:
     # From the weakest source to the strongest.
     rope: dict[str, Any] = {
         "rope_theta": default_theta,
+        "partial_rotary_factor": default_share,
         "original_max_position_embeddings": longest,
     }
     rope |= _pick(parameters, *_UNSCALED)
     rope |= _pick(fields, "rope_theta", "partial_rotary_factor")
     rope |= without_nulls(given) | {"rope_type": rope_type(given)}
     rope |= _pick(fields, "original_max_position_embeddings")
-    if rope["rope_type"] == "yarn":  # Two of its nulls have a meaning.
-        original = rope["original_max_position_embeddings"]
-        if given.get("factor", 1) is None and all(_is_count(n) for n in (longest, original)):
-            rope["factor"] = longest / original
-        if given.get("truncate", True) is None:
-            rope["truncate"] = False
+    kind, original = rope["rope_type"], rope["original_max_position_embeddings"]
+    # Two of YaRN's nulls have a meaning.
+    implies_factor = kind == "longrope" or (kind == "yarn" and "factor" in given)
+    if implies_factor and all(_is_count(n) for n in (longest, original)):
+        rope.setdefault("factor", longest / original)
+    if kind == "yarn" and given.get("truncate", True) is None:
+        rope["truncate"] = False
     return rope
 
 
