@@ -33,6 +33,7 @@ class Attention:
     window: int | None
     buffers: Buffers
     scale: float | None = None
+    sinks: torch.Tensor | None = None  # a logit for each query head, which has no value
     query_rope: Rope | None = None  # if it is not that of the keys
     has_gate: bool = False  # In `qkv`, each head's query is followed by a gate for its result.
 
@@ -62,6 +63,7 @@ class Attention:
             batch.context_lengths,
             scale=self.scale,
             window=self.window,
+            sinks=self.sinks,
             out=self._heads_buffer("attended", rows, self.query_heads),
         )
         if self.has_gate:
