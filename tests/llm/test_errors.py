@@ -19,7 +19,7 @@ from tests.llm.checkpoints import edit_json, prompt_of, write_checkpoint
         ({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}, "architecture.*Mamba"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
         ({"model_type": "own", "auto_map": {"AutoModel": "own.Model"}}, "never run"),
-        ({"rope_scaling": {"rope_type": "longrope"}}, "rope_type is 'longrope'"),
+        ({"rope_scaling": {"rope_type": "dynamic"}}, "rope_type is 'dynamic'"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "needs a factor"),
         ({"rope_scaling": {"factor": 2.0}}, "no rope_type"),
         ({"text_config": 5}, "must be an object"),

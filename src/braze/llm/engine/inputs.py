@@ -33,9 +33,10 @@ class StepInputs:
         tokens, sequences, count = MAX_STEP_TOKENS, MAX_STEP_SEQUENCES, len(pools)
         shapes: dict[str, tuple[int, ...]] = {
             **dict.fromkeys(("token_ids", "positions", "output_rows"), (tokens,)),
+            "output_positions": (tokens,),
             **dict.fromkeys(("token_adapters", "output_adapters"), (tokens,)),
             **dict.fromkeys(("context_lengths", *SamplingRows._fields), (sequences,)),
-            "query_starts": (sequences + 1,),
+            **dict.fromkeys(("query_starts", "output_starts"), (sequences + 1,)),
             "slots": (count, tokens),
             **dict.fromkeys(("sources", "targets"), (count, sequences)),
             "page_tables": (sequences, count, max_pages),  # Last, so unused rows need no copy.
@@ -89,7 +90,9 @@ class StepInputs:
             host["context_lengths"][place] = end
             for output in range(row - chunk.outputs, row):
                 host["output_rows"][outputs] = output
+                host["output_positions"][outputs] = end - row + output
                 outputs += 1
+            host["output_starts"][place + 1] = outputs
             if chunk.task == "sample":
                 self._write_sampling(place, samplings[place], end)
         if self._block is not self._host_block:
@@ -106,6 +109,8 @@ class StepInputs:
             query_starts=fields["query_starts"][: sequences + 1],
             context_lengths=fields["context_lengths"][:sequences],
             output_rows=None if shape.outputs == tokens else fields["output_rows"][: shape.outputs],
+            output_positions=fields["output_positions"][: shape.outputs],
+            output_starts=fields["output_starts"][: sequences + 1],
         )
 
     def adapters(self, shape: Shape) -> list[torch.Tensor]:

@@ -39,7 +39,7 @@ def load(
     context: int,
 ) -> Loaded:
     """The whole model, in this process."""
-    checkpoint = source.checkpoint(family.unused_weights)
+    checkpoint = source.checkpoint(family.ignored_weights(config))
     quantization = settings.current().quantization
     total = sum(count for count, _ in checkpoint.sizes().values())
     with progress_bar("Loading", total) as advance:

@@ -20,8 +20,10 @@ from braze.llm.layers.projection import (
     Output,
     Projection,
     Projections,
+    Rows,
     Split,
     as_split,
+    runs_of,
 )
 from braze.llm.sources.checkpoint import Checkpoint, Matrix
 from braze.llm.sources.config import Activation, ModelConfig
@@ -30,6 +32,7 @@ from braze.runtime.arithmetic import round_up
 from braze.runtime.devices import free_bytes
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_LAYER_EMBEDDING = "model.embed_tokens_per_layer.weight"  # It is never read whole.
 _COMPARED_ELEMENTS = 1 << 20
 _PADDING_ROOM = 1.08  # Packed matrices are padded, and bring their columns' balance.
 
@@ -69,7 +72,7 @@ class WeightLoader:
         """Refuse a model that would not fit, before any of it is read. We hold `share` of it."""
         packed, largest, widest = 0.0, 0.0, 0.0
         for name, (count, stored) in self.checkpoint.sizes().items():
-            is_table = name in (_EMBEDDING, _HEAD)
+            is_table = name in (_EMBEDDING, _HEAD, _LAYER_EMBEDDING)
             format = ops.weight_format(self.format.table_format) if is_table else self.format
             has_codes = self.checkpoint.scheme is not None and stored < 2 * count
             keeps_codes = has_codes and format.is_quantized and name not in self.checkpoint.widened
@@ -80,7 +83,7 @@ class WeightLoader:
                 packed += read
             else:
                 packed += count * format.bits_per_weight / 8 * _PADDING_ROOM
-            if read > largest:
+            if read > largest and name != _LAYER_EMBEDDING:
                 largest, widest = read, read / count
         # The largest tensor is held whole while it is packed, and a layer's experts twice over.
         needed = (packed + max(largest, 2 * config.stacked_weights * widest)) * share
@@ -103,16 +106,17 @@ class WeightLoader:
         """`count` heads, and the `groups` of keys that they share. A head stays with its group."""
         return Split(range(count), count), Split(range(groups), groups)
 
-    def read(self, name: str, *dimensions: Dimension) -> torch.Tensor:
+    def read(self, name: str, rows: Rows, *rest: Dimension) -> torch.Tensor:
         """The tensor `name`, cut to our part of each `Split`."""
-        return self.checkpoint.read(name, *self._request(dimensions)).to(self.device)
+        parts = [self.checkpoint.read(name, *self._request([run, *rest])) for run in runs_of(rows)]
+        return (parts[0] if len(parts) == 1 else torch.cat(parts)).to(self.device)
 
     def norm(self, name: str, width: int, eps: float) -> ops.RmsNorm:
         return ops.RmsNorm(self.read(f"{name}.weight", width).float(), eps)
 
     def projection(
         self,
-        outputs: Mapping[str, Dimension],
+        outputs: Mapping[str, Rows],
         inputs: Dimension,
         *,
         bias: bool = False,
@@ -131,8 +135,8 @@ class WeightLoader:
         parts, unclaimed = [], list(outputs.items())
         pack = partial(self._pack_rows, outputs, inputs, gated)
         for weight in self._packed.get((dict(outputs), inputs, gated), pack):
-            held: dict[str, Dimension] = {}
-            while sum(as_split(rows).size for rows in held.values()) < weight.out_features:
+            held: dict[str, Rows] = {}
+            while sum(x.size for rows in held.values() for x in runs_of(rows)) < weight.shape[0]:
                 held.update([unclaimed.pop(0)])
             biases = [self.read(f"{name}.bias", n).float() for name, n in held.items() if bias]
             parts.append(self._part(weight, torch.cat(biases) if bias else None, held, inputs))
@@ -152,6 +156,14 @@ class WeightLoader:
         """The embedding and the output head."""
         table, head = self._tables(as_split(rows), width, tied=tied)
         return Embedding(table), Projection(head)
+
+    def table(self, name: str, rows: int, columns: Dimension) -> ops.PackedWeight:
+        """Some columns of a further embedding, with all of its rows."""
+
+        def pack() -> list[ops.PackedWeight]:
+            return [matrices.pack(self._matrix(name, rows, columns), self.format.table_format)]
+
+        return self._packed.get((name, rows, columns), pack)[0]
 
     def router(self, name: str, experts: int, hidden: int) -> ops.PackedWeight:
         """Kept as floats: a small error here would choose another expert."""
@@ -236,18 +248,19 @@ class WeightLoader:
         self,
         weight: ops.PackedWeight,
         bias: torch.Tensor | None,
-        outputs: Mapping[str, Dimension],
+        outputs: Mapping[str, Rows],
         inputs: Dimension,
     ) -> Projection:
         """The projection by one packed weight."""
         return self.projections.add(weight, bias, outputs, inputs)
 
     def _pack_rows(
-        self, outputs: Mapping[str, Dimension], inputs: Dimension, gated: bool
+        self, outputs: Mapping[str, Rows], inputs: Dimension, gated: bool
     ) -> list[ops.PackedWeight]:
         """The rows of `outputs`, in one weight if they agree in format."""
+        runs = [(name, run) for name, rows in outputs.items() for run in runs_of(rows)]
         joined = matrices.join_neighbours(
-            [self._matrix(f"{name}.weight", rows, inputs) for name, rows in outputs.items()]
+            [self._matrix(f"{name}.weight", run, inputs) for name, run in runs]
         )
         is_whole = len(joined) == 1
         return [matrices.pack(each, self.format, gated=gated and is_whole) for each in joined]

@@ -3,7 +3,7 @@
 Each loaded adapter has a number, and each row of a step names one. Number 0 is no adapter.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 
@@ -17,8 +17,9 @@ from braze.runtime.memory import allocate
 class _Bank:
     """All adapters' factors for one named weight, cut to the outputs and inputs held here."""
 
-    def __init__(self, outputs: range, inputs: range, device: torch.device) -> None:
-        self.outputs, self._inputs, self._device = outputs, inputs, device
+    def __init__(self, outputs: Sequence[range], inputs: range, device: torch.device) -> None:
+        self._outputs, self._inputs, self._device = outputs, inputs, device
+        self.width = sum(map(len, outputs))
         self.spans: dict[int, tuple[int, int]] = {}  # by number: the first row, and the rank
         self.stack: LoraStack  # There is none until `change`.
 
@@ -38,15 +39,16 @@ class _Bank:
         else:  # Room to spare, so that loading many adapters copies each only a few times.
             rows = _end(spans) + held // 2
             a, b = (
-                allocate((rows, len(run)), torch.float32, self._device)
-                for run in (self._inputs, self.outputs)
+                allocate((rows, width), torch.float32, self._device)
+                for width in (len(self._inputs), self.width)
             )
             if held:
                 a[:held], b[:held] = self.stack.a[:held], self.stack.b[:held]
         for number, (whole_a, whole_b) in added.items():
             first, rank = spans[number]
             a[first : first + rank] = whole_a[:, self._inputs.start : self._inputs.stop]
-            b[first : first + rank] = whole_b[:, self.outputs.start : self.outputs.stop]
+            runs = [whole_b[:, run.start : run.stop] for run in self._outputs]
+            b[first : first + rank] = torch.cat(runs, dim=1)
         table = [spans.get(number, (0, 0)) for number in range(count)]
         max_rank = max(rank for _, rank in table)
         self.stack = LoraStack(
@@ -77,7 +79,7 @@ class Adapters:
         self._buffers: dict[int, torch.Tensor] = {}  # by their width
 
     def add_layer(
-        self, outputs: Mapping[str, range], inputs: range, device: torch.device
+        self, outputs: Mapping[str, Sequence[range]], inputs: range, device: torch.device
     ) -> "LoraLayer":
         banks = {name: _Bank(rows, inputs, device) for name, rows in outputs.items()}
         self._layers.append(LoraLayer(self, banks))
@@ -117,10 +119,10 @@ class LoraLayer:
         ids, banks = self._adapters.ids.get(len(x)), self.banks.values()
         if ids is None or not any(bank.spans for bank in banks):
             return None
-        width = sum(len(bank.outputs) for bank in banks)
+        width = sum(bank.width for bank in banks)
         updates, end = self._adapters.buffer(width, x.device)[: len(x)], 0
         for bank in banks:
-            columns = slice(end, end := end + len(bank.outputs))
+            columns = slice(end, end := end + bank.width)
             own_bias = None if bias is None else bias[columns]
             lora_update(x, bank.stack, ids, own_bias, norm=norm, out=updates[:, columns])
         return updates

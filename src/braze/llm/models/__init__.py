@@ -26,6 +26,12 @@ FAMILIES = {
     "mixtral": "mixtral:Mixtral",
     "qwen3_moe": "qwen3_moe:Qwen3Moe",
     "qwen2_vl": "qwen2_vl:Qwen2Vl",
+    "smollm3": "smollm3:SmolLm3",
+    "phi3": "phi3:Phi3",
+    "granite": "granite:Granite",
+    "olmo3": "olmo3:Olmo3",
+    "ministral3": "ministral3:Ministral3",
+    "mistral3": "ministral3:Ministral3",
 }
 _registered: dict[str, type[Model]] = {}
 

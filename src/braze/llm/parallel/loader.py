@@ -45,7 +45,7 @@ def load_on_ranks(
     current = settings.current()
     name = f"{family.__module__}:{family.__qualname__}"
     setup = Setup(source.path, name, layout, device.type, context, capacity)
-    checkpoint = source.checkpoint(family.unused_weights)
+    checkpoint = source.checkpoint(family.ignored_weights(config))
     weights = WeightLoader(checkpoint, current.quantization, device)
     vision = family.load_vision(config, weights)
 

@@ -11,7 +11,7 @@ from braze.errors import ArgumentError
 from braze.llm.layers.loader import WeightLoader
 from braze.llm.layers.mixture import Mixture, Routed
 from braze.llm.layers.packed import PackedWeights
-from braze.llm.layers.projection import Dimension, Embedding, Projection, Split
+from braze.llm.layers.projection import Dimension, Embedding, Projection, Rows, Split
 from braze.llm.limits import MAX_STEP_SEQUENCES, MAX_STEP_TOKENS
 from braze.llm.parallel.layers import (
     ParallelMixture,
@@ -65,7 +65,7 @@ class ShardLoader(WeightLoader):
         self,
         weight: ops.PackedWeight,
         bias: torch.Tensor | None,
-        outputs: Mapping[str, Dimension],
+        outputs: Mapping[str, Rows],
         inputs: Dimension,
     ) -> Projection:
         plain = super()._part(weight, bias, outputs, inputs)

@@ -128,7 +128,7 @@ class Worker(threading.Thread):
         known: type[Model] = pkgutil.resolve_name(setup.family)
         source = open_source(setup.path)
         family, config = read_config(source, known)
-        checkpoint = source.checkpoint(family.unused_weights)
+        checkpoint = source.checkpoint(family.ignored_weights(config))
         quantization, device, shard = self._settings.quantization, mesh.device, mesh.shard
         whole = WeightLoader(checkpoint, quantization, device)
         sharers = layout.data if layout.splits_experts else 1
