@@ -123,7 +123,17 @@ def test_extreme_values_still_sample(llm):
         ("presence_penalty", 3),
         ("frequency_penalty", -3),
         ("seed", 2**64),
-        ("logprobs", -1),
+        ("logprobs", -2),
+        ("prompt_logprobs", -2),
+        ("min_tokens", -1),
+        ("truncate_prompt_tokens", 0),
+        ("logit_bias", [1]),
+        ("logit_bias", {"a": 1}),
+        ("logit_bias", {1: float("nan")}),
+        ("allowed_token_ids", []),
+        ("bad_words", [""]),
+        ("structured_outputs", {"regex": "a"}),
+        ("detokenize", 0),
         ("stop", ""),
         ("stop", [1]),
         ("stop_token_ids", 4),
@@ -133,6 +143,10 @@ def test_extreme_values_still_sample(llm):
 def test_a_bad_value_is_named(name, value):
     with pytest.raises(BrazeError, match=rf"\b{name} must"):
         SamplingParams(**{name: value})
+    params = SamplingParams()
+    with pytest.raises(BrazeError, match=rf"\b{name} must"):
+        setattr(params, name, value)
+    assert params == SamplingParams()
 
 
 def test_penalties_see_each_token_once(llm, monkeypatch):

@@ -15,7 +15,7 @@ class Logprob:
     decoded_token: str
 
 
-@dataclass(frozen=True)
+@dataclass
 class CompletionOutput:
     index: int
     text: str
@@ -27,10 +27,20 @@ class CompletionOutput:
     reasoning: str | None = None
     tool_calls: list[ToolCall] = field(default_factory=list)
 
+    def finished(self) -> bool:
+        return self.finish_reason is not None
 
-@dataclass(frozen=True)
+
+@dataclass
 class RequestOutput:
     prompt: str | None
     prompt_token_ids: list[int]
     outputs: list[CompletionOutput]
     num_cached_tokens: int = field(compare=False)  # of the prompt, from the prefix cache
+    prompt_logprobs: list[dict[int, Logprob] | None] | None  # The first token has None.
+    request_id: str = field(compare=False)
+    metrics: None = None  # As in vLLM, unless it logs statistics.
+
+    @property
+    def finished(self) -> bool:
+        return all(each.finished() for each in self.outputs)

@@ -11,7 +11,9 @@ from braze.llm.cache.storage import LayerCache, PagedCache, RecurrentCache, Tens
 from braze.llm.engine.plan import Chunk
 from braze.llm.layers.batch import Batch
 from braze.llm.limits import MAX_STEP_SEQUENCES, MAX_STEP_TOKENS
+from braze.llm.sampling.constraints import mask_words
 from braze.llm.sampling.sampler import SamplingRows, SamplingSpec
+from braze.runtime.memory import allocate
 
 
 class Shape(NamedTuple):
@@ -23,6 +25,28 @@ class Shape(NamedTuple):
     outputs: int  # all rows of logits
     replica_rows: tuple[tuple[int, int], ...]
     has_adapters: bool
+    has_masks: bool
+
+
+class TokenMasks:
+    """The tokens that each sampled row may draw. Only a step that has a mask touches them."""
+
+    def __init__(self, vocab_size: int, device: torch.device) -> None:
+        self._host = allocate((MAX_STEP_SEQUENCES, mask_words(vocab_size)), torch.int32)
+        self._bytes = self._host.numpy().reshape(-1).view("uint8").data
+        self._everything = b"\xff" * (4 * mask_words(vocab_size))
+        self.rows = self._host.to(device)
+
+    def write(self, chunks: Sequence[Chunk]) -> bool:
+        """`chunks` are those that are sampled. Returns whether any has a mask."""
+        size = len(self._everything)
+        if not size or all(chunk.allowed is None for chunk in chunks):
+            return False
+        for row, chunk in enumerate(chunks):
+            self._bytes[row * size : (row + 1) * size] = chunk.allowed or self._everything
+        if self.rows is not self._host:
+            self.rows[: len(chunks)] = self._host[: len(chunks)]
+        return True
 
 
 class StepInputs:

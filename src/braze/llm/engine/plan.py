@@ -14,7 +14,7 @@ from braze.llm.sampling.sampler import SamplingSpec
 from braze.llm.sources.adapter import Factors
 
 Task = Literal["sample", "score", "prefill"]
-"""What is wanted of a chunk: the next token, the logits of all its tokens, or nothing yet."""
+"""What is wanted of a chunk: the next token, something of every token's logits, or nothing yet."""
 
 
 class Admission(Struct, array_like=True):
@@ -36,6 +36,8 @@ class Chunk(Struct, array_like=True):
     new_pages: list[tuple[int, int, int]]  # (pool, index in its page table, page)
     admission: Admission | None = None
     embeddings: list[tuple[int, torch.Tensor]] = []  # of images, each from an offset on
+    allowed: bytes | None = None  # to sample: a bit for each token that may be drawn
+    next_token: int | None = None  # to score: with it, logprobs come back in place of logits
 
     @property
     def end(self) -> int:
@@ -66,6 +68,7 @@ class ChunkResult(Struct, array_like=True):
     logprobs: TopLogprobs | None = None
     logits: torch.Tensor | None = None
     is_finite: bool = True  # If not, the logits gave nothing.
+    scores: list[TopLogprobs] | None = None  # of the token after each of the chunk's
 
 
 class StepResult(Struct, array_like=True):

@@ -1,14 +1,25 @@
 """A prompt and its completions, from the caller's side."""
 
+import itertools
 import operator
+import random
 from collections.abc import Generator
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from typing import Any, Self
 
 from braze.errors import ArgumentError, ArgumentTypeError
 from braze.llm.engine.loop import Engine
 from braze.llm.engine.sequence import Prompt, Sequence
 from braze.llm.outputs import RequestOutput
+from braze.llm.sampling.constraints import Constraints
+from braze.llm.sampling.grammar import Grammars
+from braze.llm.sampling.params import SamplingParams
+from braze.llm.sources.adapter import Adapter
+from braze.llm.text.tokenizer import Tokenizer
+
+_CACHED_CONSTRAINTS = 16
+_MAX_BAD_WORD_CHARACTERS = 100_000
 
 
 def checked_token_ids(values: Any, vocab_size: int, name: str) -> list[int]:
@@ -32,11 +43,90 @@ def checked_token_ids(values: Any, vocab_size: int, name: str) -> list[int]:
 class Request:
     prompt: Prompt
     sequences: list[Sequence]
+    number: int
 
     def output(self) -> RequestOutput:
-        outputs = [sequence.output() for sequence in self.sequences]
-        cached = self.sequences[0].cached_tokens or 0
-        return RequestOutput(self.prompt.text, self.prompt.token_ids, outputs, cached)
+        first = self.sequences[0]
+        is_scored = first.params.prompt_logprobs is not None
+        return RequestOutput(
+            prompt=self.prompt.text,
+            prompt_token_ids=self.prompt.token_ids,
+            outputs=[sequence.output() for sequence in self.sequences],
+            num_cached_tokens=first.cached_tokens or 0,
+            prompt_logprobs=[None, *first.prompt_logprobs[:]] if is_scored else None,
+            request_id=str(self.number),
+        )
+
+
+class Requests:
+    """Makes one model's requests, on any thread."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, vocab_size: int, max_model_len: int, seed: int | None
+    ) -> None:
+        self._tokenizer, self._vocab_size, self._max_length = tokenizer, vocab_size, max_model_len
+        self._seeds = None if seed is None else random.Random(str(seed))  # An int loses its sign.
+        self._numbers = itertools.count(-1)  # The first is the warm-up.
+        self.grammars = Grammars(partial(tokenizer.vocabulary, vocab_size))
+        # Masks take memory, so the prompts of a batch share them.
+        build = partial(_constraints, tokenizer, vocab_size, self.grammars)
+        self._constraints = lru_cache(_CACHED_CONSTRAINTS)(build)
+
+    def new(
+        self, prompt: Prompt, params: SamplingParams, cache_salt: bytes, adapter: Adapter | None
+    ) -> Request:
+        """`params` become the request's own."""
+        for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
+            checked_token_ids(getattr(params, name) or (), self._vocab_size, name)
+        grammar, constraints = self._grammar(prompt, params), None
+        if grammar or params.allowed_token_ids or params.bad_words or params.min_tokens:
+            lists = params.allowed_token_ids, params.bad_words, params.stop_token_ids
+            constraints = self._constraints(
+                grammar,
+                *(tuple(each or ()) for each in lists),
+                params.min_tokens,
+                params.ignore_eos,
+            )
+        if params.seed is None and self._seeds is not None:
+            params.seed = self._seeds.getrandbits(64)
+        new = partial(Sequence, prompt, params, self._tokenizer, self._max_length, adapter=adapter)
+        sequences = [
+            new(index=index, cache_salt=cache_salt, constraints=constraints)
+            for index in range(params.n)
+        ]
+        return Request(prompt, sequences, next(self._numbers))
+
+    def _grammar(self, prompt: Prompt, params: SamplingParams) -> str | None:
+        return None if params.structured_outputs is None else params.structured_outputs.source
+
+
+def _constraints(
+    tokenizer: Tokenizer,
+    vocab_size: int,
+    grammars: Grammars,
+    grammar: str | None,
+    allowed_ids: tuple[int, ...],
+    bad_words: tuple[str, ...],
+    stop_ids: tuple[int, ...],
+    min_tokens: int,
+    ignore_eos: bool,
+) -> Constraints:
+    if sum(map(len, bad_words)) > _MAX_BAD_WORD_CHARACTERS:
+        raise ArgumentError(f"bad_words may hold {_MAX_BAD_WORD_CHARACTERS:,} characters together")
+    # A word has other tokens at the start of a text than after a space.
+    bare = [word.lstrip() or word for word in bad_words]
+    spellings = {*bare, *(f" {word}" for word in bare)}
+    runs = (tokenizer.encode(each, add_special_tokens=False) for each in spellings)
+    return Constraints(
+        vocab_size,
+        grammar=None if grammar is None else grammars.compile(grammar),
+        allowed_ids=allowed_ids or None,
+        bad_words=[run for run in runs if run and run[-1] < vocab_size],
+        min_tokens=min_tokens,
+        stop_ids=stop_ids,
+        eos_ids=tokenizer.eos_ids,
+        ignore_eos=ignore_eos,
+    )
 
 
 class Stream:

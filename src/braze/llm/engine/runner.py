@@ -9,18 +9,20 @@ import torch
 from braze import ops, runtime
 from braze.llm.cache.spec import PAGE_SIZE, CacheSpec, Retention
 from braze.llm.cache.storage import LayerCache, allocate_cache
-from braze.llm.engine.inputs import Shape, StepInputs
+from braze.llm.engine.inputs import Shape, StepInputs, TokenMasks
 from braze.llm.engine.pace import FEWEST_TOKENS
 from braze.llm.engine.plan import Admission, Chunk, ChunkResult, StepPlan, StepResult
 from braze.llm.layers.batch import Batch, Span
 from braze.llm.layers.projection import Projections
 from braze.llm.limits import MAX_STEP_SEQUENCES
 from braze.llm.sampling.logprobs import TopLogprobs
+from braze.llm.sampling.penalties import LogitBias
 from braze.runtime.arithmetic import cdiv
 from braze.runtime.memory import allocate
 
-# A graph takes about a megabyte. This many cover every batch size, and the prompts' usual chunks.
-_MOST_GRAPHS = MAX_STEP_SEQUENCES + 8
+# A graph takes about a megabyte. This many cover every batch size, with masks and without, and
+# the prompts' usual chunks.
+_MOST_GRAPHS = 2 * MAX_STEP_SEQUENCES + 8
 
 
 class Network(Protocol):
@@ -44,6 +46,7 @@ class _Slot:
         self.sampling, self.images = admission.sampling, admission.images
         self.adapter = admission.adapter
         self.penalties = admission.sampling.new_penalties(admission.history)
+        self.bias = LogitBias(self.sampling.logit_bias) if self.sampling.logit_bias else None
         self.tables = [array("i") for _ in range(pools)]
 
     def update(self, chunk: Chunk) -> None:
@@ -53,6 +56,11 @@ class _Slot:
             table[index] = page
         if self.penalties is not None:
             self.penalties.extend(chunk.token_ids)
+
+    def adjusted(self, logits: torch.Tensor) -> torch.Tensor:
+        """One row with its bias and then its penalties."""
+        logits = logits if self.bias is None else self.bias.apply(logits)
+        return logits if self.penalties is None else self.penalties.apply(logits)
 
 
 class Runner:
@@ -71,6 +79,7 @@ class Runner:
         specs = model.cache_specs
         self._caches = list(zip(specs, allocate_cache(specs, pages, device), strict=True))
         self._inputs = StepInputs(list(pages), cdiv(max_model_len, PAGE_SIZE), device)
+        self._masks = TokenMasks(vocab_size, device)
         self._slots: dict[int, _Slot] = {}
         self._tokens = torch.zeros(MAX_STEP_SEQUENCES, dtype=torch.int64, device=device)
         self._graphs: dict[Shape, runtime.LaunchGraph] = {}  # The least recently used first.
@@ -98,11 +107,12 @@ class Runner:
         tables, samplings = [each.tables for each in slots], [each.sampling for each in slots]
         adapters = [each.adapter for each in slots]
         tokens, outputs = self._inputs.write(plan.chunks, tables, samplings, adapters)
-        shape = Shape(tokens, len(slots), sampled, outputs, plan.replica_rows, any(adapters))
+        extras = any(adapters), self._masks.write(plan.chunks[:sampled])
+        shape = Shape(tokens, len(slots), sampled, outputs, plan.replica_rows, *extras)
         if outputs == sampled:
             self._replay(shape)
             return self.logits
-        logits = self.logits.new_empty(outputs, self.logits.shape[1])
+        logits = allocate((outputs, self.logits.shape[1]), torch.float32, self.logits.device)
         self._forward(shape, logits)
         return logits
 
@@ -110,9 +120,9 @@ class Runner:
         """What the driver needs of the step that `compute` has just run."""
         slots = [self._slots[chunk.slot] for chunk in plan.chunks if chunk.task == "sample"]
         for row, slot in enumerate(slots):
-            if slot.penalties is not None:
-                rows, penalized = slice(row, row + 1), slot.penalties.apply(logits[row])
-                ops.sample(penalized[None], *self._inputs.sampling(rows), out=self._tokens[rows])
+            if slot.penalties is not None or slot.bias is not None:
+                is_masked = plan.chunks[row].allowed is not None
+                self._sample(slot.adjusted(logits[row])[None], slice(row, row + 1), is_masked)
         results = []
         for row, token in enumerate(self._tokens[: len(slots)].tolist()):
             count = slots[row].sampling.logprobs
@@ -125,10 +135,19 @@ class Runner:
         row = len(slots)
         for chunk in plan.chunks[row:]:
             if chunk.task == "score":
-                scores = logits[row : (row := row + chunk.outputs)]
-                is_finite = bool(torch.stack(scores.aminmax()).isfinite().all())
-                results.append(ChunkResult(logits=scores, is_finite=is_finite))
+                results.append(self._score(chunk, logits[row : row + chunk.outputs]))
+                row += chunk.outputs
         return StepResult(results)
+
+    def _score(self, chunk: Chunk, logits: torch.Tensor) -> ChunkResult:
+        if not torch.stack(logits.aminmax()).isfinite().all():
+            return ChunkResult(is_finite=False)
+        count = self._slots[chunk.slot].sampling.prompt_logprobs
+        if chunk.next_token is None or count is None:
+            return ChunkResult(logits=logits)
+        targets = *chunk.token_ids[1:], chunk.next_token
+        pairs = zip(logits, targets, strict=True)
+        return ChunkResult(scores=[TopLogprobs.of(row, target, count) for row, target in pairs])
 
     def _replay(self, shape: Shape) -> None:
         graph, tokens = self._graphs.pop(shape, None), shape.tokens
@@ -152,5 +171,8 @@ class Runner:
         self._adapters.use(*self._inputs.adapters(shape))
         self._model.forward(self._inputs.batch(shape), caches, logits)
         if shape.sampled and logits.shape[1]:
-            rows = slice(shape.sampled)
-            ops.sample(logits[rows], *self._inputs.sampling(rows), out=self._tokens[rows])
+            self._sample(logits[: shape.sampled], slice(shape.sampled), shape.has_masks)
+
+    def _sample(self, logits: torch.Tensor, rows: slice, has_masks: bool) -> None:
+        allowed = self._masks.rows[rows] if has_masks else None
+        ops.sample(logits, *self._inputs.sampling(rows), allowed=allowed, out=self._tokens[rows])

@@ -4,12 +4,13 @@ from typing import NamedTuple
 
 import torch
 
-from braze.errors import NumericalError
+from braze.errors import CompletionError, GrammarError, NumericalError
 from braze.llm.cache.manager import SequenceCache
 from braze.llm.deltas import Content, Delta
 from braze.llm.engine.plan import Admission, Chunk, ChunkResult, Task
 from braze.llm.images import Image, ImageGrid
 from braze.llm.outputs import CompletionOutput, FinishReason
+from braze.llm.sampling.constraints import Constraints
 from braze.llm.sampling.logprobs import Logprobs
 from braze.llm.sampling.params import SamplingParams
 from braze.llm.sampling.sampler import SamplingSpec
@@ -26,7 +27,11 @@ class Prompt(NamedTuple):
 
 
 class Sequence:
-    """With `prompt_logits`, the prompt's logits are written there, and nothing is generated."""
+    """With `prompt_logits`, the prompt's logits are written there, and nothing is generated.
+
+    If `params` ask for prompt logprobs, a request's first sequence scores its prompt, but for the
+    last token. That one is then sampled from, like any other.
+    """
 
     def __init__(
         self,
@@ -38,6 +43,7 @@ class Sequence:
         index: int = 0,
         cache_salt: bytes = b"",
         adapter: Adapter | None = None,
+        constraints: Constraints | None = None,
         prompt_logits: torch.Tensor | None = None,
     ) -> None:
         self.params, self.index, self.adapter = params, index, adapter
@@ -47,12 +53,16 @@ class Sequence:
         )
         self.token_ids = list(prompt.token_ids)  # the prompt, then the output
         self.logprobs = Logprobs(tokenizer.token_text)
+        self.prompt_logprobs = Logprobs(tokenizer.token_text)  # from the second token on
         self.prompt_logits = prompt_logits
+        self._scores_wanted = (
+            0 if index or params.prompt_logprobs is None else self.prompt_length - 1
+        )
         self.finish_reason: FinishReason | None = None
-        self.error: NumericalError | None = None  # why `finish_reason` is "error"
+        self.error: CompletionError | None = None  # why `finish_reason` is "error"
 
         # These are the scheduler's. A prefix-cache hit would skip logits that are wanted.
-        salt = cache_salt if prompt_logits is None else None
+        salt = None if self.is_scoring else cache_salt
         digest = adapter.digest if adapter else b""
         self.cache = SequenceCache(self.token_ids, self.max_length, prompt.images, salt, digest)
         self.cached_tokens: int | None = None  # what the prefix cache spared it when it first ran
@@ -63,13 +73,32 @@ class Sequence:
         self._sampling = SamplingSpec.of(params, index, self.prompt_length)
         self._stop_ids = frozenset(params.stop_token_ids or ())
         self._eos_ids = frozenset() if params.ignore_eos else tokenizer.eos_ids
+        self._constraints = constraints
+        self._grammar = None if constraints is None else constraints.new_state()
+        self._allowed = None if constraints is None else constraints.first_mask  # next tokens
         self._detokenizer = Detokenizer(
-            tokenizer, prompt.token_ids, tuple(params.stop or ()), is_chat=prompt.is_chat
+            tokenizer,
+            prompt.token_ids,
+            tuple(params.stop or ()),
+            is_chat=prompt.is_chat,
+            keeps_special=not params.skip_special_tokens,
+            keeps_stop=params.include_stop_str_in_output,
+            keeps_space=params.structured_outputs is not None,  # The grammar counts it.
+            min_tokens=params.min_tokens,
         )
 
     @property
     def generated(self) -> int:
         return len(self.token_ids) - self.prompt_length
+
+    @property
+    def is_scoring(self) -> bool:
+        """Whether it still needs a row of logits for each token of its prompt."""
+        return self.prompt_logits is not None or len(self.prompt_logprobs) < self._scores_wanted
+
+    def task_end(self, start: int) -> int:
+        """How far a chunk from `start` may reach."""
+        return self._scores_wanted if start < self._scores_wanted else len(self.token_ids)
 
     def chunk(self, start: int, end: int, *, is_admission: bool) -> Chunk:
         """What a runner needs to compute the tokens `start:end`, whose pages are reserved."""
@@ -78,6 +107,10 @@ class Sequence:
         task: Task = "sample" if end == len(self.token_ids) else "prefill"
         task = task if self.prompt_logits is None else "score"
         chunk = Chunk(cache.slot, start, self.token_ids[start:end], task, cache.take_new_pages())
+        if task == "sample":
+            chunk.allowed = self._allowed
+        elif len(self.prompt_logprobs) < end <= self._scores_wanted:
+            chunk.task, chunk.next_token = "score", self.token_ids[end]
         if is_admission:
             history = self.token_ids[:start] if self._sampling.has_penalties else []
             grids = [ImageGrid(each.start, each.rows, each.columns) for each in self._images]
@@ -99,6 +132,10 @@ class Sequence:
                 "or its keys or values exceed the range of the float16 KV cache"
             )
             self.finish_reason = "error"
+        elif result.scores is not None:
+            for position, entry in enumerate(result.scores, end - len(result.scores)):
+                if position == len(self.prompt_logprobs):  # Pre-emption may repeat some.
+                    self.prompt_logprobs.put(position, entry)
         elif self.prompt_logits is not None and result.logits is not None:
             self.prompt_logits[end - len(result.logits) : end] = result.logits
             if end == self.prompt_length:
@@ -111,17 +148,41 @@ class Sequence:
             self.settle()
 
     def settle(self) -> None:
-        """Bring the text and `finish_reason` up to date with the tokens. Safe to repeat."""
+        """Bring the text, the mask and `finish_reason` up to date with the tokens.
+
+        Safe to repeat.
+        """
         if self.finish_reason or not self.generated:
             return
         tokens = self.token_ids
         stopped = tokens[-1] in self._eos_ids or tokens[-1] in self._stop_ids
         full = len(tokens) >= self.max_length
-        self._detokenizer.update(tokens[:-1] if stopped else tokens, final=stopped or full)
+        shown = tokens[:-1] if stopped and not self.params.include_stop_str_in_output else tokens
+        failure = None
+        if self._constraints is not None and not stopped:
+            try:
+                stopped = self._constrain(self._constraints)
+            except GrammarError as error:
+                failure = GrammarError(str(error))  # A traceback would keep this frame alive.
+        if self.params.detokenize:
+            self._detokenizer.update(shown, final=stopped or full or failure is not None)
         if stopped or self._detokenizer.stopped_by:
             self.finish_reason = "stop"
         elif full:
             self.finish_reason = "length"
+        elif failure is not None:
+            self.error, self.finish_reason = failure, "error"
+        if self.finish_reason:
+            self._grammar = self._allowed = None
+
+    def _constrain(self, constraints: Constraints) -> bool:
+        """Make the mask for the next token. Returns whether the grammar is complete instead."""
+        if self._grammar is not None:
+            self._grammar.advance(self.token_ids, self.prompt_length)
+            if self._grammar.is_complete:
+                return True
+        self._allowed = constraints.mask(self.token_ids, self.prompt_length, self._grammar)
+        return False
 
     def cancel(self) -> None:
         """Any thread may call this. The scheduler frees the pages at its next step."""

@@ -26,7 +26,7 @@ class TopLogprobs(msgspec.Struct, array_like=True):
 
 
 class Logprobs(Sequence[dict[int, Logprob]]):
-    """An entry for each generated token. It takes 8 bytes a token listed, until it is read."""
+    """An entry for each of a run of tokens. It takes 8 bytes a token listed, until it is read."""
 
     def __init__(self, token_text: Callable[[int], str]) -> None:
         self._token_text = token_text

@@ -1,9 +1,19 @@
-"""Repetition, presence and frequency penalties."""
+"""Repetition, presence and frequency penalties, and `logit_bias`."""
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
+
+
+class LogitBias:
+    def __init__(self, biases: Mapping[int, float]) -> None:
+        self._tokens = torch.tensor(list(biases), dtype=torch.int64, device="cpu")
+        self._values = torch.tensor(list(biases.values()), dtype=torch.float32, device="cpu")
+
+    def apply(self, logits: torch.Tensor) -> torch.Tensor:
+        """A biased copy of one row."""
+        return logits.index_add(0, self._tokens.to(logits.device), self._values.to(logits.device))
 
 
 class Penalties:

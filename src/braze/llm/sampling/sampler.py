@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterable
 from hashlib import blake2b
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, cast
 
 import msgspec
 import torch
@@ -26,7 +26,9 @@ class SamplingSpec(msgspec.Struct, array_like=True, frozen=True):
     repetition_penalty: float
     presence_penalty: float
     frequency_penalty: float
+    logit_bias: dict[int, float]
     logprobs: int | None
+    prompt_logprobs: int | None
     seed: int
     index: int  # among its request's `n`
     prompt_length: int
@@ -42,7 +44,9 @@ class SamplingSpec(msgspec.Struct, array_like=True, frozen=True):
             repetition_penalty=params.repetition_penalty or 1.0,
             presence_penalty=params.presence_penalty,
             frequency_penalty=params.frequency_penalty,
-            logprobs=None if params.logprobs is None else min(params.logprobs, _MAX_INT),
+            logit_bias=cast("dict[int, float]", params.logit_bias or {}),
+            logprobs=_top_count(params.logprobs),
+            prompt_logprobs=_top_count(params.prompt_logprobs),
             seed=random.getrandbits(64) if params.seed is None else params.seed,
             index=index,
             prompt_length=prompt_length,
@@ -69,6 +73,10 @@ class SamplingSpec(msgspec.Struct, array_like=True, frozen=True):
         penalties = Penalties(*strengths, self.prompt_length)
         penalties.extend(history)
         return penalties
+
+
+def _top_count(count: int | None) -> int | None:
+    return None if count is None else _MAX_INT if count < 0 else min(count, _MAX_INT)
 
 
 class SamplingRows(NamedTuple):
