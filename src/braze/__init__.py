@@ -11,6 +11,7 @@ __all__ = [
     "BrazeError",
     "LoRARequest",
     "SamplingParams",
+    "StructuredOutputsParams",
     "__version__",
     "cache",
     "distributed",
@@ -30,6 +31,7 @@ _HOMES = {
     "LLM": "llm",
     "LoRARequest": "llm",
     "SamplingParams": "llm",
+    "StructuredOutputsParams": "llm",
     "BrazeError": "errors",
     "fuse": "fusion",
     "quantize": "nn",
@@ -39,7 +41,7 @@ if TYPE_CHECKING:
     from braze import cache, distributed, fusion, ops, runtime, settings, sparse
     from braze.errors import BrazeError
     from braze.fusion import fuse
-    from braze.llm import LLM, LoRARequest, SamplingParams
+    from braze.llm import LLM, LoRARequest, SamplingParams, StructuredOutputsParams
     from braze.nn import quantize
 else:  # Hidden from type checkers, which would otherwise accept any name.
 

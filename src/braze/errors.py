@@ -40,8 +40,8 @@ class OutOfMemoryError(BrazeError, MemoryError):
     """Something needs more memory than is free."""
 
 
-class NumericalError(BrazeError, FloatingPointError):
-    """A model's numbers stopped being finite, so the request has no right answer.
+class CompletionError(BrazeError):
+    """One completion failed.
 
     `results` holds what the call would have returned, so its other prompts' answers are not lost.
     """
@@ -49,6 +49,14 @@ class NumericalError(BrazeError, FloatingPointError):
     def __init__(self, message: str, results: Sequence[object] = ()) -> None:
         super().__init__(message)
         self.results = list(results)
+
+
+class NumericalError(CompletionError, FloatingPointError):
+    """A model's numbers stopped being finite, so the request has no right answer."""
+
+
+class GrammarError(CompletionError, ArgumentError):
+    """A grammar cannot be enforced, or a request's constraints leave no token to draw."""
 
 
 class StateError(BrazeError, RuntimeError):

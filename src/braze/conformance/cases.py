@@ -85,6 +85,8 @@ def _rows() -> Iterator[Case]:
         {"min_p": 0.1},
         {"top_k": 20, "top_p": 0.8, "min_p": 0.05, "temperature": 1.5},
         {"top_k": 5000, "dtype": BF16},
+        {"masked": True, "temperature": 0.0},
+        {"masked": True, "top_k": 20, "top_p": 0.8, "vocabulary": 150},
         {"rows": 0},
         {"vocabulary": 1, "top_p": 0.5},
         rows=33,

@@ -10,6 +10,7 @@ from torch import Tensor
 from braze import ops
 from braze.conformance.data import Data
 from braze.conformance.runner import Trial
+from braze.runtime.arithmetic import cdiv
 
 F32 = torch.float32
 # The reference does not quantise inputs. Doing so costs each about 0.8% of their typical size.
@@ -218,10 +219,13 @@ def sample(
     top_k: int = 0,
     top_p: float = 1.0,
     min_p: float = 0.0,
+    masked: bool = False,
     dtype: torch.dtype = F32,
 ) -> Trial:
     logits = data.normal(rows, vocabulary, dtype=dtype, scale=3)
     options = [data.place(torch.full((rows,), each)) for each in (temperature, top_k, top_p, min_p)]
     heat, count, share, floor = options
     uniform = data.uniform(rows)
-    return Trial(lambda: ops.sample(logits, heat, count, share, floor, uniform))
+    words = torch.arange(rows)[:, None] * 977 + torch.arange(1, cdiv(vocabulary, 32) + 1)
+    allowed = data.place((words * 2654435761).int()) if masked else None  # scrambled bits
+    return Trial(lambda: ops.sample(logits, heat, count, share, floor, uniform, allowed=allowed))

@@ -10,6 +10,7 @@ from braze.llm.engine.request import Request
 from braze.llm.engine.sequence import Prompt, Sequence
 from braze.llm.outputs import CompletionOutput, FinishReason, Logprob, RequestOutput
 from braze.llm.sampling.params import SamplingParams
+from braze.llm.sampling.structured import StructuredOutputsParams
 from braze.llm.sources.adapter import Adapter
 from braze.llm.sources.adapter_cache import LoRARequest
 from braze.llm.text.chat_options import ChatOptions
@@ -35,6 +36,7 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "Sequence",
+    "StructuredOutputsParams",
     "Tokenizer",
     "ToolCall",
 ]

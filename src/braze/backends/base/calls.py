@@ -154,3 +154,4 @@ class Sample(Call):
     top_p: Tensor
     min_p: Tensor
     uniform: Tensor
+    allowed: Tensor | None = None  # int32 [rows, words], with a bit for each token

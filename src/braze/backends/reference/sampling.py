@@ -11,6 +11,10 @@ def sample(call: calls.Sample) -> Tensor:
     """Each filter sets a floor under the weights, so tied tokens stay or go together."""
     logits = widen(call.logits)
     vocabulary = logits.shape[1]
+    if call.allowed is not None:
+        ids = torch.arange(vocabulary, device=logits.device)
+        is_allowed = (call.allowed[:, ids // 32] >> ids % 32 & 1).bool()
+        logits = logits.where(is_allowed, logits - torch.inf)
     greedy, best = call.temperature == 0, logits.amax(-1, keepdim=True)
     temperature = call.temperature.masked_fill(greedy, 1)[:, None]
     weights = ((logits - best) / temperature).exp()

@@ -10,7 +10,7 @@ from braze.llm.engine.adapters import LoadedAdapters
 from braze.llm.engine.pace import FEWEST_TOKENS, Pace
 from braze.llm.engine.plan import Chunk, StepPlan, StepResult, Task
 from braze.llm.engine.sequence import Sequence
-from braze.llm.limits import MAX_STEP_SEQUENCES, MAX_STEP_TOKENS
+from braze.llm.limits import MAX_STEP_SCORES, MAX_STEP_SEQUENCES, MAX_STEP_TOKENS
 from braze.runtime.arithmetic import cdiv
 
 # A newcomer waits for the step under way, and then takes part in a shared one.
@@ -78,6 +78,8 @@ class Scheduler:
         chunks: dict[Sequence, Chunk] = {}
         if prompts:
             budget = MAX_STEP_TOKENS - min(len(decoding), share)
+            if any(each.is_scoring for each in prompts):
+                budget = min(budget, MAX_STEP_SCORES)
             room = max(MAX_STEP_SEQUENCES - len(decoding), MAX_STEP_SEQUENCES // 4)
             self._prefill(prompts, chunks, budget, min(max(share, 2), room), offline=offline)
         most = min(len(chunks) + share, MAX_STEP_SEQUENCES)
@@ -193,7 +195,7 @@ class Scheduler:
     ) -> bool:
         """Add a chunk of up to `tokens` to `chunks`, unless there is no room for it."""
         cache, start = sequence.cache, self._start(sequence)
-        end = self.cache.chunk_end(cache, start, min(start + tokens, len(sequence.token_ids)))
+        end = self.cache.chunk_end(cache, start, min(start + tokens, sequence.task_end(start)))
         is_admission = cache.slot is None
         if not self.cache.reserve(cache, start, end, spare=spare):
             victims = [each for each in self._behind(sequence) if each not in chunks]

@@ -38,9 +38,19 @@ class Detokenizer:
         stops: tuple[str, ...] = (),
         *,
         is_chat: bool = False,
+        keeps_special: bool = False,
+        keeps_stop: bool = False,
+        keeps_space: bool = False,
+        min_tokens: int = 0,
     ) -> None:
-        """A chat's answer is a text of its own. Any other completion continues the prompt's."""
+        """A chat's answer is a text of its own. Any other completion continues the prompt's.
+
+        The text can keep special tokens, the stop string, and the space that SentencePiece drops
+        at the start of a text. A stop string that ends within `min_tokens` stops nothing.
+        """
         self._tokenizer = tokenizer
+        self._keeps_special, self._keeps_stop = keeps_special, keeps_stop
+        self._keeps_space, self._unstoppable = keeps_space, len(prompt) + min_tokens
         self._stops = tokenizer.stop_strings(stops)
         self._pieces: list[tuple[int, str]] = []  # Each with its offset in the text.
         spoken = (token for token in reversed(prompt) if token not in tokenizer.special_ids)
@@ -94,9 +104,12 @@ class Detokenizer:
 
     def _after_token(self, state: _State, token: int) -> _State:
         seen = state.seen + 1
-        if token in self._tokenizer.special_ids:
+        if token in self._tokenizer.special_ids and not self._keeps_special:
             return self._after_special(state._replace(seen=seen), token)
-        data = self._tokenizer.bytes_after(state.previous, token)
+        if state.previous is None and self._keeps_space:
+            data = self._tokenizer.token_bytes(token)
+        else:
+            data = self._tokenizer.bytes_after(state.previous, token)
         # A character that the prompt began and the output does not go on with is left out.
         is_dropped = state.pending_is_prompt and not b"\x80" <= data < b"\xc0"
         text, pending = _decode_utf8(data if is_dropped else state.pending + data)
@@ -107,10 +120,10 @@ class Detokenizer:
         if not self._stops.has_special_tokens:
             return state
         cursor = self._stops.step(state.cursors[1], token)
-        if cursor not in self._stops.matches:
+        if cursor not in self._stops.matches or state.seen <= self._unstoppable:
             return self._after_text(state._replace(cursors=(state.cursors[0], cursor)), "")
         length, stop = self._stops.matches[cursor]
-        text = state.held[: len(state.held) - length]
+        text = state.held if self._keeps_stop else state.held[: len(state.held) - length]
         if not length and not state.pending_is_prompt:
             text += state.pending.decode(errors="replace")
         return self._release(state._replace(held="", stopped_by=stop), text)
@@ -124,11 +137,12 @@ class Detokenizer:
             for end, character in enumerate(new, len(state.held) + 1):
                 cursor = stops.step(cursor, character)  # noqa: PLW2901
                 if match := stops.matches.get(cursor):
-                    found.append((end - match[0], match[1]))
+                    found.append((end - match[0], match[1], end))
             cursors.append(0 if final else cursor)
-        if found:
-            start, stop = min(found)
-            return self._release(state._replace(held="", stopped_by=stop), text[:start])
+        if found and state.seen > self._unstoppable:
+            start, stop, end = min(found)
+            kept = text[: end if self._keeps_stop else start]
+            return self._release(state._replace(held="", stopped_by=stop), kept)
         certain = len(text) - max(stops.lengths[cursor] for cursor in cursors)
         state = state._replace(held=text[certain:], cursors=tuple(cursors))
         return self._release(state, text[:certain])

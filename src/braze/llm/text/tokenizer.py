@@ -4,12 +4,13 @@ import re
 from dataclasses import replace
 from functools import cache, cached_property
 from itertools import chain
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 from tokenizers.decoders import DecodeStream
 
-from braze.errors import ContextLengthError
+from braze.errors import ContextLengthError, StateError
+from braze.llm.sampling.grammar import Vocabulary
 from braze.llm.text.backend import build_backend, encode
 from braze.llm.text.control_tokens import ControlTokens, any_of
 from braze.llm.text.stop_strings import StopStrings
@@ -102,6 +103,38 @@ class Tokenizer:
             prepared = StopStrings(stops, self._special_pattern, self._special)
             self._stop_strings[stops] = prepared
         return prepared
+
+    def vocabulary(self, size: int) -> Vocabulary:
+        """The first `size` tokens, for grammars."""
+        decode, earlier = self._backend.decode, self._earlier_text
+        skip = len(decode(earlier, skip_special_tokens=False))
+        texts = (decode([*earlier, each], skip_special_tokens=False)[skip:] for each in range(size))
+        tokens = [
+            self.token_bytes(each) if _REPLACEMENT in text else text.encode()
+            for each, text in enumerate(texts)
+        ]
+        eos_ids = {each for each in self.eos_ids if 0 <= each < size}
+        return Vocabulary(tokens, {*self._control_tokens.ids.values(), *eos_ids}, eos_ids)
+
+    def for_transformers(self) -> Any:
+        """A copy, as a tokenizer of transformers'."""
+        try:
+            from transformers import PreTrainedTokenizerFast
+        except ImportError:
+            raise StateError(
+                "get_tokenizer() needs transformers: pip install transformers"
+            ) from None
+        named = self._files.named_tokens()
+        named = {k: v for k, v in named.items() if self._backend.token_to_id(v) is not None}
+        settings = self._files.tokenizer_config
+        return PreTrainedTokenizerFast(
+            tokenizer_object=self._backend,  # It makes the copy.
+            chat_template=self._files.chat_template,
+            name_or_path=self._files.origin,
+            extra_special_tokens=[each for each in self._special if each not in named.values()],
+            **{k: settings[k] for k in ("model_max_length", "padding_side") if k in settings},
+            **named,
+        )
 
     def _stream(self, context: list[int], token_id: int) -> bytes:
         stream = DecodeStream(context, skip_special_tokens=False)

@@ -8,7 +8,18 @@ from torch import Tensor
 
 from braze.backends.base import calls
 from braze.backends.cpu.arguments import Workspace
-from braze.backends.cpu.language import Array, Kernel, Lanes, Value, Var, maximum, minimum, where
+from braze.backends.cpu.language import (
+    Array,
+    Kernel,
+    Lanes,
+    Value,
+    Var,
+    concat,
+    constant,
+    maximum,
+    minimum,
+    where,
+)
 from braze.backends.cpu.language.maths import LOG2_E, exp2_nonpositive
 from braze.backends.cpu.launch import kernel
 
@@ -19,7 +30,8 @@ _RUN = 64
 def launch(call: calls.Sample, outs: Sequence[Tensor]) -> None:
     vocabulary = call.logits.shape[1]
     weights = Workspace(torch.float32, (1, vocabulary + -vocabulary % _RUN), per_thread=True)
-    sample(*call.tensors(), outs[0], weights)
+    filters = call.temperature, call.top_k, call.top_p, call.min_p
+    sample(call.logits, *filters, call.uniform, call.allowed, outs[0], weights)
 
 
 @kernel
@@ -31,24 +43,31 @@ def sample(
     top_p: Array,
     min_p: Array,
     uniform: Array,
+    allowed: Array | None,
     out: Array,
     workspace: Array,
 ) -> None:
     """Draw one token for each row. A token's weight is its probability over the largest."""
     vocabulary, padded, weights = logits.size(1), workspace.size(1), workspace.at(k.thread)
     with k.parallel(logits.size(0), dynamic=True) as row:
-        scores = logits.at(row)
-        best = k.max(vocabulary, lambda i: where(scores[i].is_nan(), math.inf, scores[i]))
+
+        def score(i: Lanes) -> Value:
+            logit = logits[row, i]
+            if allowed is None:
+                return logit
+            return where(_bits(allowed.at(row), i) != 0, logit, logit - math.inf)
+
+        best = k.max(vocabulary, lambda i: where(score(i).is_nan(), math.inf, score(i)))
         is_void = abs(best) == math.inf
         # Below this the inverse would overflow, and only the best token has any weight anyway.
         is_greedy = temperature[row] < 1e-30
         with k.when(is_void | is_greedy):
-            out[row] = where(is_void, -1, _first_equal(k, scores, best))
+            out[row] = where(is_void, -1, _first_equal(k, vocabulary, score, best))
         with k.when(~is_void & ~is_greedy):
             sharpness = LOG2_E / temperature[row]
             weights[Lanes(padded - _RUN, _RUN)] = 0.0
             for i in k.vectors(vocabulary):
-                weights[i] = exp2_nonpositive((scores[i] - best) * sharpness)
+                weights[i] = exp2_nonpositive((score(i) - best) * sharpness)
 
             def total(floor: Value, of: Callable[[Value], Value | float] = lambda w: w) -> Value:
                 return k.sum(padded, lambda i: where(weights[i] >= floor, of(weights[i]), 0.0))
@@ -63,12 +82,20 @@ def sample(
             out[row] = _draw(k, weights, padded, floor.value, uniform[row] * total(floor.value))
 
 
-def _first_equal(k: Kernel, scores: Array, best: Value) -> Value:
+def _bits(words: Array, i: Lanes) -> Value:
+    """Each lane's bit of `words`. Lanes start at a multiple of their count, a power of two."""
+    width, parts = min(i.count, 32), []
+    for offset in range(0, i.count, width):
+        first = (i + offset).indices[0]
+        word = words[minimum(first >> 5, words.size(0) - 1)]  # A tail may reach past the last.
+        parts.append((word >> (first & 31)) >> constant(range(width), torch.int32) & 1)
+    return concat(parts)
+
+
+def _first_equal(k: Kernel, count: Value, score: Callable[[Lanes], Value], best: Value) -> Value:
     """The first index whose score is `best`."""
-    none = scores.size(0).to(torch.int32)
-    return k.reduce(
-        scores.size(0), lambda i: where(scores[i] == best, i.indices, none), minimum, none
-    )
+    none = count.to(torch.int32)
+    return k.reduce(count, lambda i: where(score(i) == best, i.indices, none), minimum, none)
 
 
 def _raise_floor(k: Kernel, floor: Var, keeps_enough: Callable[[Value], Value]) -> None:

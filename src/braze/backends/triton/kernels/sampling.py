@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from braze.backends.base import calls
-from braze.backends.triton.launch import kernel, matrix
+from braze.backends.triton.launch import kernel, matrix, optional_matrix
 from braze.backends.triton.target import Target, power_of_two
 
 # Weights lie between 0 and 1, where floats order as their low 30 bits do.
@@ -15,8 +15,18 @@ _WEIGHT_BITS = tl.constexpr(30)
 
 
 @triton.jit
+def _logits(row, ids, size):
+    """`row` holds the address of the logits and then, if there are any, of the allowed bits."""
+    logits = tl.load(row[0] + ids, ids < size, other=0).to(tl.float32)
+    if len(row) > 1:
+        words = tl.load(row[1] + (ids >> 5), ids < size, other=0)
+        logits = tl.where((words >> (ids & 31)) & 1 != 0, logits, logits - float("inf"))
+    return logits
+
+
+@triton.jit
 def _weights(row, ids, size, largest, temperature):
-    logits = tl.load(row + ids, ids < size, other=0).to(tl.float32)
+    logits = _logits(row, ids, size)
     return tl.where(ids < size, tl.exp((logits - largest) / temperature), 0)
 
 
@@ -63,16 +73,20 @@ def sample(
     top_ps,
     min_ps,
     uniforms,
+    allowed,
     out,
     size,
     BITS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
     number, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    row = logits.data + number * logits.stride
+    if allowed is None:
+        row = (logits.data + number * logits.stride,)
+    else:
+        row = (logits.data + number * logits.stride, allowed.data + number * allowed.stride)
     peaks, peak_ids = tl.full((BLOCK,), -float("inf"), tl.float32), tl.full((BLOCK,), 0, tl.int32)
     for first in range(0, size, BLOCK):
-        values = tl.load(row + first + lanes, first + lanes < size, other=0).to(tl.float32)
+        values = _logits(row, first + lanes, size)
         values = tl.where(values == values, values, float("inf"))
         is_higher = (first + lanes < size) & (values > peaks)
         peaks = tl.where(is_higher, values, peaks)
@@ -115,7 +129,7 @@ def launch(call: calls.Sample, outs: Sequence[Tensor], target: Target) -> None:
     sample(
         (rows,),
         *(matrix(call.logits), call.temperature, call.top_k, call.top_p, call.min_p, call.uniform),
-        *(outs[0], size),
+        *(optional_matrix(call.allowed), outs[0], size),
         BITS=6 if target.large_tiles else 3,
         BLOCK=block,
         num_warps=target.warps(block // 8),
