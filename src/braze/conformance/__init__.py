@@ -1,6 +1,6 @@
 """The cases that hold every backend to the reference operators."""
 
-from braze.conformance import cases, collective, fused, lora, moe, quantized, sparse
+from braze.conformance import cases, collective, fused, lora, moe, quantized, recurrent, sparse
 from braze.conformance.runner import Case, Outcome, run_case
 
 __all__ = ["CASES", "Case", "Outcome", "run_case"]
@@ -11,6 +11,7 @@ CASES = (
     *lora.CASES,
     *moe.CASES,
     *quantized.CASES,
+    *recurrent.CASES,
     *sparse.CASES,
     *collective.CASES,
 )

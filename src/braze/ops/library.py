@@ -85,7 +85,8 @@ def register(
 ) -> Function:
     """Register `function`, and return a version of it that can be traced.
 
-    `results` takes its arguments by name. `writes` names those that it changes in place.
+    `results` takes its arguments by name. `writes` names those that it changes in place; such a
+    function has one result at most, and its node has no gradient.
     """
     operator = _Operator(function, results, writes)
 
@@ -111,6 +112,11 @@ class _Operator:
 
         name = self.name = function.__name__
         schema = ", ".join(kind.schema.format(each) for each, kind in self.kinds.items())
+        self.writes = bool(writes)
+        if writes and self.buffers:  # PyTorch can trace writes beside a tensor, but not a list.
+            real, fake = (lambda *x: self._run(*x)[0]), (lambda *x: self._fake(*x)[0])
+            self.op = _define(name, f"({schema}) -> Tensor", real, fake)
+            return
         if writes:
             self.op = _define(name, f"({schema}) -> ()", self._write, lambda *values: None)
             return
@@ -140,9 +146,11 @@ class _Operator:
         if len(args) > len(self.positional) or repeated or set(given) != set(self.kinds):
             return self.function(*args, **kwargs)  # Python names the mistake.
         values = [value for name, kind in self.kinds.items() for value in kind.flatten(given[name])]
+        if self.writes and self.buffers and _needs_gradient(values):
+            return self.function(*args, **kwargs)  # It leaves a gap in the graph, or raises.
         if (results := self.op(*values)) is None:
             return None
-        results = list(results)
+        results = [results] if self.writes else list(results)
         for index, name in enumerate(self.buffers):
             if (buffer := given[name]) is not None:
                 checks.tensor(name, buffer, (buffer.dtype,), results[index].shape)
@@ -187,7 +195,7 @@ class _Operator:
         if is_transforming():
             return self._call(values)  # The reference carries tangents, or raises if it is traced.
         leaves, structure = pytree.tree_flatten(values)
-        if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in leaves):
+        if _needs_gradient(leaves):
             return list(_Differentiated.apply(self, structure, *leaves))  # type: ignore[no-untyped-call]
         return self.below_autograd(values)
 
@@ -230,6 +238,10 @@ class _Differentiated(torch.autograd.Function):
         values = pytree.tree_unflatten(leaves, ctx.structure)
         found = dict(zip(wanted, ctx.operator.backward_op(grads, wanted, *values), strict=True))
         return None, None, *map(found.get, range(len(leaves)))
+
+
+def _needs_gradient(values: Sequence[Any]) -> bool:
+    return torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in values)
 
 
 def _like(leaves: Sequence[Any], wanted: Sequence[int]) -> list[Tensor]:

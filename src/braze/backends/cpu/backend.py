@@ -16,7 +16,17 @@ from braze.backends.base import (
     lora_calls,
 )
 from braze.backends.base.weights import Facts
-from braze.backends.cpu.kernels import all_reduce, fused, lora, moe, norm, sampling, sparse, tables
+from braze.backends.cpu.kernels import (
+    all_reduce,
+    fused,
+    lora,
+    moe,
+    norm,
+    recurrent,
+    sampling,
+    sparse,
+    tables,
+)
 from braze.backends.cpu.kernels.attention import paged, varlen
 from braze.backends.cpu.kernels.matmul import linear, weights
 from braze.backends.cpu.target import current_target
@@ -35,6 +45,7 @@ _LAUNCHERS: calls.Launchers = {
     lora_calls.LoraUpdate: lora.launch,
     **fused.LAUNCHERS,
     **moe.LAUNCHERS,
+    **recurrent.LAUNCHERS,
     **sparse.LAUNCHERS,
 }
 

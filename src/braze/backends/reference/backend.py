@@ -22,6 +22,7 @@ from braze.backends.reference import (
     layers,
     lora,
     moe,
+    recurrent,
     sampling,
     sparse,
     weights,
@@ -41,6 +42,7 @@ _OPERATORS: calls.References = {
     lora_calls.LoraUpdate: lora.lora_update,
     **fused.OPERATORS,
     **moe.OPERATORS,
+    **recurrent.OPERATORS,
     **sparse.OPERATORS,
 }
 

@@ -16,6 +16,7 @@ from braze.backends.base import (
     calls,
     expert_calls,
     lora_calls,
+    recurrent_calls,
 )
 from braze.backends.base import sparse_calls as sparse
 from braze.backends.base.fused import Fused
@@ -29,6 +30,7 @@ from braze.backends.triton.kernels import (
     linear,
     lora,
     norm,
+    recurrent,
     routing,
     sampling,
     tables,
@@ -52,6 +54,8 @@ _LAUNCHERS: dict[type[calls.Call], Callable[[Any, Sequence[Tensor], Target], Non
     expert_calls.HeadLinear: experts.launch_heads,
     expert_calls.ScaledSum: fused.launch_scaled_sum,
     lora_calls.LoraUpdate: lora.launch,
+    recurrent_calls.CausalConv: recurrent.launch_conv,
+    recurrent_calls.Scan: recurrent.launch_scan,
     sparse.NeighbourMap: conv.launch_neighbour_map,
     sparse.SparseConv: conv.launch,
     sparse.IndexedAttention: attention.launch_indexed,
@@ -90,6 +94,8 @@ class TritonBackend(Backend):
             return f"attends with heads of at most {attention.LARGEST_HEAD} values"
         if _latent_size(call) > attention.LARGEST_LATENT:
             return f"attends over latents of at most {attention.LARGEST_LATENT} values"
+        if isinstance(call, recurrent_calls.Scan) and call.key.shape[2] > recurrent.LARGEST_KEY:
+            return f"scans with keys of at most {recurrent.LARGEST_KEY} values"
         if _row_width(call) > WIDEST_ROW:
             return f"normalises, rotates and routes rows of at most {WIDEST_ROW} values"
         return None
