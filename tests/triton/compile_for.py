@@ -18,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 from braze import settings
 from braze.backends.triton import backend
 from braze.backends.triton.target import Target
-from braze.conformance import Case, fused, lora, moe, quantized, sparse, trials
+from braze.conformance import Case, fused, lora, moe, quantized, recurrent, sparse, trials
 from braze.conformance.data import Data
 
 F16, BF16 = torch.float16, torch.bfloat16
@@ -58,6 +58,9 @@ def model_cases():
     yield case(moe.route, tokens=9, experts=64, top_k=4, groups=8, top_groups=2, bias=True)
     yield case(moe.moe, tokens=9, experts=4, top_k=2, format="int8", hidden=1024, inner=128)
     yield case(moe.head_linear, tokens=9, heads=2, depth=128, columns=512, format="int8")
+    yield case(recurrent.causal_conv1d, lengths=(9,), channels=1024, taps=4, activation="silu")
+    yield case(recurrent.gated_delta_rule, lengths=(9,), heads=(2, 4), sizes=(128, 128))
+    yield case(recurrent.mamba2_scan, lengths=(9,), heads=(1, 4), sizes=(128, 64))
     yield case(sparse.neighbour_map, voxels=99, sites=99)
     yield case(sparse.sparse_conv, voxels=99, sites=99, depth=128, columns=128, taps=27)
     yield case(sparse.group_norm, lengths=(99,), width=128, groups=32, dtype=F16)

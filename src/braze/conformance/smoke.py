@@ -9,7 +9,7 @@ import sys
 
 import torch
 
-from braze.conformance import fused, lora, moe, sparse, trials
+from braze.conformance import fused, lora, moe, recurrent, sparse, trials
 from braze.conformance.runner import Case, run_case
 from braze.ops.selection import choose
 
@@ -35,6 +35,8 @@ CASES = (
     Case(moe.moe, {"tokens": 3, "experts": 2, "top_k": 1, "format": "int8"}),
     Case(moe.head_linear, {"tokens": 3, "heads": 2, "format": "int8"} | _PRODUCT),
     Case(lora.lora_update, {"rows": 11, "depth": 131, "width": 37, "ranks": (5, 0)}),
+    Case(recurrent.causal_conv1d, {"lengths": (5, 1), "channels": 37, "taps": 4}),
+    Case(recurrent.gated_delta_rule, {"lengths": (3, 1), "heads": (1, 2), "sizes": (16, 16)}),
     Case(fused.fused, {"program": "softmax", "rows": 3, "width": 45}),
     Case(sparse.neighbour_map, {"voxels": 90, "sites": 20}),
     Case(sparse.sparse_conv, {"voxels": 9, "sites": 20, "depth": 19, "columns": 9, "taps": 2}),

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from braze.ops import attention, experts, matmul, norms, sampling, sparse, tables
+from braze.ops import attention, experts, matmul, norms, recurrent, sampling, sparse, tables
 from braze.ops.library import Results, register
 
 
@@ -37,6 +37,10 @@ def _paged_attention(
     return _attention(query, value_cache)
 
 
+def _like_value(value: Tensor, **_: Any) -> Results:
+    return _like_x(value)
+
+
 def _sample(logits: Tensor, **_: Any) -> Results:
     return [(logits.shape[:1], torch.int64)]
 
@@ -62,6 +66,9 @@ layer_norm = register(norms.layer_norm, _norm)
 write_kv = register(attention.write_kv, lambda **_: [], writes=("key_cache", "value_cache"))
 paged_attention = register(attention.paged_attention, _paged_attention)
 varlen_attention = register(attention.varlen_attention, _attention)
+causal_conv1d = register(recurrent.causal_conv1d, _like_x, writes=("states",))
+gated_delta_rule = register(recurrent.gated_delta_rule, _like_value, writes=("states",))
+mamba2_scan = register(recurrent.mamba2_scan, _like_x, writes=("states",))
 sample = register(sampling.sample, _sample)
 route = register(experts.route, _route)
 moe = register(experts.moe, _like_x)
