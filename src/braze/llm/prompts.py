@@ -7,6 +7,7 @@ from braze.errors import ArgumentError, ArgumentTypeError, ContextLengthError
 from braze.llm.engine.request import checked_token_ids
 from braze.llm.engine.sequence import Prompt
 from braze.llm.images import Vision, shrunk
+from braze.llm.text.chat_options import ChatOptions
 from braze.llm.text.messages import read_messages
 from braze.llm.text.tokenizer import Tokenizer
 
@@ -19,6 +20,10 @@ class Prompts:
     ) -> None:
         self.vision = vision
         self._tokenizer, self._vocab_size, self._max_length = tokenizer, vocab_size, max_model_len
+
+    def with_limit(self, limit: int) -> "Prompts":
+        """For prompts of up to `limit` tokens."""
+        return Prompts(self._tokenizer, self._vocab_size, limit + 1, self.vision)
 
     def text(self, prompt: object, truncate: int | None = None) -> Prompt:
         """A string, or a mapping with "prompt" or "prompt_token_ids". With both, the ids count."""
@@ -35,20 +40,24 @@ class Prompts:
             token_ids = self._tokenizer.encode(text, limit=self._limit(truncate))
         return Prompt(text, self.checked(token_ids, truncate))
 
-    def chat(self, messages: Any, most_pixels: int | None, truncate: int | None = None) -> Prompt:
+    def chat(
+        self, messages: Any, most_pixels: int | None, options: ChatOptions, truncate: int | None
+    ) -> Prompt:
         """Images are scaled down, if need be, to share `most_pixels`."""
         vision = self.vision
         conversation, pictures = read_messages(messages, sees=vision is not None)
         if pictures and truncate is not None:
             raise ArgumentError("truncate_prompt_tokens cannot cut a conversation with images")
-        text, token_ids = self._tokenizer.encode_chat(conversation, limit=self._limit(truncate))
+        text, token_ids, reply = self._tokenizer.prepare_chat(
+            conversation, options, limit=self._limit(truncate)
+        )
         token_ids = self.checked(token_ids, truncate)
         if vision is None or not pictures:
-            return Prompt(text, token_ids, is_chat=True)
+            return Prompt(text, token_ids, reply=reply)
         if most_pixels is not None:
             pictures = [shrunk(each, most_pixels // len(pictures)) for each in pictures]
         token_ids, images = vision.insert(token_ids, pictures, self._max_length)
-        return Prompt(text, token_ids, images, is_chat=True)
+        return Prompt(text, token_ids, images, reply)
 
     def checked(self, values: object, truncate: int | None = None, room: int = 1) -> list[int]:
         """Token ids that leave `room` tokens of the context for the output."""

@@ -8,16 +8,20 @@ from typing import Any, NoReturn
 
 import jinja2
 from jinja2 import nodes
+from jinja2.filters import do_dictsort
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from braze.errors import ArgumentError, BrazeError, ModelError
 from braze.llm.text.control_tokens import ControlTokens, any_of
-from braze.llm.text.masking import Mask
+from braze.llm.text.masking import Joined, Mask
 from braze.llm.text.tokenizer_files import TokenizerFiles
 
 Messages = Sequence[Mapping[str, Any]]
+Variables = Mapping[str, Any]
 
+_DEFAULTS = {"add_generation_prompt": True, "tools": None, "documents": None}
+_END_TAG = "CONTINUE_FINAL_MESSAGE_TAG "  # transformers' own, which some templates look for
 # transformers' own tag, which marks the assistant's words for training and renders nothing.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")
 # The methods of a string whose first argument is something to look for in it.
@@ -29,42 +33,49 @@ _SEARCHES = re.compile(
 class ChatTemplate:
     """The template comes with the checkpoint, so it runs in a sandbox."""
 
-    def __init__(self, files: TokenizerFiles, control_tokens: ControlTokens) -> None:
-        if files.chat_template is None:
-            raise ModelError(
-                files.chat_template_error
-                or f"{files.origin} has no chat template in chat_template.jinja or "
-                "tokenizer_config.json; give it plain text instead (`generate`, or --raw on the "
-                "command line)"
-            )
-        source = _GENERATION_TAG.sub(r"\1with\2", files.chat_template)
+    def __init__(self, source: str, files: TokenizerFiles, control_tokens: ControlTokens) -> None:
+        is_given = source not in files.named_templates().values()
+        source = _GENERATION_TAG.sub(r"\1with\2", source)
         names = {"raise_exception": _refuse, **files.named_tokens()}
         self._pattern = control_tokens.pattern
         try:
             sandbox = _Sandbox()
             self._template = sandbox.from_string(source, names)
             tree = sandbox.parse(source)
+            self.variables = {node.name for node in tree.find_all(nodes.Name) if node.ctx == "load"}
             kept = any_of(self._within_turns(control_tokens.visible))
             self._mask = Mask(control_tokens.ids, _names_in(tree), kept)
             self._masked_template = _MaskedSandbox(self._mask).from_tree(tree, names)
         except jinja2.TemplateError as error:
+            if is_given:
+                raise ArgumentError(f"chat_template is not valid: {error}") from None
             raise ModelError(f"the chat template in {files.origin} is not valid: {error}") from None
 
+    def text(self, messages: Messages, variables: Variables) -> str:
+        return _render(self._template, messages, variables, datetime.now().astimezone())
+
     def render(
-        self, messages: Messages, check_length: Callable[[str], None]
+        self,
+        messages: Messages,
+        variables: Variables,
+        check_length: Callable[[str], None],
+        *,
+        continues: bool = False,
     ) -> tuple[str, list[re.Match[str]]]:
         """The prompt, and the control tokens in it that the template wrote.
 
-        They are those that remain when it is rendered again with the messages masked.
+        They are those that remain when it is rendered again with the caller's text masked. If it
+        `continues`, it ends where the last message's text does.
         """
         now = datetime.now().astimezone()
-        text = _render(self._template, messages, now)
+        messages = [*messages[:-1], _with_end_tag(messages[-1])] if continues else messages
+        text = _render(self._template, messages, variables, now)
         check_length(text)
-        try:
-            hidden = [self._mask.hide_message(each) for each in messages]
-            masked = _render(self._masked_template, hidden, now)
-        except RecursionError:
-            raise ArgumentError("a message is nested too deeply") from None
+        hidden = [self._mask.hide_message(each) for each in messages]
+        values = {name: self._mask.hide(value, name) for name, value in variables.items()}
+        masked = _render(self._masked_template, hidden, values, now)
+        if continues:
+            text, masked = text[: _tag_start(text)], masked[: _tag_start(self._mask.reveal(masked))]
         own = list(self._pattern.finditer(masked))
         if self._mask.reveal(masked) == self._mask.reveal(text):
             return text, own
@@ -81,7 +92,7 @@ class ChatTemplate:
         """Those that the template does not write between plain turns, so none can forge one."""
         turns = [{"role": role, "content": "\0"} for role in ("user", "assistant", "user")]
         try:
-            text = _render(self._template, turns, datetime.now().astimezone()) if markers else ""
+            text = self.text(turns, {}) if markers else ""
         except BrazeError:
             return set()
         frames = text.rpartition("\0")[0]  # The generation prompt may open a marker, as <think>.
@@ -105,7 +116,8 @@ class _MaskedSandbox(_Sandbox):
     def __init__(self, mask: Mask) -> None:
         super().__init__()
         self._mask = mask
-        self.filters["reveal"] = mask.reveal
+        self.filters["reveal"] = self._reveal
+        self.filters["dictsort"] = self._dictsort
         self.filters["replace"] = self._replace
 
     def from_tree(self, tree: nodes.Template, names: dict[str, Any]) -> jinja2.Template:
@@ -120,6 +132,15 @@ class _MaskedSandbox(_Sandbox):
         if isinstance(text, str) and args and _SEARCHES.fullmatch(function.__name__):
             args = (self._as_in(text, args[0]), *args[1:])
         return super().call(context, function, *args, **kwargs)
+
+    def _reveal(self, value: object) -> object:
+        reveal = self._mask.reveal
+        return list(map(reveal, value)) if isinstance(value, list) else reveal(value)
+
+    def _dictsort(self, value: Mapping[str, Any], *args: Any, **kwargs: Any) -> list[object]:
+        masked = {self._mask.reveal(key): key for key in value}
+        revealed = {key: value[each] for key, each in masked.items()}
+        return [(masked[key], item) for key, item in do_dictsort(revealed, *args, **kwargs)]
 
     def _replace(self, text: object, old: object, new: object, count: int | None = None) -> str:
         sought = self._as_in(str(text), str(old))
@@ -139,14 +160,31 @@ def _names_in(tree: nodes.Template) -> set[str]:
     return constants | {node.attr for node in tree.find_all(nodes.Getattr)}
 
 
-def _render(template: jinja2.Template, messages: Messages, now: datetime) -> str:
+def _with_end_tag(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    content = message["content"]
+    if isinstance(content, str):
+        parts = content.parts if isinstance(content, Joined) else (content,)
+        return {**message, "content": Joined(*parts, _END_TAG)}
+    if not content or "text" not in content[-1]:
+        raise ArgumentError("continue_final_message needs a last message that ends with text")
+    last = {**content[-1], "text": content[-1]["text"] + _END_TAG}
+    return {**message, "content": [*content[:-1], last]}
+
+
+def _tag_start(text: str) -> int:
+    """A template that trims the tag's space would have trimmed the message's too."""
+    at = text.rfind(_END_TAG.strip())
+    if at < 0:
+        raise ArgumentError("the model's chat template leaves out the message to continue")
+    return at if text.startswith(_END_TAG, at) else len(text[:at].rstrip())
+
+
+def _render(
+    template: jinja2.Template, messages: Messages, variables: Variables, now: datetime
+) -> str:
     try:
         return template.render(
-            messages=messages,
-            add_generation_prompt=True,
-            tools=None,
-            documents=None,
-            strftime_now=now.strftime,
+            {**_DEFAULTS, **variables}, messages=messages, strftime_now=now.strftime
         )
     except ArgumentError:
         raise

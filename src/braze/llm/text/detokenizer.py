@@ -2,7 +2,7 @@
 
 import codecs
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import islice
 from operator import itemgetter
 from typing import NamedTuple
@@ -22,6 +22,7 @@ class _State(NamedTuple):
     held: str = ""  # What follows them, and may yet turn out to begin a stop string.
     cursors: tuple[int, ...] = (0,)  # In the stop strings: without special tokens, and with.
     stopped_by: str | None = None
+    marks: int = 0  # How many of the detokenizer's marks count.
 
 
 class Detokenizer:
@@ -42,17 +43,21 @@ class Detokenizer:
         keeps_stop: bool = False,
         keeps_space: bool = False,
         min_tokens: int = 0,
+        markers: Mapping[int, str] | None = None,
     ) -> None:
         """A chat's answer is a text of its own. Any other completion continues the prompt's.
 
         The text can keep special tokens, the stop string, and the space that SentencePiece drops
         at the start of a text. A stop string that ends within `min_tokens` stops nothing.
+        `markers` are the tokens for which `marked_text` has symbols.
         """
         self._tokenizer = tokenizer
         self._keeps_special, self._keeps_stop = keeps_special, keeps_stop
         self._keeps_space, self._unstoppable = keeps_space, len(prompt) + min_tokens
         self._stops = tokenizer.stop_strings(stops)
         self._pieces: list[tuple[int, str]] = []  # Each with its offset in the text.
+        self._markers = markers or {}
+        self._marks: list[tuple[int, int, str]] = []  # Each marker's span in the text, and symbol.
         spoken = (token for token in reversed(prompt) if token not in tokenizer.special_ids)
         last = [] if is_chat else list(islice(spoken, _MAX_PENDING_BYTES))
         _, pending = _decode_utf8(b"".join(map(tokenizer.token_bytes, reversed(last))))
@@ -95,6 +100,21 @@ class Detokenizer:
         """The part of `text(start)` that no later token can take back, which is safe to stream."""
         return self._read(self._state, start)
 
+    def marked_text(self, cursor: tuple[int, int]) -> tuple[str, tuple[int, int]]:
+        """The certain text from `cursor` on, with symbols for markers, and the next cursor.
+
+        The first cursor is (0, 0). What a stop string leaves of a marker is only text.
+        """
+        state, (first, marks) = self._state, cursor
+        text, parts, at, end = self._read(state, first), [], first, state.length
+        for start, stop, symbol in self._marks[marks : state.marks]:
+            if stop > state.length:
+                end = end if state.stopped_by else min(end, start)
+                break
+            parts += [text[at - first : start - first], symbol]
+            at, marks = stop, marks + 1
+        return "".join([*parts, text[at - first : end - first]]), (end, marks)
+
     def _read(self, state: _State, start: int) -> str:
         if start >= state.length:
             return ""
@@ -105,6 +125,7 @@ class Detokenizer:
     def _after_token(self, state: _State, token: int) -> _State:
         seen = state.seen + 1
         if token in self._tokenizer.special_ids and not self._keeps_special:
+            state = self._marked(state, token, 0, 0) if token in self._markers else state
             return self._after_special(state._replace(seen=seen), token)
         if state.previous is None and self._keeps_space:
             data = self._tokenizer.token_bytes(token)
@@ -114,7 +135,15 @@ class Detokenizer:
         is_dropped = state.pending_is_prompt and not b"\x80" <= data < b"\xc0"
         text, pending = _decode_utf8(data if is_dropped else state.pending + data)
         state = state._replace(seen=seen, previous=token, pending=pending, pending_is_prompt=False)
+        if token in self._markers:
+            state = self._marked(state, token, len(text) - len(data.decode()), len(text))
         return self._after_text(state, text)
+
+    def _marked(self, state: _State, token: int, start: int, end: int) -> _State:
+        """`start` and `end` count from the end of the text so far."""
+        length = state.length + len(state.held)
+        self._marks[state.marks :] = [(length + start, length + end, self._markers[token])]
+        return state._replace(marks=state.marks + 1)
 
     def _after_special(self, state: _State, token: int) -> _State:
         if not self._stops.has_special_tokens:

@@ -49,6 +49,7 @@ def tokenizer_files(header: Header, embedding_rows: int) -> TokenizerFiles:
         },
         eos_ids=vocabulary.endings,
         chat_template=template or None,
+        tool_use_template=header.get("tokenizer.chat_template.tool_use", str, "") or None,
         chat_template_error=None
         if template
         else (

@@ -4,13 +4,29 @@ import re
 from collections.abc import Collection, Mapping
 from numbers import Number
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Self
 
 # Tangut letters, which `repr`, `strip` and changes of case leave alone. A text that holds some
 # loses nothing: a masked text only shows where the markers are, and is never tokenised.
 _FIRST_STAND_IN = 0x17000
 _OWN_ROLES = ("system", "developer", "assistant")
 _ROLES = frozenset({*_OWN_ROLES, "user", "tool"})
+_SCHEMA_TYPES = ("string", "number", "integer", "boolean", "null", "array", "object", "function")
+
+
+class Own(str):
+    """Text that Braze writes in the template's stead, so that its markers are tokens."""
+
+
+class Joined(str):
+    """A message's content, and what Braze has added to it."""
+
+    parts: tuple[str, ...]
+
+    def __new__(cls, content: str, *added: str) -> Self:
+        joined = super().__new__(cls, "".join([content, *added]))
+        joined.parts = content, *added
+        return joined
 
 
 class Mask:
@@ -41,15 +57,19 @@ class Mask:
 
     def hide_message(self, message: Mapping[str, Any]) -> Any:
         hidden, content = self.hide(message), message.get("content")
-        if message.get("role") in _OWN_ROLES and isinstance(content, str) and "content" in hidden:
-            parts = enumerate(self._kept.split(content))
-            hidden["content"] = "".join(part if n % 2 else self.hide(part) for n, part in parts)
+        if isinstance(content, str) and "content" in hidden:
+            text, *added = content.parts if isinstance(content, Joined) else (content,)
+            is_own = message.get("role") in _OWN_ROLES
+            split = enumerate(self._kept.split(text) if is_own else [text])
+            parts = [*(Own(part) if n % 2 else part for n, part in split), *added]
+            hidden["content"] = "".join(p if isinstance(p, Own) else self.hide(p) for p in parts)
         return hidden
 
     def hide(self, value: Any, key: object = None) -> Any:
         """A copy of `value` with every string in it masked, but for what templates select by."""
         if isinstance(value, str):
-            is_selector = key in ("role", "type") and value in self._names
+            is_selector = key in ("role", "type", "reasoning_effort") and value in self._names
+            is_selector |= key == "type" and value in _SCHEMA_TYPES
             return value if is_selector else self._hide_string(value)
         if value is None or isinstance(value, Number):
             return value
@@ -59,7 +79,7 @@ class Mask:
                 for name, item in value.items()
             }
         if isinstance(value, list | tuple):
-            items = [self.hide(item) for item in value]
+            items = [self.hide(item, key) for item in value]
             return items if isinstance(value, list) else getattr(value, "_make", tuple)(items)
         # Any other object, such as a client library's tool call, is read by name or printed.
         fields = {name: getattr(value, name) for name in self._names if hasattr(value, name)}

@@ -12,13 +12,17 @@ from tokenizers.decoders import DecodeStream
 from braze.errors import ContextLengthError, StateError
 from braze.llm.sampling.grammar import Vocabulary
 from braze.llm.text.backend import build_backend, encode
+from braze.llm.text.chat_options import ChatOptions
 from braze.llm.text.control_tokens import ControlTokens, any_of
 from braze.llm.text.stop_strings import StopStrings
 from braze.llm.text.tokenizer_files import TokenizerFiles
 
 if TYPE_CHECKING:
-    from braze.llm.text.chat_template import ChatTemplate, Messages
+    from braze.llm.text.chat import Chat
+    from braze.llm.text.chat_template import Messages
+    from braze.llm.text.replies.reply import Reply
 
+_CACHED_TEMPLATES = 8
 _PIECE = 1 << 14  # characters
 _TOKENS_PER_CUT = 64  # More than cutting a text in two could add.
 _USUAL_CHARACTERS_PER_TOKEN = 4
@@ -42,6 +46,7 @@ class Tokenizer:
         self.eos_ids = files.eos_ids if named is None else files.eos_ids | {named}
         # Stands for earlier text: SentencePiece drops the space of what it takes to come first.
         self._earlier_text: list[int] = encode(self._backend, "a").ids
+        self._chats: dict[str, Chat] = {}  # by their templates' sources
         self._fragments: dict[int, bytes | None] = {}
         self._stop_strings: WeakValueDictionary[tuple[str, ...], StopStrings]
         self._stop_strings = WeakValueDictionary()
@@ -63,17 +68,22 @@ class Tokenizer:
         )
         return ids[1:] if is_doubled else ids
 
-    def encode_chat(
-        self, messages: "Messages", *, limit: int | None = None
-    ) -> tuple[str, list[int]]:
-        """The prompt for a conversation's next answer, and its ids. `limit` is as in `encode`.
+    def prepare_chat(
+        self, messages: "Messages", options: ChatOptions, *, limit: int | None = None
+    ) -> tuple[str, list[int], "Reply"]:
+        """The prompt for a conversation, its ids, and its reply. `limit` is as in `encode`.
 
         Only what the template itself writes becomes a control token.
         """
-        text, markers = self._chat_template.render(
-            messages, lambda text: self._refuse_far_over(text, limit)
-        )
-        return text, self._control_tokens.encode(text, markers)
+        options.check()
+        chat = self._chat(self._files.template_for(options))
+        return chat.encode(messages, options, lambda text: self._refuse_far_over(text, limit))
+
+    def encode_chat(
+        self, messages: "Messages", *, limit: int | None = None
+    ) -> tuple[str, list[int]]:
+        """The prompt for a plain conversation's next answer, and its ids."""
+        return self.prepare_chat(messages, ChatOptions(), limit=limit)[:2]
 
     def decode(self, token_ids: list[int]) -> str:
         text: str = self._backend.decode(token_ids, skip_special_tokens=True)
@@ -129,7 +139,9 @@ class Tokenizer:
         settings = self._files.tokenizer_config
         return PreTrainedTokenizerFast(
             tokenizer_object=self._backend,  # It makes the copy.
-            chat_template=self._files.chat_template,
+            chat_template=self._files.named_templates()
+            if self._files.tool_use_template
+            else self._files.chat_template,
             name_or_path=self._files.origin,
             extra_special_tokens=[each for each in self._special if each not in named.values()],
             **{k: settings[k] for k in ("model_max_length", "padding_side") if k in settings},
@@ -166,11 +178,15 @@ class Tokenizer:
     def _control_tokens(self) -> ControlTokens:
         return ControlTokens(self._backend, self._files.chat_template or "")
 
-    @cached_property
-    def _chat_template(self) -> "ChatTemplate":
-        from braze.llm.text.chat_template import ChatTemplate  # Plain prompts need no Jinja.
+    def _chat(self, source: str) -> "Chat":
+        from braze.llm.text.chat import Chat  # Plain prompts need no Jinja.
 
-        return ChatTemplate(self._files, self._control_tokens)
+        if (chat := self._chats.get(source)) is None:
+            is_own = source == self._files.chat_template
+            tokens = self._control_tokens if is_own else ControlTokens(self._backend, source)
+            chat = Chat(source, self._files, tokens, self.eos_ids)
+            self._chats = dict(list(self._chats.items())[-_CACHED_TEMPLATES:]) | {source: chat}
+        return chat
 
     @cached_property
     def _longest_token(self) -> int:

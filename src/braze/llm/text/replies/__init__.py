@@ -1,0 +1,1 @@
+"""A chat's reply: its reasoning, content and tool calls. Start reading at `formats.py`."""

@@ -1,0 +1,153 @@
+"""The grammar of a whole reply: its reasoning, then its answer or its calls."""
+
+import json
+from collections.abc import Collection
+from typing import TYPE_CHECKING
+
+from braze.llm.text.replies.argument_grammar import ArgumentGrammar
+from braze.llm.text.replies.formats import (
+    HARMONY_END,
+    HARMONY_NEXT,
+    HARMONY_PREAMBLE,
+    HARMONY_REASONING,
+    LLAMA,
+    CallFormat,
+    ReasoningFormat,
+)
+from braze.llm.text.replies.lark import ANY_TEXT, Lark, either, literal, tokens, without
+
+if TYPE_CHECKING:
+    from braze.llm.text.replies.reply import Reply
+
+_ANSWER = "answer"
+
+
+def reply_grammar(reply: "Reply", answer: str | None) -> str:
+    """`answer` and the result are Lark, or llguidance's JSON list of grammars."""
+    builder = _Builder(reply, has_answer=answer is not None)
+    is_harmony = reply.reasoning is HARMONY_REASONING
+    source = builder.lark.source(builder.messages() if is_harmony else builder.sections())
+    if answer is None:
+        return source
+    is_list = answer.lstrip().startswith("{")
+    first, *rest = json.loads(answer)["grammars"] if is_list else [{"lark_grammar": answer}]
+    return json.dumps({"grammars": [{"lark_grammar": source}, first | {"name": _ANSWER}, *rest]})
+
+
+class _Builder:
+    def __init__(self, reply: "Reply", *, has_answer: bool) -> None:
+        self._reply, self._has_answer = reply, has_answer
+        self.lark = Lark(reply.markers)
+
+    def sections(self) -> str:
+        lark, reply = self.lark, self._reply
+        form = reply.reasoning
+        if form is None or reply.start in ("answer", "continued"):
+            return self._body()
+        after = r"/\n{1,2}/? "
+        if form.answer_open and self._has_answer:
+            after += f"({lark.fixed(f' {form.answer_open}')})? "
+        after += self._body()
+        if reply.start == "after reasoning":
+            return after
+        if not reply.may_reason:
+            is_open = reply.start == "reasoning"
+            return f"{lark.fixed(f' {form.close}')} {after}" if is_open else self._body(form)
+        thought = f"{self._text([form.close])} {after}"
+        if reply.start == "reasoning":
+            return thought
+        return either([f"{lark.fixed(f' {form.open}')} {thought}", self._body(form)])
+
+    def messages(self) -> str:
+        lark, reply = self.lark, self._reply
+        rest = f"{self._text([HARMONY_END])} {lark.fixed(HARMONY_NEXT)}"
+        start = f"({lark.fixed(HARMONY_REASONING.open)} {rest})? " if reply.may_reason else ""
+        answer = f"@{_ANSWER}" if self._has_answer else self._text([])
+        choices = (
+            [] if reply.must_call else [f"{lark.fixed(HARMONY_REASONING.answer_open)} {answer}"]
+        )
+        if reply.calls and reply.may_call:
+            is_free = not (reply.must_call or self._has_answer)
+            preamble = f"({lark.fixed(HARMONY_PREAMBLE)} {rest})? " if is_free else ""
+            choices.append(preamble + self._calls(reply.calls))
+        return f"{start}{either(choices)} {self._end()}"
+
+    def _body(self, unopened: ReasoningFormat | None = None) -> str:
+        """What follows the reasoning. It does not begin as `unopened` does."""
+        lark, reply = self.lark, self._reply
+        form = reply.calls if reply.tools else None
+        triggers = form.triggers if form else ()
+        is_bare = form is not None and not form.needs_trigger and reply.start != "continued"
+        firsts = [*([unopened.open] if unopened else []), *(["{"] if is_bare else [])]
+        choices = []
+        if not reply.must_call:
+            choices.append(f"@{_ANSWER}" if self._has_answer else self._text([], triggers, firsts))
+        if form and reply.may_call:
+            calls = self._calls(form)
+            if reply.must_call or self._has_answer:
+                lead = either(lark.fixed(f" {trigger}") for trigger in triggers)
+            else:
+                lead = self._text(triggers, triggers, firsts)
+            choices += [f"{lead} {calls}", *([calls] if is_bare else [])]
+        return lark.rule(f"{either(choices)} {self._end()}")
+
+    def _text(
+        self, closes: Collection[str], banned: Collection[str] = (), firsts: Collection[str] = ()
+    ) -> str:
+        """Free text that holds none of `banned` nor begins with `firsts`, then any of `closes`."""
+        lark, control = self.lark, self.lark.markers.tokens
+        visible = control.visible - {*closes, *banned, *firsts}
+        text = ANY_TEXT
+        # A lazy rule ends the text at such a marker, if it leads anywhere.
+        spelled = [each for each in banned if lark.token(each) is None]
+        if spelled and not (self._reply.may_call and self._reply.tools):
+            text += f" & {without(spelled)}"
+        first = text
+        if starts := [each for each in firsts if not control.pattern.match(each)]:
+            first += rf" & ~(/[ \t\r\n]*/ {either(map(literal, starts))} {ANY_TEXT})"
+
+        def ending(text: str) -> str:
+            return (
+                either(
+                    lark.rule(f"({text}) {literal(close)}", options="[lazy]")
+                    if (token := lark.token(close)) is None
+                    else f"{lark.terminal(text)} {tokens([token])}"
+                    for close in closes
+                )
+                if closes
+                else lark.terminal(text)
+            )
+
+        if not visible:
+            return ending(first)
+        word = tokens(control.ids[each] for each in visible)
+        more = f"{lark.terminal(first)} {word} ({lark.terminal(text)} {word})* {ending(text)}"
+        return lark.rule(either([ending(first), more]))
+
+    def _calls(self, form: CallFormat) -> str:
+        """From after the trigger."""
+        lark, reply = self.lark, self._reply
+        choices = []
+        for name in reply.choosable:
+            grammar = ArgumentGrammar(lark, form.arguments, reply.tools[name])
+            if form is LLAMA and self._has_answer:
+                # Only two JSON schemas can share a "{", so that the model may go on with either.
+                members = {"name": {"const": name}, "parameters": grammar.closed()}
+                closed = {"required": list(members), "additionalProperties": False}
+                choices.append(grammar.as_json({"type": "object", "properties": members, **closed}))
+            else:
+                head = either(lark.fixed(each, literal(name)) for each in form.heads)
+                choices.append(
+                    f"{head} {grammar.arguments()} {either(map(lark.fixed, form.tails))}"
+                )
+        call = lark.rule(either(choices))
+        if form.separator is None or not reply.may_call_several:
+            return lark.rule(f"{lark.fixed(form.open)} {call} {lark.fixed(form.close)}")
+        more = f"({lark.fixed(form.separator)} {call})*"
+        # Whitespace that the model writes after its last call must not commit it to another.
+        close = lark.fixed(form.close or " ")
+        return lark.rule(f"{lark.fixed(form.open)} {call} {more} {close}")
+
+    def _end(self) -> str:
+        """Llguidance itself allows the model's EOS tokens."""
+        return f"{tokens(self._reply.end_ids)}?" if self._reply.end_ids else ""
