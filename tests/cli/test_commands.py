@@ -170,14 +170,14 @@ def test_chat_remembers_forgets_and_outlives_a_refused_turn(run, folder, llm):
 
 
 def test_ctrl_c_ends_generate_but_only_a_turn_of_chat(run, folder, llm, monkeypatch):
-    interrupts, advance = [KeyboardInterrupt] * 2, Stream.__next__
+    interrupts, advance = [KeyboardInterrupt] * 2, Stream.deltas
 
     def interrupted(stream):
         if interrupts:
             raise interrupts.pop()
         return advance(stream)
 
-    monkeypatch.setattr(Stream, "__next__", interrupted)
+    monkeypatch.setattr(Stream, "deltas", interrupted)
     assert run("generate", folder, "Hi", *OPTIONS)[0] == 130
     code, out, _ = run("chat", folder, *OPTIONS, stdin="One\nTwo\n")
     assert (code, out) == (0, f"\n{reply(llm, user('Two'))}\n")

@@ -2,8 +2,8 @@
 
 import os
 from collections import abc
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import torch
 
@@ -26,6 +26,7 @@ from braze.llm.prompts import Prompts
 from braze.llm.sampling.params import SamplingParams
 from braze.llm.sources.adapter import Adapter
 from braze.llm.sources.adapter_cache import AdapterCache, LoRARequest
+from braze.llm.text.chat_options import ChatKeywords, ChatOptions
 from braze.ops.selection import select_device
 
 if TYPE_CHECKING:
@@ -138,13 +139,17 @@ class LLM:
         *,
         use_tqdm: bool = False,
         lora_request: LoraInput = None,
+        **options: Unpack[ChatKeywords],
     ) -> list[RequestOutput]:
-        """Answer a conversation (a list of `{"role": ..., "content": ...}`), or a list of them."""
+        """Answer a conversation (a list of `{"role": ..., "content": ...}`), or a list of them.
+
+        `options` are the fields of `ChatOptions`, such as `tools` and `chat_template_kwargs`.
+        """
         several = isinstance(messages, list | tuple) and any(
             isinstance(item, list | tuple) for item in messages
         )
         conversations: abc.Sequence[Any] = messages if several else [messages]
-        prepare = self.prepare_chat
+        prepare = partial(self.prepare_chat, options=ChatOptions.of(options))
         return self._complete(prepare, conversations, sampling_params, lora_request, use_tqdm)
 
     def stream(
@@ -153,9 +158,14 @@ class LLM:
         sampling_params: SamplingParams | None = None,
         *,
         lora_request: LoRARequest | None = None,
+        **options: Unpack[ChatKeywords],
     ) -> Stream:
         """Iterate over pieces of the text that `generate` gives, or `chat` for a conversation."""
-        prepare = self.prepare_chat if isinstance(prompt, list | tuple) else self.prepare_prompt
+        is_chat = isinstance(prompt, list | tuple)
+        if options and not is_chat:
+            raise ArgumentError(f"{', '.join(options)} can be given only with a conversation")
+        as_chat = partial(self.prepare_chat, options=ChatOptions.of(options))
+        prepare = as_chat if is_chat else self.prepare_prompt
         request = self._request(prepare, prompt, sampling_params, self.load_adapter(lora_request))
         if len(request.sequences) > 1:
             raise ArgumentError(f"stream gives one completion, but n is {len(request.sequences)}")
@@ -208,11 +218,21 @@ class LLM:
         return self._prompts.text(prompt, truncate)
 
     def prepare_chat(
-        self, messages: Any, most_pixels: int | None = None, *, truncate: int | None = None
+        self,
+        messages: Any,
+        most_pixels: int | None = None,
+        options: ChatOptions | None = None,
+        *,
+        truncate: int | None = None,
+        limit: int | None = None,
     ) -> Prompt:
-        """Images are scaled down, if need be, to share `most_pixels`."""
+        """Images are scaled down, if need be, to share `most_pixels`.
+
+        A prompt that is only to be counted may have `limit` tokens, whatever the context holds.
+        """
         self.engine.check_open()
-        return self._prompts.chat(messages, most_pixels, truncate)
+        prompts = self._prompts if limit is None else self._prompts.with_limit(limit)
+        return prompts.chat(messages, most_pixels, options or ChatOptions(), truncate)
 
     def prepare_grammars(self) -> None:
         """Index the vocabulary now. The first grammar would, and holds the GIL for that."""

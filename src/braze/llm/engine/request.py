@@ -3,12 +3,13 @@
 import itertools
 import operator
 import random
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any, Self
 
 from braze.errors import ArgumentError, ArgumentTypeError
+from braze.llm.deltas import Content, Delta
 from braze.llm.engine.loop import Engine
 from braze.llm.engine.sequence import Prompt, Sequence
 from braze.llm.outputs import RequestOutput
@@ -97,7 +98,8 @@ class Requests:
         return Request(prompt, sequences, next(self._numbers))
 
     def _grammar(self, prompt: Prompt, params: SamplingParams) -> str | None:
-        return None if params.structured_outputs is None else params.structured_outputs.source
+        answer = None if params.structured_outputs is None else params.structured_outputs.source
+        return prompt.reply.grammar(answer) if prompt.reply else answer
 
 
 def _constraints(
@@ -140,7 +142,11 @@ class Stream:
         return self
 
     def __next__(self) -> str:
-        return next(self._pieces)
+        return next(each.text for each in self._pieces if isinstance(each, Content))
+
+    def deltas(self) -> Iterator[Delta]:
+        """The rest of the reply, with its reasoning and tool calls."""
+        return self._pieces
 
     def close(self) -> None:
         self._pieces.close()
@@ -150,16 +156,15 @@ class Stream:
         return self._request.output()
 
 
-def _pieces(engine: Engine, sequence: Sequence) -> Generator[str, None, None]:
-    sent = 0
+def _pieces(engine: Engine, sequence: Sequence) -> Generator[Delta, None, None]:
+    cursor = 0
     try:
         engine.add([sequence])
         while True:
             # Read in this order, since another thread may finish the sequence in between.
-            finished, text = sequence.finish_reason, sequence.text(sent)
-            if text:
-                yield text
-                sent += len(text)
+            finished, (deltas, cursor) = sequence.finish_reason, sequence.deltas(cursor)
+            if deltas:
+                yield from deltas
             elif finished and sequence.error:
                 raise sequence.error
             elif finished:

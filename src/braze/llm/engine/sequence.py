@@ -16,6 +16,8 @@ from braze.llm.sampling.params import SamplingParams
 from braze.llm.sampling.sampler import SamplingSpec
 from braze.llm.sources.adapter import Adapter
 from braze.llm.text.detokenizer import Detokenizer
+from braze.llm.text.replies.parser import ReplyReader, joined
+from braze.llm.text.replies.reply import Reply
 from braze.llm.text.tokenizer import Tokenizer
 
 
@@ -23,7 +25,7 @@ class Prompt(NamedTuple):
     text: str | None
     token_ids: list[int]
     images: tuple[Image, ...] = ()
-    is_chat: bool = False
+    reply: Reply | None = None  # of a chat
 
 
 class Sequence:
@@ -72,7 +74,11 @@ class Sequence:
         self._images = prompt.images
         self._sampling = SamplingSpec.of(params, index, self.prompt_length)
         self._stop_ids = frozenset(params.stop_token_ids or ())
-        self._eos_ids = frozenset() if params.ignore_eos else tokenizer.eos_ids
+        reply, keeps_special = prompt.reply, not params.skip_special_tokens
+        eos_ids = tokenizer.eos_ids | reply.end_ids if reply else tokenizer.eos_ids
+        self._eos_ids = frozenset() if params.ignore_eos else eos_ids
+        parsed = reply if reply and not reply.is_plain else None
+        self._reader = parsed and ReplyReader(parsed, keeps_special=keeps_special)
         self._constraints = constraints
         self._grammar = None if constraints is None else constraints.new_state()
         self._allowed = None if constraints is None else constraints.first_mask  # next tokens
@@ -80,16 +86,21 @@ class Sequence:
             tokenizer,
             prompt.token_ids,
             tuple(params.stop or ()),
-            is_chat=prompt.is_chat,
-            keeps_special=not params.skip_special_tokens,
+            is_chat=reply is not None and not reply.is_continued,
+            keeps_special=keeps_special,
             keeps_stop=params.include_stop_str_in_output,
             keeps_space=params.structured_outputs is not None,  # The grammar counts it.
             min_tokens=params.min_tokens,
+            markers=parsed.markers.symbols if parsed else None,
         )
 
     @property
     def generated(self) -> int:
         return len(self.token_ids) - self.prompt_length
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return self._reader.reasoning_tokens if self._reader else 0
 
     @property
     def is_scoring(self) -> bool:
@@ -166,8 +177,12 @@ class Sequence:
                 failure = GrammarError(str(error))  # A traceback would keep this frame alive.
         if self.params.detokenize:
             self._detokenizer.update(shown, final=stopped or full or failure is not None)
-        if stopped or self._detokenizer.stopped_by:
-            self.finish_reason = "stop"
+        stopped = stopped or self._detokenizer.stopped_by is not None
+        if reader := self._reader:
+            final = stopped or full or failure is not None
+            reader.update(self._detokenizer, self.generated, final=final)
+        if stopped:
+            self.finish_reason = "tool_calls" if reader and reader.has_whole_calls else "stop"
         elif full:
             self.finish_reason = "length"
         elif failure is not None:
@@ -195,6 +210,9 @@ class Sequence:
 
     def deltas(self, cursor: int = 0) -> tuple[list[Delta], int]:
         """What is known of the reply from `cursor` on, and the cursor for the next call."""
+        if self._reader:
+            deltas = self._reader.deltas[cursor:]
+            return deltas, cursor + len(deltas)
         text = self.text(cursor)
         return [Content(text)] if text else [], cursor + len(text)
 
@@ -208,12 +226,15 @@ class Sequence:
         scored = self.params.logprobs is not None
         logprobs = self.logprobs[: len(token_ids)]
         total = sum(top[token].logprob for top, token in zip(logprobs, token_ids, strict=False))
+        text, reasoning, tool_calls = joined(self.deltas()[0])
         return CompletionOutput(
             index=self.index,
-            text=self.text(),
+            text=text,
             token_ids=token_ids,
             finish_reason=self.finish_reason,
             stop_reason=self._detokenizer.stopped_by or stop_id,
             logprobs=logprobs if scored else None,
             cumulative_logprob=total if scored else None,
+            reasoning=reasoning,
+            tool_calls=tool_calls,
         )

@@ -57,7 +57,7 @@ _DATE = rf"({_YEAR}-(([1-9]\d|0[013-9])-\d\d|02-([01]\d|2[0-8]))|{_LEAP_YEAR}-02
 _TIME = r"\d\d:\d\d:[0-5]"
 # llguidance's own formats allow the year 0, 29 February in any year, and a 60th second.
 _FORMAT_PATTERNS = {"date": f"^{_DATE}", "time": f"^{_TIME}", "date-time": f"^{_DATE}.{_TIME}"}
-_FORMATS = (*_FORMAT_PATTERNS, "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
+FORMATS = (*_FORMAT_PATTERNS, "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 _INTEGER_FORMATS = {
     **{f"int{bits}": (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) for bits in (8, 16, 32, 64)},
     **{f"uint{bits}": (0, 2**bits - 1) for bits in (8, 16, 32, 64)},
@@ -89,7 +89,7 @@ def enforceable(
         raise ArgumentError(f"{name} is not valid JSON: {error}") from None
     root = json.loads(text) if isinstance(schema, dict) else {"allOf": [schema]}
     has_ids, compile_error = '"$id"' in text, cache(_compile_error)
-    for path, node in list(_subschemas(root)):
+    for path, node in list(subschemas(root)):
         problems = [*_unenforceable(node), *_uncompilable(node, compile_error)]
         if isinstance(node.get("$ref"), str) and not has_ids and _dangles(root, node["$ref"]):
             problems.append(("$ref", f"is {node['$ref']!r:.80}, which is not within the schema"))
@@ -151,7 +151,7 @@ def _count(node: Schema, keyword: str) -> int:
     return max(value, 0) if isinstance(value, int) else 0
 
 
-def _subschemas(root: Schema) -> Iterator[tuple[str, Schema]]:
+def subschemas(root: Schema) -> Iterator[tuple[str, Schema]]:
     """Each schema within `root` or that it refers to, once, with its JSON pointer."""
     pending: list[tuple[str, object]] = [("#", root)]
     seen: set[int] = set()
@@ -169,10 +169,10 @@ def _subschemas(root: Schema) -> Iterator[tuple[str, Schema]]:
             if isinstance(members := node.get(keyword), dict):
                 pending += ((f"{path}/{keyword}/{key}", each) for key, each in members.items())
         if isinstance(reference := node.get("$ref"), str) and reference.startswith("#/"):
-            pending.append((reference, _resolve(root, reference)))
+            pending.append((reference, resolve(root, reference)))
 
 
-def _resolve(node: Any, pointer: str) -> object:
+def resolve(node: Any, pointer: str) -> object:
     """None if it leads nowhere."""
     try:
         for part in unquote(pointer).split("/")[1:]:
@@ -185,7 +185,7 @@ def _resolve(node: Any, pointer: str) -> object:
 
 def _dangles(root: Schema, reference: str) -> bool:
     is_pointer = reference.startswith("#/")
-    return _resolve(root, reference) is None if is_pointer else not reference.startswith("#")
+    return resolve(root, reference) is None if is_pointer else not reference.startswith("#")
 
 
 def _uncompilable(node: Schema, error: Callable[[str], str]) -> Iterator[tuple[str, str]]:
@@ -219,8 +219,8 @@ def _unenforceable(node: Schema) -> Iterator[tuple[str, str]]:
             yield keyword, "holds an integer beyond 2**53"
     types = node.get("type", "string")
     is_string = "string" in (types if isinstance(types, list) else [types])
-    if "format" in node and is_string and node["format"] not in _FORMATS:
-        yield "format", f"is {node['format']!r:.80}, and not one of {', '.join(_FORMATS)}"
+    if "format" in node and is_string and node["format"] not in FORMATS:
+        yield "format", f"is {node['format']!r:.80}, and not one of {', '.join(FORMATS)}"
     required = node["required"] if isinstance(node.get("required"), list) else []
     if _count(node, "minProperties") > len(required) + 1:
         yield "minProperties", "needs several keys that 'required' does not name"
