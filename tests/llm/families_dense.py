@@ -58,7 +58,7 @@ def adjust_gemma4(model):
     """Scalars that matter, and scores of an ordinary size, since the family does not scale them."""
     for name, tensor in model.state_dict().items():
         if name.endswith(("layer_scalar", "router.scale", "per_expert_scale")):
-            tensor.uniform_(0.5, 1.5).mul_(10 if name.endswith("router.scale") else 1)
+            tensor.uniform_(0.5, 1.5).mul_(30 if name.endswith("router.scale") else 1)
         elif name.endswith("q_norm.weight"):
             tensor.div_(4)
 
@@ -108,8 +108,6 @@ DENSE = {
             "tie_word_embeddings": False,
         },
     ),
-}
-GEMMAS = {
     "gemma4, per-layer inputs": (
         "gemma4_text",
         GEMMA4 | PER_LAYER,

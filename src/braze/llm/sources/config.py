@@ -93,7 +93,7 @@ class ModelConfig(BaseModel):
         own = cls.rewrite(_language_model(fields))
         outer = fields if section(fields, "text_config") else {}
         for name, (harmless, reason) in _UNSUPPORTED.items():
-            for value in (outer.get(name), own.get(name)):
+            for value in (outer.get(name), None if name in cls.model_fields else own.get(name)):
                 if value is not None and value not in harmless:
                     raise ValueError(f"{name} is {value!r:.80}: {reason}")
         known = without_nulls(own)
