@@ -1,15 +1,16 @@
 """A mixture of experts."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 
 from braze import ops
-from braze.llm.layers.blocks import Mlp
+from braze.llm.layers.blocks import GatedMlp, Mlp
 from braze.llm.layers.buffers import Buffers
 from braze.llm.limits import MAX_STEP_TOKENS
 from braze.llm.sources.config import Activation
+from braze.ops import formulas
 
 
 class Routed(Mlp, Protocol):
@@ -95,3 +96,38 @@ class Mixture:
             residual=residual,
             out=out,
         )
+
+
+class SharedGate(NamedTuple):
+    """Weighs a shared expert by the sigmoid of one logit for each token."""
+
+    weight: ops.PackedWeight
+    logits: torch.Tensor  # a buffer
+
+
+@dataclass(frozen=True, slots=True)
+class WithSharedExpert:
+    """A mixture, and beside it an MLP that serves every token.
+
+    That stays out of the experts' stack, so it has its own format and adapters, and replicas that
+    share out the experts each run it on their own tokens.
+    """
+
+    routed: Mlp
+    shared: GatedMlp
+    gate: SharedGate | None = None
+
+    @property
+    def weight_bytes(self) -> int:
+        gate = 0 if self.gate is None else self.gate.weight.nbytes
+        return self.routed.weight_bytes + self.shared.weight_bytes + gate
+
+    def __call__(self, hidden: torch.Tensor) -> None:
+        shared, inner = self.shared, self.shared.inner[: len(hidden)]
+        shared.gate_up(hidden, inner, norm=shared.norm, activation=shared.activation)
+        if self.gate is not None:
+            logits = self.gate.logits[: len(hidden)]
+            ops.linear(hidden, self.gate.weight, norm=shared.norm, out=logits)
+            formulas.sigmoid_gated(inner, logits, out=inner)
+        self.routed(hidden)  # Both read `hidden` before either adds to it.
+        shared.down(inner, hidden)

@@ -4,8 +4,9 @@ from typing import Any, Self, TypeVar
 
 from pydantic import AliasChoices, Field, PositiveInt, model_validator
 
+from braze.llm.layers.blocks import Mlp
 from braze.llm.layers.loader import WeightLoader
-from braze.llm.layers.mixture import Routed, Router
+from braze.llm.layers.mixture import Routed, Router, SharedGate, WithSharedExpert
 from braze.llm.models.decoder import Decoder
 from braze.llm.sources.config import ModelConfig
 
@@ -68,4 +69,22 @@ class MixtureDecoder(Decoder[Config]):
             self.load_norm(weights, f"{layer}.post_attention_layernorm"),
             Router(matrix, config.num_experts_per_tok, **routing),
             config.hidden_act,
+        )
+
+    def add_shared_expert(
+        self,
+        weights: WeightLoader,
+        index: int,
+        routed: Mlp,
+        name: str,
+        width: int,
+        gate: str | None = None,
+    ) -> Mlp:
+        """`routed`, and the MLP `name` of the same layer, weighed by the sigmoid of `gate`."""
+        shared = self.load_gated_mlp(weights, index, "post_attention_layernorm", width, name)
+        if gate is None:
+            return WithSharedExpert(routed, shared)
+        weight = weights.router(f"model.layers.{index}.{gate}.weight", 1, self.config.hidden_size)
+        return WithSharedExpert(
+            routed, shared, SharedGate(weight, self.buffers.get("shared gate", 1))
         )
