@@ -165,16 +165,19 @@ class Decoder(Generic[Config]):
         )
 
     def load_gated_mlp(
-        self, weights: WeightLoader, index: int, norm: str, width: int = 0
+        self, weights: WeightLoader, index: int, norm: str, width: int = 0, module: str = "mlp"
     ) -> GatedMlp:
         config = self.config
         hidden, bias = config.hidden_size, config.mlp_bias
         inner = weights.columns(width or config.intermediate_size)
-        gate_up = self.named_rows(index, {"mlp.gate_proj": inner, "mlp.up_proj": inner})
+        gate_up = self.named_rows(
+            index, {f"{module}.{each}_proj": inner for each in ("gate", "up")}
+        )
+        down = self.module_name(index, f"{module}.down_proj")
         return GatedMlp(
             norm=self.load_input_norm(weights, index, norm),
             gate_up=weights.projection(gate_up, hidden, bias=bias, gated=True),
-            down=weights.output(self.module_name(index, "mlp.down_proj"), hidden, inner, bias=bias),
+            down=weights.output(down, hidden, inner, bias=bias),
             activation=config.hidden_act,
             inner=self.buffers.get("inner", inner.size),
         )
