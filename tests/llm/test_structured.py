@@ -4,6 +4,7 @@ import datetime
 import json
 import re
 import sys
+from contextlib import suppress
 from itertools import count
 
 import jsonschema
@@ -191,6 +192,19 @@ def test_a_grammar_that_fails_midway_fails_alone(llm, failing, message):
     assert (failed.finish_reason, failed.text[:2]) == ("error", "aa")
 
 
+@pytest.mark.parametrize(("seconds", "survived"), [(0.019, 99), (0.13, 9)])
+def test_a_servers_grammar_may_not_keep_slowing_the_steps(llm, monkeypatch, seconds, survived):
+    grammars, tokens = Grammars(lambda: llm.tokenizer.vocabulary(261)), []
+    grammars.limits_time = True
+    state = GrammarState(grammars.compile("start: /a+/"))
+    monkeypatch.setattr("time.thread_time", count(step=seconds).__next__)
+    with suppress(GrammarError):
+        while len(tokens) < 99:
+            state.advance(tokens + ids(llm, "a"), 0)
+            tokens += ids(llm, "a")
+    assert len(tokens) == survived
+
+
 def test_a_batch_compiles_its_grammar_once_and_reads_each_token_once(llm, monkeypatch):
     compiled, copies = [], []
     grammars = Grammars(lambda: llm.tokenizer.vocabulary(261))
@@ -305,6 +319,9 @@ def chain(length):
         ({"json": "[" * 100_000}, "not valid JSON"),
         ({"json": chain(5000)}, r"\$ref"),
         ({"json": {"enum": list(range(200_000))}}, "values"),
+        ({"json": {"properties": {f"a{each}": {} for each in range(401)}}}, "optional"),
+        ({"grammar": "start: <s> r0\n" + "".join(f'r{n}: "a" r{n + 1}\n' for n in range(40_000))},
+         "too long a chain"),
         ({"regex": "a" * 2**21}, "characters"),
         ({"regex": "("}, "regex"),
         ({"grammar": "start: absent"}, "absent"),
@@ -319,8 +336,8 @@ def chain(length):
         ({"regex": "a", "json_object": True}, "json_object and regex"),
         ({"json_object": False}, "have none"),
     ],
-    ids=range(20),
-)
+    ids=range(22),
+)  # fmt: skip
 def test_a_huge_or_bad_form_is_refused(llm, form, message):
     with pytest.raises(BrazeError, match=message):
         answers(llm, **form)

@@ -235,8 +235,13 @@ class LLM:
         return prompts.chat(messages, most_pixels, options or ChatOptions(), truncate)
 
     def prepare_grammars(self) -> None:
-        """Index the vocabulary now. The first grammar would, and holds the GIL for that."""
-        self._requests.grammars.prepare()
+        """For a server, so that no client's grammar stalls the others.
+
+        It indexes the vocabulary now, which holds the GIL. And from here on, a completion whose
+        grammar keeps slowing the steps fails.
+        """
+        self._requests.grammars.limits_time = True
+        self._requests.grammars.index()
 
     def load_adapter(self, request: LoRARequest | None) -> Adapter | None:
         """The adapter as its files now are, checked against this model."""

@@ -1,16 +1,21 @@
 """Grammars, compiled by llguidance for one vocabulary. Only this file runs its matchers."""
 
 import json
+import time
 from collections.abc import Callable, Collection, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from braze.errors import GrammarError
+from braze.llm.sampling import trial
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 _CACHED_GRAMMARS = 16
+_STEP_ITEMS = 1_000_000  # Its default fails on an object with a few hundred optional properties.
+# A mask usually takes under a millisecond. In an ambiguous grammar, each takes longer.
+_SECONDS_PER_TOKEN, _SPARE_SECONDS = 0.02, 1.0
 # Forcing would allow one tokenisation of fixed text, which `bad_words` may ban. It would also call
 # back into Python, where Ctrl-C becomes a panic. One grammar of a list turns it off for all.
 _NO_FORCING = {"name": "no_forcing", "lark_grammar": '%llguidance {"no_forcing": true}\nstart: ""'}
@@ -25,8 +30,8 @@ class Vocabulary(NamedTuple):
 class Grammar:
     """A compiled grammar at its start. It never changes, so requests and threads share it."""
 
-    def __init__(self, start: "LLMatcher") -> None:
-        self._start = start
+    def __init__(self, start: "LLMatcher", limits_time: bool) -> None:
+        self._start, self.limits_time = start, limits_time
         self.first_mask = start.compute_bitmask()
         self.may_be_empty = start.is_accepting()
         if start.is_error():
@@ -46,12 +51,26 @@ class GrammarState:
     def __init__(self, grammar: Grammar) -> None:
         self._grammar = grammar
         self._matcher: LLMatcher | None = None
-        self._consumed = 0
+        self._consumed, self._spare_seconds = 0, _SPARE_SECONDS
         self.mask = grammar.first_mask  # a bit for each token, set if it may come next
         self.is_complete = False  # Nothing more can follow.
 
     def advance(self, token_ids: Sequence[int], start: int) -> None:
         """Catch up with the output, `token_ids[start:]`."""
+        if not self._grammar.limits_time:
+            self._advance(token_ids, start)
+            return
+        began = time.thread_time()
+        self._advance(token_ids, start)
+        spare = self._spare_seconds + _SECONDS_PER_TOKEN - (time.thread_time() - began)
+        self._spare_seconds = min(spare, _SPARE_SECONDS)
+        if spare < 0:
+            raise GrammarError(
+                f"the grammar failed after {self._consumed} tokens: it keeps taking over "
+                f"{_SECONDS_PER_TOKEN * 1000:.0f} ms a token; make it less ambiguous"
+            )
+
+    def _advance(self, token_ids: Sequence[int], start: int) -> None:
         matcher, self._matcher = self._matcher, None
         if matcher is None:
             matcher, self._consumed = self._grammar.matcher(), 0
@@ -74,43 +93,38 @@ class Grammars:
 
     def __init__(self, vocabulary: Callable[[], Vocabulary]) -> None:
         self._vocabulary = vocabulary
-        self._tokenizer: LLTokenizer | None = None
+        self._index: tuple[LLTokenizer, dict[int, str]] | None = None
+        # Off unless asked for, since ranks that each follow a grammar must all end it alike.
+        self.limits_time = False
         self.compile = lru_cache(_CACHED_GRAMMARS)(self._compile)
 
-    def prepare(self) -> "LLTokenizer":
-        if self._tokenizer is None:
-            self._tokenizer = _index(self._vocabulary())
-        return self._tokenizer
+    def index(self) -> "tuple[LLTokenizer, dict[int, str]]":
+        """The vocabulary as llguidance's trie, and the text of each control token."""
+        if self._index is None:
+            from llguidance import LLTokenizer, TokenizerWrapper
+
+            tokens, control_ids, eos_ids = self._vocabulary()
+            wrapper = TokenizerWrapper(
+                trial.Tokens(tokens, control_ids, min(eos_ids, default=None))
+            )
+            ids = (each for each in control_ids if each < len(tokens))
+            texts = {each: tokens[each].decode(errors="replace") for each in ids}
+            self._index = LLTokenizer(wrapper, eos_token=sorted(eos_ids) or None), texts
+        return self._index
 
     def _compile(self, source: str) -> Grammar:
         """`source` is Lark, or llguidance's JSON list of grammars. Other threads run meanwhile."""
         from llguidance import LLMatcher, LLParserLimits
 
+        tokenizer, control_tokens = self.index()
+        if reason := trial.failure(source, tokenizer.vocab_size, control_tokens):
+            raise GrammarError(f"the grammar cannot be enforced: {reason}")
         is_list = source.lstrip().startswith("{")
         fields = json.loads(source) if is_list else {"grammars": [{"lark_grammar": source}]}
         fields["grammars"].append(_NO_FORCING)
-        limits = LLParserLimits(verbose_errors=False)
-        return Grammar(LLMatcher(self.prepare(), json.dumps(fields), log_level=0, limits=limits))
-
-
-class _Tokens:
-    """What llguidance's `TokenizerWrapper` reads."""
-
-    bos_token_id = None
-
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self.tokens, self.special_token_ids = vocabulary.tokens, list(vocabulary.control_ids)
-        self.eos_token_id = min(vocabulary.eos_ids, default=None)  # With None, it adds an id.
-
-    def __call__(self, text: str) -> list[int]:
-        raise NotImplementedError("only forcing tokenises text")
-
-
-def _index(vocabulary: Vocabulary) -> "LLTokenizer":
-    from llguidance import LLTokenizer, TokenizerWrapper
-
-    wrapper = TokenizerWrapper(_Tokens(vocabulary))
-    return LLTokenizer(wrapper, eos_token=sorted(vocabulary.eos_ids) or None)
+        limits = LLParserLimits(step_max_items=_STEP_ITEMS, verbose_errors=False)
+        start = LLMatcher(tokenizer, json.dumps(fields), log_level=0, limits=limits)
+        return Grammar(start, self.limits_time)
 
 
 def _reason(matcher: "LLMatcher") -> str:

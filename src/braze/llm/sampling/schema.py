@@ -19,7 +19,8 @@ MAX_CHARACTERS = 1 << 20
 _MAX_VALUES = 100_000
 _MAX_DEPTH = 100
 _MAX_PROPERTIES = 2_000  # of one object
-_MAX_DISTINCT = 1_000  # of references, and of patterns
+_MAX_OPTIONAL = 400  # Each takes four of the 2,000 items that llguidance's parser allows at once.
+_MAX_DISTINCT = {"$ref": 1_000, "pattern": 1_000, "patternProperties": 100}
 _MAX_ITEMS = 100_000  # llguidance writes out a rule for each item up to `maxItems`.
 _LARGEST = 2**53 - 1  # It reads numbers as doubles.
 
@@ -97,7 +98,7 @@ def enforceable(
             if strict:
                 raise ArgumentError(f"{name} cannot be enforced: {keyword!r} at {path} {reason}")
             node.pop(keyword, None)
-            if keyword == "patternProperties":  # Or its keys would count as additional ones.
+            if keyword in _SCHEMA_MAPS:  # Or its keys would count as additional ones.
                 node.pop("additionalProperties", None)
         _rewrite(node, closed)
     options: dict[str, object] = {"whitespace_flexible": False, "lenient": not strict}
@@ -116,7 +117,7 @@ def check_size(schema: object, name: str) -> None:
     Every object counts, since a reference can make a schema of any.
     """
     values = characters = items = 0
-    distinct: dict[str, set[str]] = {"$ref": set(), "pattern": set(), "patternProperties": set()}
+    distinct: dict[str, set[str]] = {keyword: set() for keyword in _MAX_DISTINCT}
     pending: list[tuple[Any, int]] = [(schema, 1)]
 
     def limit(count: float, most: int, what: str) -> None:
@@ -143,7 +144,7 @@ def check_size(schema: object, name: str) -> None:
         for keyword, seen in distinct.items():
             if isinstance(found := value.get(keyword), str | dict):
                 seen.update([found] if isinstance(found, str) else found)
-                limit(len(seen), _MAX_DISTINCT, f"different values of {keyword!r}")
+                limit(len(seen), _MAX_DISTINCT[keyword], f"different values of {keyword!r}")
 
 
 def _count(node: Schema, keyword: str) -> int:
@@ -224,6 +225,9 @@ def _unenforceable(node: Schema) -> Iterator[tuple[str, str]]:
     required = node["required"] if isinstance(node.get("required"), list) else []
     if _count(node, "minProperties") > len(required) + 1:
         yield "minProperties", "needs several keys that 'required' does not name"
+    properties = node["properties"] if isinstance(node.get("properties"), dict) else {}
+    if len(properties) - len(required) > _MAX_OPTIONAL:
+        yield "properties", f"lists over {_MAX_OPTIONAL} that are optional"
     if "prefixItems" in node and isinstance(node.get("items"), list):
         yield "prefixItems", "stands beside a list in 'items'"
 
