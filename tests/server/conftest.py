@@ -3,6 +3,7 @@ import warnings
 import pytest
 
 from tests.llm.checkpoints import write_checkpoint
+from tests.server.scripted import Script, write_agent_checkpoint
 from tests.server.serving import load, serving
 
 
@@ -28,3 +29,26 @@ def offline(folder):
 def server(folder):
     with serving(folder) as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def guarded(folder):
+    allowed = {
+        "allowed_hosts": ["LLM.example.com"],
+        "allowed_origins": ["https://App.example.com/"],
+    }
+    with serving(folder, keys=("first", "second"), **allowed) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def agent(tmp_path_factory):
+    """Its template has tools and reasoning."""
+    with serving(write_agent_checkpoint(tmp_path_factory.mktemp("agent"))) as server:
+        server.client._strict_response_validation = True
+        yield server
+
+
+@pytest.fixture
+def script(agent, monkeypatch):
+    return Script(agent.llm, monkeypatch)

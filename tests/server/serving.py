@@ -6,8 +6,10 @@ import re
 import threading
 import time
 from contextlib import closing, contextmanager
+from functools import cached_property
 from socket import MSG_WAITALL, SO_SNDBUF, SOL_SOCKET
 
+import anthropic
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -19,6 +21,7 @@ from braze.server.app import create_app
 NAME = "org/tiny"
 HELLO = [{"role": "user", "content": "Héllo"}]
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 ENDLESS = {"prompt": "a", "max_tokens": 99_000, "ignore_eos": True}
 
 
@@ -32,13 +35,24 @@ def wait_for(condition):
 
 class Server:
     def __init__(self, port, llm=None, api_key=None):
-        self.port, self.llm = port, llm
+        self.port, self.llm, self.url = port, llm, f"http://127.0.0.1:{port}"
         self.client = openai.OpenAI(
-            base_url=f"http://127.0.0.1:{port}/v1",
+            base_url=f"{self.url}/v1",
             api_key=api_key or "none",
             max_retries=0,
             timeout=60,
             http_client=openai.DefaultHttpxClient(trust_env=False),
+        )
+
+    @cached_property
+    def anthropic(self):
+        return anthropic.Anthropic(
+            base_url=self.url,
+            api_key=self.client.api_key,
+            max_retries=0,
+            timeout=60,
+            http_client=anthropic.DefaultHttpxClient(trust_env=False),
+            _strict_response_validation=True,
         )
 
     def chat(self, messages=HELLO, **fields):
@@ -92,9 +106,16 @@ def load(folder, **options):
 
 
 @contextmanager
-def serving(folder, *, keys=(), allowed_hosts=(), max_requests=256, adapters=(), **options):
-    access = Access.for_address("127.0.0.1", keys, allowed_hosts=allowed_hosts)
-    with load(folder, **options) as llm, listener.bind("127.0.0.1", 0) as socket:
+def serving(folder, *, max_model_len=None, kv_cache_tokens=None, **options):
+    with load(folder, max_model_len=max_model_len, kv_cache_tokens=kv_cache_tokens) as llm:
+        with serving_model(llm, **options) as server:
+            yield server
+
+
+@contextmanager
+def serving_model(llm, *, keys=(), max_requests=256, adapters=(), **allowed):
+    access = Access.for_address("127.0.0.1", keys, **allowed)
+    with listener.bind("127.0.0.1", 0) as socket:
         socket.setsockopt(SOL_SOCKET, SO_SNDBUF, 1 << 16)  # A client that lags soon fills it.
         app = create_app(llm, NAME, access=access, max_requests=max_requests, adapters=adapters)
         uvicorn, server = listener.server_for(app), Server(socket.getsockname()[1], llm, *keys[:1])

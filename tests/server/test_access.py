@@ -1,6 +1,6 @@
 """Keys, the prefix cache of each, and which hosts and web pages may use the server."""
 
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from types import SimpleNamespace
 
 import openai
@@ -13,16 +13,10 @@ from braze.cli.commands import app
 from braze.server.access import Access
 from braze.server.errors import ApiError
 from tests.llm.checkpoints import random_tokens
-from tests.server.serving import NAME, TEXT, assert_refused, serving
+from tests.server.serving import NAME, TEXT, assert_refused
 
 LOCAL = ["localhost", "LOCALHOST.:80", "app.localhost:1", "127.0.0.1:8000", "127.1.2.3", "[::1]:80"]
 FOREIGN = ["example.com", "localhost.example.com", "127.0.0.1.example.com:80", "192.0.2.1", "[", ""]
-
-
-@pytest.fixture(scope="module")
-def guarded(folder):
-    with serving(folder, keys=("first", "second"), allowed_hosts=["LLM.example.com"]) as server:
-        yield server
 
 
 def test_a_key_guards_v1(guarded):
@@ -36,21 +30,13 @@ def test_a_key_guards_v1(guarded):
     assert guarded.send("/health")[0] == guarded.send("/metrics")[0] == 200
 
 
-@pytest.mark.parametrize("route", ["chat", "completions"])
-def test_each_key_and_salt_has_its_own_prefix_cache(guarded, route):
-    def is_cached(key, salt):
+def test_with_no_salt_each_key_has_its_own_prefix_cache(guarded):
+    def is_cached(key):
         client = guarded.client.with_options(api_key=key)
-        fields = {"model": NAME, "max_tokens": 1, "extra_body": {"cache_salt": salt}}
-        if route == "chat":
-            messages = [{"role": "user", "content": "a secret " * 10}]
-            reply = client.chat.completions.create(messages=messages, **fields)
-        else:
-            reply = client.completions.create(prompt=random_tokens(100), **fields)
+        reply = client.completions.create(model=NAME, prompt=random_tokens(100), max_tokens=1)
         return reply.usage.prompt_tokens_details.cached_tokens > 0
 
-    clients = [(key, salt) for key in ("first", "second") for salt in (None, "a", "first", "0:")]
-    assert not any(is_cached(*client) for client in clients)
-    assert all(is_cached(*client) for client in clients)
+    assert [is_cached(key) for key in ("first", "second") * 2] == [False, False, True, True]
 
 
 def test_a_salt_divides_the_cache_with_no_key_too(server):
@@ -77,6 +63,38 @@ def test_a_proxys_name_can_be_allowed(guarded):
     proxied = {"Host": "llm.example.com", "Origin": "https://llm.example.com:8443"}
     assert guarded.send("/health", headers=proxied)[0] == 200
     assert guarded.send("/health", headers={"Host": "other.example.com"})[0] == 403
+
+
+def test_only_an_allowed_page_may_read_answers(guarded, server):
+    def send(server, method, origin, **headers):
+        headers |= {"Origin": origin, "Content-Type": "application/json"}
+        if method == "OPTIONS":
+            headers["Access-Control-Request-Method"] = "POST"
+            headers["Access-Control-Request-Headers"] = "authorization, x-stainless-os"
+        with closing(server.connect()) as connection:
+            connection.request(method, TEXT, '{"prompt": "a", "max_tokens": 1}', headers)
+            response = connection.getresponse()
+            return response.status, response.getheader("Access-Control-Allow-Origin")
+
+    page, key = "https://app.example.com", {"Authorization": "Bearer first"}
+    assert send(guarded, "OPTIONS", page) == send(guarded, "POST", page, **key) == (200, page)
+    assert send(guarded, "POST", page) == (401, page)
+    assert send(guarded, "POST", page, Host="app.example.com", **key) == (403, page)
+    for other in ("http://app.example.com", f"{page}:8443", f"{page}.example.org", "null"):
+        assert send(guarded, "OPTIONS", other) == (400, None)
+        assert send(guarded, "POST", other, **key) == (403, None)
+    assert send(server, "OPTIONS", page) == (403, None)
+
+
+def test_when_any_page_is_allowed_a_key_is_made_unless_waived():
+    access = Access.for_address("127.0.0.1", allowed_origins=['["*", "HTTP://a.example:80"]'])
+    assert access.origins == {"*", "http://a.example"}
+    page = {"Origin": "https://example.com"}
+    assert access.admit(TEXT, Headers(page | {"x-api-key": access.keys[0]})) == 0
+    with pytest.raises(ApiError, match="API key"):
+        access.admit(TEXT, Headers(page))
+    waived = Access.for_address("127.0.0.1", allowed_origins=["*"], allow_unauthenticated=True)
+    assert waived.admit(TEXT, Headers(page)) is None
 
 
 @pytest.mark.parametrize("address", ["0.0.0.0", "::", "192.0.2.1"])
@@ -106,10 +124,17 @@ def test_the_command_prints_the_key_that_it_made(folder, monkeypatch):
     monkeypatch.setattr("braze.server.listener.run", lambda access, _: served.append(access))
     monkeypatch.setattr("braze.server.app.create_app", lambda *_, access, **__: access)
     command = ["serve", str(folder), "--quantization", "none", "--host", "192.0.2.1"]
-    flags = [], ["--allow-unauthenticated"], ["--api-key", "a", "--api-key", "b"]
+    command += [
+        "--enable-auto-tool-choice",
+        "--tool-call-parser=hermes",
+        "--reasoning-parser=qwen3",
+    ]
+    keyed = ["--api-key", "a", "--api-key", "b", "--allowed-origins", "https://example.com"]
+    flags = [], ["--allow-unauthenticated"], keyed
     said = [CliRunner().invoke(app, command + each).stderr for each in flags]
     assert said == [f"API key, made for this run: {served[0].keys[0]}\n", "", ""]
     assert [access.keys for access in served[1:]] == [(), ("a", "b")]
+    assert served[2].origins == {"https://example.com"}
 
 
 @pytest.mark.parametrize(
@@ -119,6 +144,10 @@ def test_the_command_prints_the_key_that_it_made(folder, monkeypatch):
         ({"keys": ["a"], "allow_unauthenticated": True}, "so was an API key"),
         ({"allowed_hosts": ["*"]}, "one name"),
         ({"allowed_hosts": ["a.com,b.com"]}, "one name"),
+        ({"allowed_origins": ["example.com"]}, "a page's origin"),
+        ({"allowed_origins": ["https://example.com/chat"]}, "a page's origin"),
+        ({"allowed_origins": ["https://*.example.com"]}, "a page's origin"),
+        ({"allowed_origins": ["[*]"]}, "not valid JSON"),
     ],
 )
 def test_options_that_make_no_sense(options, message):

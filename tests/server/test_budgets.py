@@ -62,7 +62,7 @@ def test_large_bodies_are_parsed_one_at_a_time_and_small_ones_pass_them(server, 
             release.wait(30)
         return bodies.parse_json(data)
 
-    monkeypatch.setattr("braze.server.service.parse_json", slowly)
+    monkeypatch.setattr("braze.server.workers.parse_json", slowly)
     with ExitStack() as stack:
         stack.callback(release.set)
         connections = [stack.enter_context(server.announcing(len(LARGE))) for _ in range(8)]
@@ -85,9 +85,11 @@ def test_objects_are_counted_before_parsing_but_not_inside_strings(server, monke
 
 def test_no_prompt_is_tokenised_after_one_that_is_too_long(server, monkeypatch):
     seen, prepare = [], server.llm.prepare_prompt
-    monkeypatch.setattr(server.llm, "prepare_prompt", lambda p: (seen.append(p), prepare(p))[1])
+    monkeypatch.setattr(
+        server.llm, "prepare_prompt", lambda p, **_: (seen.append(p), prepare(p))[1]
+    )
     body = {"prompt": ["a" * 100, "b"], "max_tokens": 99_990}
-    assert_refused(server.send(TEXT, body), 400, "exceed the context")
+    assert_refused(server.send(TEXT, body), 400, "^prompt 0: .*exceed the context")
     assert seen == ["a" * 100]
 
 

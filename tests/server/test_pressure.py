@@ -56,7 +56,7 @@ def test_64_clients_on_a_short_cache_get_their_answers_as_if_alone(folder, offli
 def test_a_burst_starts_in_one_step_and_each_request_is_added_whole(folder, monkeypatch):
     together, is_gathering, calls = threading.Barrier(2), threading.Event(), []
 
-    def prepare_one_late(prompt):
+    def prepare_one_late(prompt, **_):
         if prompt == "a" and together.wait(30):
             assert is_gathering.wait(30)
         return prepare(prompt)
@@ -105,7 +105,7 @@ def test_behind_endless_requests_one_is_answered_and_one_that_leaves_is_forgotte
 def test_nothing_of_a_request_outlives_it(folder):
     def alive():
         gc.collect()
-        return sum(type(each) in (Job, Sequence) for each in gc.get_objects())
+        return sum(issubclass(type(each), Job | Sequence) for each in gc.get_objects())
 
     with serving(folder) as server:
         before = alive()

@@ -11,6 +11,7 @@ from tests.llm.families import asking, image_part, picture
 from tests.server.serving import CHAT, ENDLESS, HELLO, TEXT, assert_refused, serving, wait_for
 
 TOOL = {"type": "function", "function": {"name": "f"}}
+REGEX = {"regex": "a"}
 NUMBERS = "n", "max_tokens", "seed", "top_k", "logprobs", "best_of", "temperature", "top_p"
 
 
@@ -23,14 +24,35 @@ def text(**fields):
 
 
 BAD = [
-    (chat(tools=[TOOL]), 400, "`tools` is not supported"),
-    (chat(response_format={"type": "json_object"}), 400, "`response_format`"),
-    (chat(logit_bias={"1": 5}), 400, "`logit_bias`"),
+    (chat(tools=[TOOL] * (limits.MAX_TOOLS + 1)), 400, "tools: .* 1000"),
+    (chat(tools=[{"type": "custom", "custom": {}}]), 400, "tools.0.custom"),
+    (chat(tool_choice="required"), 400, "tool_choice"),
+    (chat(functions=[TOOL["function"]]), 400, "`functions` is not supported"),
+    (chat(verbosity="low"), 400, "`verbosity`"),
+    (chat(chat_template="{{ 1 }}"), 400, "`chat_template`"),
+    (chat(reasoning_effort="some"), 400, "reasoning_effort"),
+    (chat(response_format={"type": "json_schema"}), 400, "json_schema"),
+    (chat(response_format={"type": "json_object"}, structured_outputs=REGEX), 400, "twice"),
+    (chat(structured_outputs={"regex": "("}), 400, "cannot be enforced"),
+    (chat(structured_outputs={"regex": "a" * limits.MAX_SCHEMA_BYTES}), 400, "bytes as JSON"),
+    (chat(logit_bias={"261": 5}), 400, "logit_bias"),
+    (chat(logit_bias={"1": True}), 400, "logit_bias.1"),
+    (chat(logit_bias=dict.fromkeys(map(str, range(1025)), 1)), 400, "at most 1024"),
+    (chat(bad_words=["a"] * 1025), 400, "bad_words"),
+    (chat(prompt_logprobs=-1), 400, "prompt_logprobs"),
+    (chat(prompt_logprobs=1, stream=True), 400, "cannot be streamed"),
+    (text(prompt="a" * limits.MAX_TRUNCATED_BYTES, truncate_prompt_tokens=1), 400, "truncated"),
+    (text(max_tokens=0), 400, "needs echo"),
+    (text(prompt=[[1], [261]]), 400, "^prompt 1: "),
+    (("/tokenize", {"prompt": "a", "model": "other"}), 404, "no model"),
+    (("/tokenize", {"prompt": ["a"]}), 400, "prompt"),
+    (("/detokenize", {"tokens": [261]}), 400, "token id 261"),
+    (("/detokenize", {"tokens": [True]}), 400, "tokens.0"),
     (chat(max_token=5), 400, "`max_token`"),
     (chat(**dict.fromkeys(map(str, range(999)), 1)), 400, "`0` is not"),
-    (text(echo=True), 400, "`echo`"),
-    (chat(messages=[HELLO[0] | {"tool_calls": [TOOL]}]), 400, "tool_calls"),
-    (chat(messages=[{"role": "tool", "content": ""}]), 400, "messages.0.role"),
+    (chat(echo=True), 400, "`echo`"),
+    (chat(messages=[HELLO[0] | {"tool_calls": [TOOL]}]), 400, "tool_calls.0.id"),
+    (chat(messages=[{"role": "function", "content": ""}]), 400, "messages.0.role"),
     (chat(messages=[{"role": "user"}]), 400, "messages.0.content"),
     (chat(messages=[{"role": "user", "content": 5}]), 400, "'content'"),
     (chat(messages=asking({"type": "input_audio"})), 400, "input_audio"),
@@ -40,7 +62,7 @@ BAD = [
     (chat(messages=None), 400, "messages: Field required"),
     (chat(model="other"), 404, "no model 'other'"),
     (chat(n=limits.MAX_CHOICES + 1), 400, "n: .* 16"),
-    (text(prompt=["a"] * 9, n=2), 400, "at most 16"),
+    (text(prompt=["a"] * 1025, n=2), 400, "at most 2048"),
     (chat(max_tokens=0), 400, "max_tokens"),
     (chat(max_tokens=100_000), 400, "exceed the context"),
     (chat(temperature=-1), 400, "temperature"),
@@ -69,7 +91,7 @@ BAD = [
     ((TEXT, b"\xff"), 400, "not valid JSON"),
     ((TEXT, "[]"), 400, "JSON object"),
     ((TEXT, None), 405, "Not Allowed"),
-    (("/v1/embeddings", "{}"), 404, "/v1/embeddings"),
+    (("/v1/files", "{}"), 404, "/v1/files"),
 ]
 EXTREME = [
     {"temperature": 1e-300},
@@ -97,7 +119,7 @@ def test_a_bad_request(server, sent, status, message):
     ],
 )
 def test_the_type_of_an_error_picks_the_status(server, monkeypatch, kind, status, code):
-    def fail(_):
+    def fail(*_, **__):
         raise kind("words about max_model_len")
 
     monkeypatch.setattr(server.llm, "prepare_prompt", fail)

@@ -205,11 +205,11 @@ def test_an_image(vision_folder, seeing):
 def test_text_does_not_wait_for_images(seeing, monkeypatch):
     entered, release, prepare = threading.Semaphore(0), threading.Event(), seeing.llm.prepare_chat
 
-    def slowly(messages, *rest):
+    def slowly(messages, *rest, **more):
         if messages != HELLO:
             entered.release()
             release.wait(30)
-        return prepare(messages, *rest)
+        return prepare(messages, *rest, **more)
 
     monkeypatch.setattr(seeing.llm, "prepare_chat", slowly)
     asked = asking(image_part(picture(8, 8)))

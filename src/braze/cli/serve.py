@@ -21,8 +21,8 @@ def serve(
     api_key: Annotated[
         list[str] | None,
         typer.Option(
-            help="A bearer token for /v1, with its own prefix cache. May be repeated. By default, "
-            "those in BRAZE_API_KEY. Beyond loopback, one is made if there is none."
+            help="A key that clients must send, with its own prefix cache. May be repeated. By "
+            "default, those in BRAZE_API_KEY. Beyond loopback, one is made if there is none."
         ),
     ] = None,
     allow_unauthenticated: Annotated[
@@ -32,19 +32,30 @@ def serve(
         list[str] | None,
         typer.Option(help="A name that Host and Origin may give, as a proxy's. May be repeated."),
     ] = None,
+    allowed_origins: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="A web page that may call the server (CORS), as https://example.com. May be "
+            "repeated. With *, any may, and a key is made if there is none."
+        ),
+    ] = None,
     served_model_name: Annotated[
         str | None, typer.Option(help="The name that clients use. By default, MODEL.")
     ] = None,
     lora_modules: LoraModules = None,
-    enable_lora: Annotated[bool, typer.Option("--enable-lora", hidden=True)] = False,  # vLLM's
     enable_prefix_caching: Annotated[
         bool, typer.Option(help="Reuse the work on prompts that start alike.")
     ] = True,
     max_requests: Annotated[
         int, typer.Option(min=1, help="The most requests running or queued; more get a 429.")
     ] = 256,
+    # Scripts for vLLM pass these. Here adapters, tools and reasoning need no flag.
+    enable_lora: Annotated[bool, typer.Option("--enable-lora", hidden=True)] = False,
+    auto_tools: Annotated[bool, typer.Option("--enable-auto-tool-choice", hidden=True)] = False,
+    tool_call_parser: Annotated[str | None, typer.Option(hidden=True)] = None,
+    reasoning_parser: Annotated[str | None, typer.Option(hidden=True)] = None,
 ) -> None:
-    """Serve OpenAI's completion routes. SIGTERM lets running requests finish."""
+    """Serve OpenAI's and Anthropic's routes. SIGTERM lets running requests finish."""
     # Taken out, so that the ranks that we start do not inherit the keys.
     environment_keys = os.environ.pop("BRAZE_API_KEY", "").replace(",", " ").split()
     try:
@@ -67,6 +78,7 @@ def serve(
             api_key or environment_keys,
             given_host=host,
             allowed_hosts=allowed_host or (),
+            allowed_origins=allowed_origins or (),
             allow_unauthenticated=allow_unauthenticated,
         )
         with load() as llm:

@@ -1,1 +1,1 @@
-"""An OpenAI-compatible HTTP server over `braze.llm`. Start reading at `app.py`."""
+"""OpenAI's and Anthropic's routes over `braze.llm`. Start reading at `app.py`."""

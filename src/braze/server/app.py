@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -9,7 +10,7 @@ from fastapi.responses import Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
-from starlette.routing import Route
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from braze.llm import LLM, LoRARequest
@@ -17,9 +18,23 @@ from braze.server.access import Access
 from braze.server.catalog import Catalog
 from braze.server.driver import Driver
 from braze.server.errors import ApiError
+from braze.server.generation import Generation
 from braze.server.metrics import Metrics
-from braze.server.protocols import PROTOCOLS
-from braze.server.service import Endpoint, Service
+from braze.server.protocols.base import Protocol
+from braze.server.protocols.chat import ChatProtocol
+from braze.server.protocols.completions import CompletionsProtocol
+from braze.server.protocols.messages import MessagesProtocol
+from braze.server.protocols.responses import ResponsesProtocol
+from braze.server.protocols.tokenize import CountTokens, Detokenize, Tokenize
+from braze.server.service import Query, Service
+
+PROTOCOLS: list[type[Protocol]] = [
+    ChatProtocol,
+    CompletionsProtocol,
+    ResponsesProtocol,
+    MessagesProtocol,
+]
+QUERIES: list[type[Query[Any]]] = [Tokenize, Detokenize, CountTokens]
 
 
 def create_app(
@@ -27,9 +42,11 @@ def create_app(
 ) -> FastAPI:
     """The app has `llm` to itself for as long as it runs."""
     catalog = Catalog(llm, name, adapters)
+    llm.prepare_grammars()
     metrics = Metrics(llm.engine)
     driver = Driver(llm.engine, metrics)
-    service = Service(llm, catalog, driver, max_requests)
+    service = Service(max_requests)
+    generation = Generation(service, llm, catalog, driver)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -40,16 +57,23 @@ def create_app(
     async def refuse(request: Request, error: Exception) -> Response:
         refusal = _as_api_error(request, error)
         metrics.errors.labels(refusal.status).inc()
-        return refusal.response()
+        return refusal.response(request.url.path)
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, refuse)
     app.add_middleware(_Guard, access, metrics)
-    for protocol in PROTOCOLS:
-        app.router.routes.append(
-            Route(protocol.path, Endpoint(service, protocol), methods=["POST"])
+    if access.origins:  # Outside the guard: a preflight has no key, and a page may read a refusal.
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=sorted(access.origins),
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["Retry-After"],
         )
+    routes = app.router.routes
+    routes += (service.route(each.path, partial(generation.handle, each)) for each in PROTOCOLS)
+    routes += (service.query_route(each(llm, catalog, driver)) for each in QUERIES)
 
     @app.get("/v1/models")
     async def list_models() -> dict[str, Any]:
@@ -93,5 +117,5 @@ class _Guard:
                 scope.setdefault("state", {})["key_index"] = key_index
             except ApiError as refusal:
                 self._metrics.errors.labels(refusal.status).inc()
-                handler = refusal.response()
+                handler = refusal.response(scope["path"])
         await handler(scope, receive, send)

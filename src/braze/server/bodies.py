@@ -25,7 +25,7 @@ class BodyReader:
         A body whose stated length has no room is refused before any of it is read. Only bytes
         that have come take room, or a few stalled uploads would keep every other out.
         """
-        # Any web page may post plain text, but JSON needs a preflight, which fails.
+        # Any web page may post plain text, but JSON needs a preflight.
         kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
         if "origin" in request.headers and kind != "application/json":
             raise ApiError(415, "a request from a browser must have the type application/json")

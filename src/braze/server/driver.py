@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from braze.errors import BrazeError
-from braze.llm import Engine
+from braze.llm import Engine, Sequence
 from braze.server import limits
 from braze.server.errors import ApiError
-from braze.server.events import Event
+from braze.server.events import Event, Usage
 from braze.server.job import Job
 from braze.server.metrics import Metrics
 
@@ -64,8 +64,26 @@ class Driver:
 
     def submit(self, job: Job) -> None:
         self.check()
+        if job.batch_tokens:
+            held = sum(each.batch_tokens for each in self._awaited)
+            if held + job.batch_tokens > limits.BATCH_BUDGET_TOKENS:
+                message = (
+                    f"batches may hold {limits.BATCH_BUDGET_TOKENS:,} prompt tokens together, and "
+                    "others leave no room for this one now"
+                )
+                raise ApiError(429, message, code="batch_budget_full")
         self._awaited.add(job)
         self._arrivals.put(job)
+
+    async def complete(self, sequences: list[Sequence]) -> Usage:
+        """Run the sequences of one request, each with a prompt of its own, to their end."""
+        job = Job([[sequence] for sequence in sequences])
+        self.submit(job)
+        try:
+            await job.all_events()
+        finally:
+            self.release(job)
+        return job.usage()
 
     def release(self, job: Job) -> None:
         """Nobody waits for `job` any more, so whatever is left of it is cancelled."""
@@ -126,10 +144,10 @@ class Driver:
 
         Most answers end far short of `max_tokens`, so reserving that would refuse them for nothing.
         """
-        held = sum(job.generated for job in list(self._awaited) if job.error is None)
+        held = sum(job.answer_tokens for job in list(self._awaited) if job.error is None)
         if jobs and held > limits.ANSWER_BUDGET_TOKENS:
-            largest = max(jobs, key=lambda job: job.generated)
-            if largest.generated > limits.SMALL_ANSWER_TOKENS:
+            largest = max(jobs, key=lambda job: job.answer_tokens)
+            if largest.answer_tokens > limits.SMALL_ANSWER_TOKENS:
                 message = (
                     f"answers may hold {limits.ANSWER_BUDGET_TOKENS:,} tokens together, and this "
                     "was the largest when they passed that; lower n or max_tokens"

@@ -1,4 +1,4 @@
-"""Refusals and failures, in OpenAI's shape."""
+"""Refusals and failures, in OpenAI's shape or Anthropic's."""
 
 from typing import Any, Self
 
@@ -16,6 +16,8 @@ _STATUSES: dict[type, tuple[int, str | None]] = {
     errors.RankError: (503, "engine_failed"),
     errors.StateError: (503, "engine_failed"),
 }
+_KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_KINDS = _KINDS | {404: "not_found_error", 408: "timeout_error", 413: "request_too_large"}
 
 
 class ApiError(Exception):
@@ -26,22 +28,31 @@ class ApiError(Exception):
         self.status, self.code, self.param = status, code, param
 
     @classmethod
-    def of(cls, error: "errors.BrazeError | ApiError") -> Self:
+    def of(cls, error: "errors.BrazeError | ApiError", prefix: str = "") -> Self:
         """What the client is told. It has no traceback, which would keep a large body alive."""
         if isinstance(error, ApiError):
-            return cls(error.status, str(error), code=error.code, param=error.param)
+            return cls(error.status, f"{prefix}{error}", code=error.code, param=error.param)
         status, code = next(_STATUSES[kind] for kind in type(error).__mro__ if kind in _STATUSES)
-        return cls(status, str(error), code=code)
+        return cls(status, f"{prefix}{error}", code=code)
 
     def body(self) -> dict[str, Any]:
-        kinds = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-        kind = kinds.get(
+        kind = _KINDS.get(
             self.status, "server_error" if self.status >= 500 else "invalid_request_error"
         )
         return {
             "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         }
 
-    def response(self) -> JSONResponse:
+    def anthropic_body(self) -> dict[str, Any]:
+        kind = _ANTHROPIC_KINDS.get(
+            self.status, "api_error" if self.status >= 500 else "invalid_request_error"
+        )
+        # Clients look for these words, and then shorten the conversation.
+        prefix = "prompt is too long: " if self.code == "context_length_exceeded" else ""
+        return {"type": "error", "error": {"type": kind, "message": f"{prefix}{self}"}}
+
+    def response(self, path: str) -> JSONResponse:
+        """In the shape that the clients of `path` read."""
+        body = self.anthropic_body() if path.startswith("/v1/messages") else self.body()
         headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
-        return JSONResponse(self.body(), self.status, headers.get(self.status))
+        return JSONResponse(body, self.status, headers.get(self.status))

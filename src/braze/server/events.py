@@ -1,15 +1,16 @@
 """What happens to a request as it is answered, in no wire format."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from braze.llm import FinishReason, Sequence
+from braze.llm import Delta, FinishReason
 
 
 class Candidate(NamedTuple):
     token_id: int
     utf8: bytes  # It may be part of a character.
     logprob: float
+    rank: int
 
 
 class Position(NamedTuple):
@@ -17,35 +18,21 @@ class Position(NamedTuple):
     ranked: list[Candidate]  # The likeliest first. The chosen one is always among them.
 
 
-class Logprobs:
-    """Those of the generated tokens `start:stop`, built one position at a time as they are read.
+class Echo(NamedTuple):
+    """A choice's prompt. Its parts are made as they are read, on any thread."""
 
-    The sequence only ever appends, so any thread may read them while it grows.
-    """
-
-    def __init__(
-        self, sequence: Sequence, start: int, stop: int, token_bytes: Callable[[int], bytes]
-    ) -> None:
-        self._sequence, self._span, self._token_bytes = sequence, range(start, stop), token_bytes
-
-    def __iter__(self) -> Iterator[Position]:
-        sequence = self._sequence
-        for index in self._span:
-            ranked = sorted(sequence.logprobs[index].items(), key=lambda item: item[1].rank)
-            candidates = {
-                token: Candidate(token, self._token_bytes(token), entry.logprob)
-                for token, entry in ranked
-            }
-            chosen = sequence.token_ids[sequence.prompt_length + index]
-            yield Position(candidates[chosen], list(candidates.values()))
+    text: Callable[[], str]
+    first_token: bytes  # Nothing comes before it, so it has no logprob.
+    logprobs: Iterable[Position] | None  # of the other tokens, if they were asked for
 
 
-class Text(NamedTuple):
+class Output(NamedTuple):
     """What a choice has added. One that is not streamed has exactly one of these."""
 
     choice: int
-    text: str
+    deltas: list[Delta]
     logprobs: Iterable[Position] | None  # if they were asked for
+    prompt: Echo | None = None  # in a choice's first, if it was asked for
 
 
 class End(NamedTuple):
@@ -53,6 +40,7 @@ class End(NamedTuple):
 
     choice: int
     finish_reason: FinishReason
+    stop_reason: str | int | None  # the stop string or token that ended it
 
 
 class Usage(NamedTuple):
@@ -61,6 +49,7 @@ class Usage(NamedTuple):
     prompt_tokens: int
     cached_tokens: int  # of the prompts, from the prefix cache
     generated_tokens: int
+    reasoning_tokens: int = 0  # of the generated ones
 
 
-Event = Text | End | Usage
+Event = Output | End | Usage

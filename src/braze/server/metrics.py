@@ -37,7 +37,7 @@ class Metrics:
 
     def count_job(self, job: Job) -> None:
         self._duration.observe(time.monotonic() - job.arrival)
-        for counter, tokens in zip(self._tokens, job.usage(), strict=True):
+        for counter, tokens in zip(self._tokens, job.usage(), strict=False):
             counter.inc(tokens)
         for sequence in job.sequences:
             self._finished.labels(sequence.finish_reason).inc()

@@ -1,114 +1,92 @@
-"""The life of a request in any protocol: admitted, read, checked, generated and sent."""
+"""The life of a request on any route: admitted, read, checked, answered and sent."""
 
-import asyncio
-from collections.abc import Iterable
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from functools import cache, partial
-from hashlib import sha256
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from typing import Any, ClassVar, Generic, TypeVar
 
 from fastapi import Request
 from starlette.requests import ClientDisconnect
+from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from braze.errors import BrazeError
-from braze.llm import LLM, Prompt
-from braze.server import limits
-from braze.server.bodies import BodyReader, parse_json
+from braze.llm import LLM
+from braze.server.bodies import BodyReader
 from braze.server.catalog import Catalog
 from braze.server.driver import Driver
+from braze.server.encoding import Json, json_fragments
 from braze.server.errors import ApiError
-from braze.server.job import Job
-from braze.server.protocols.base import GenerationRequest, Protocol
-from braze.server.responder import Responder
+from braze.server.responder import Responder, until_disconnect
+from braze.server.workers import Workers
+
+T = TypeVar("T")
+Handler = Callable[[Request, Send], Awaitable[None]]
+
+
+class Query(ABC, Generic[T]):
+    """A route that generates nothing, and answers with one object. One serves all requests."""
+
+    path: ClassVar[str]
+
+    def __init__(self, llm: LLM, catalog: Catalog, driver: Driver) -> None:
+        self.llm, self.catalog, self.driver = llm, catalog, driver
+
+    @abstractmethod
+    def prepare(self, fields: Json, key_index: int | None) -> T:
+        """On a worker thread: check and tokenise, and keep nothing else of `fields`.
+
+        Raises an `ApiError` or a `BrazeError` for whatever it cannot honour.
+        """
+
+    @abstractmethod
+    async def answer(self, prepared: T) -> Json:
+        """On the event loop, and cancelled if the client leaves. The result may hold iterators."""
 
 
 class Service:
-    """What the protocols share."""
+    """The limits and threads that all routes share."""
 
-    def __init__(self, llm: LLM, catalog: Catalog, driver: Driver, max_requests: int) -> None:
-        self._llm, self._catalog, self._driver = llm, catalog, driver
+    def __init__(self, max_requests: int) -> None:
         self._max_requests, self._admitted = max_requests, 0
-        self._bodies = BodyReader()
-        self._token_bytes = cache(llm.tokenizer.token_bytes)
-        # Slow work must not fill the threads that small requests need. And parsed, a body can
-        # take many times its size, so large ones take turns.
-        self._large_body_thread = ThreadPoolExecutor(1, "braze-bodies")
-        self._image_thread = ThreadPoolExecutor(1, "braze-images")
-        self._render_thread = ThreadPoolExecutor(1, "braze-render")
+        self.bodies, self.workers = BodyReader(), Workers()
+        self.render_thread = ThreadPoolExecutor(1, "braze-render")
 
-    async def handle(self, kind: type[Protocol], request: Request, send: Send) -> None:
-        self._driver.check()
+    def route(self, path: str, handler: Handler) -> Route:
+        return Route(path, _Endpoint(self, handler), methods=["POST"])
+
+    def query_route(self, query: Query[Any]) -> Route:
+        return self.route(query.path, partial(self._answer, query))
+
+    @asynccontextmanager
+    async def admit(self) -> AsyncIterator[None]:
         if self._admitted >= self._max_requests:
             message = f"the server already holds its limit of {self._max_requests} requests"
             raise ApiError(429, message, code="queue_full")
         self._admitted += 1
         try:
-            protocol = kind(self._catalog.name)
-            async with self._bodies.read(request) as data:
-                job = await self._submit(protocol, data, request.state.key_index)
-            try:
-                await Responder(job, protocol, send, self._render_thread).respond(request.receive)
-            finally:
-                self._driver.release(job)
+            yield
         finally:
             self._admitted -= 1
 
-    async def _submit(self, protocol: Protocol, data: bytearray, key_index: int | None) -> Job:
-        run = asyncio.get_running_loop().run_in_executor
-        prepare = partial(self._prepare, protocol, data, key_index)
-        pool = self._large_body_thread if len(data) > limits.SMALL_BODY_BYTES else None
-        with self._driver.expecting():
-            outcome = await run(pool, partial(prepare, embeds_images=False))
-            while outcome is None:  # It waits as bytes, which the budget counts.
-                outcome = await run(self._image_thread, partial(prepare, embeds_images=True))
-            if isinstance(outcome, ApiError):
-                raise ApiError.of(outcome)
-            self._driver.submit(outcome)
-        return outcome
-
-    def _prepare(
-        self, protocol: Protocol, data: bytearray, key_index: int | None, *, embeds_images: bool
-    ) -> Job | ApiError | None:
-        """All that can be wrong with a request shows here, before the engine sees it.
-
-        None leaves it to a thread that `embeds_images`. A refusal is returned and not raised, so
-        that what was parsed is freed before this thread parses more.
-        """
-        try:
-            request = protocol.parse(parse_json(data))
-            model = self._catalog.card(request.model)["id"]
-            if request.has_images() and not embeds_images:
-                return None
-            return self._new_job(request, model, key_index)
-        except (ApiError, BrazeError) as error:
-            return ApiError.of(error)
-
-    def _new_job(self, request: GenerationRequest, model: str, key_index: int | None) -> Job:
-        llm, adapter = self._llm, self._catalog.adapter(model)
-        prompts: Iterable[Prompt] = map(llm.prepare_prompt, request.prompts)
-        if request.messages is not None:
-            prompts = [llm.prepare_chat(request.messages, limits.MAX_IMAGE_PIXELS)]
-        # The key comes first, so no `cache_salt` reaches into the cache of another key.
-        salt = sha256(f"{key_index}:{request.cache_salt}".encode()).digest()
-        requests = []
-        for prompt in prompts:  # After one that is too long, no more are tokenised.
-            if len(prompt.token_ids) + request.needed_tokens > llm.max_model_len:
-                message = (
-                    f"the prompt's {len(prompt.token_ids)} tokens and max_tokens of "
-                    f"{request.needed_tokens} exceed the context of {llm.max_model_len}"
-                )
-                raise ApiError(400, message, code="context_length_exceeded", param="max_tokens")
-            requests.append(llm.new_request(prompt, request.params, salt, adapter))
-        return Job(requests, self._token_bytes, streams=request.stream)
+    async def _answer(self, query: Query[T], request: Request, send: Send) -> None:
+        # What was prepared grows with the body, so that keeps its room until the answer is sent.
+        async with self.bodies.read(request) as data:
+            prepare = partial(query.prepare, key_index=request.state.key_index)
+            prepared = await self.workers.prepare(data, prepare)
+            async with until_disconnect(request.receive):
+                answer = await query.answer(prepared)
+                await Responder(send, self.render_thread).send_json(json_fragments(answer))
 
 
-class Endpoint:
+class _Endpoint:
     """A plain ASGI endpoint, since a request keeps its place until its last byte is sent."""
 
-    def __init__(self, service: Service, kind: type[Protocol]) -> None:
-        self._service, self._kind = service, kind
+    def __init__(self, service: Service, handler: Handler) -> None:
+        self._service, self._handler = service, handler
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with suppress(ClientDisconnect):
-            await self._service.handle(self._kind, Request(scope, receive), send)
+            async with self._service.admit():
+                await self._handler(Request(scope, receive), send)

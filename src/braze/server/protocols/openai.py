@@ -1,150 +1,94 @@
-"""What OpenAI's chat and completions formats share.
-
-No field that could change an answer is ever ignored.
-"""
+"""What OpenAI's chat and completions formats share."""
 
 import time
 import uuid
 from abc import abstractmethod
 from collections.abc import Iterator
-from itertools import islice
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import Field
 
-from braze.llm import FinishReason, SamplingParams
+from braze.llm import SamplingParams, StructuredOutputsParams
 from braze.server import limits
+from braze.server.encoding import Encoded, Json, json_fragments, server_sent
 from braze.server.errors import ApiError
-from braze.server.events import Candidate, End, Event, Text, Usage
-from braze.server.protocols.base import Json, Protocol, json_fragments
+from braze.server.events import Candidate, Echo, End, Event, Output, Usage
+from braze.server.protocols.base import Protocol
+from braze.server.protocols.fields import Fields
+from braze.server.protocols.sampling import Compiled, GenerationBody, structured
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity; OpenAI uses this.
-# Fields of OpenAI's that Braze cannot honour, with the values that ask for nothing.
-_UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
-    "tool_calls": ([],),
-    "functions": ([],),
-    "function_call": ("none", "auto"),
-    "response_format": ({"type": "text"},),
-    "modalities": (["text"],),
-    "logit_bias": ({},),
-    "echo": (False,),
-    "suffix": ("",),
-    "best_of": (1,),
-    "store": (False,),
-    "annotations": ([],),
-    "include_obfuscation": (False,),
-}
-# These concern accounts, or tools, and never the answer.
-_IRRELEVANT = {
-    "user",
-    "metadata",
-    "safety_identifier",
-    "service_tier",
-    "prompt_cache_key",
-    "parallel_tool_calls",
-}
-_SAMPLING = {
-    "n",
-    "temperature",
-    "top_p",
-    "top_k",
-    "min_p",
-    "repetition_penalty",
-    "presence_penalty",
-    "frequency_penalty",
-    "seed",
-    "stop",
-    "stop_token_ids",
-    "ignore_eos",
-}
-# More than are known, so one of these is refused. Pydantic would list them all, however many.
-_MOST_FIELDS = 64
+ACCOUNT_FIELDS = frozenset(
+    {
+        "user",
+        "metadata",
+        "safety_identifier",
+        "service_tier",
+        "store",
+        "request_id",
+        "prompt_cache_key",
+        "prompt_cache_options",
+        "prompt_cache_retention",
+    }
+)
 
-Stop = Annotated[str, Field(max_length=limits.MAX_STOP_LENGTH)]
 TopCount = Annotated[int, Field(ge=0, le=limits.MAX_LOGPROBS)]
-TokenCount = Annotated[int, Field(ge=1)]
 
 
-def _is_empty(name: str, value: object) -> bool:
-    if value is None or name in _IRRELEVANT:
-        return True
-    # In Python, True equals 1.
-    return any(type(value) is type(each) and value == each for each in _UNSUPPORTED.get(name, ()))
+class JsonSchema(Fields):
+    """A schema is always enforced, and the model is not shown it."""
+
+    ignored = frozenset({"name", "description", "strict"})
+
+    schema_: Json = Field({}, alias="schema")
+
+    def params(self) -> StructuredOutputsParams:
+        return structured(json=self.schema_)
 
 
-def meaningful(fields: Any) -> Any:
-    """An object without the fields that ask for nothing."""
-    if not isinstance(fields, dict):
-        return fields
-    return dict(islice((item for item in fields.items() if not _is_empty(*item)), _MOST_FIELDS))
+class ResponseFormat(Fields):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    def params(self) -> StructuredOutputsParams | None:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            message = "response_format has a json_schema if, and only if, that is its type"
+            raise ApiError(400, message, param="response_format")
+        if self.json_schema is not None:
+            return self.json_schema.params()
+        return structured(json_object=True) if self.type == "json_object" else None
 
 
-class Strict(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid")
+class StreamOptions(Fields):
+    ignored = frozenset({"include_obfuscation"})
+    idle = {"continuous_usage_stats": (False,)}
 
-
-class StreamOptions(Strict):
     include_usage: bool = False
 
 
-class Body(Strict):
-    """What both routes take. `SamplingParams` checks the ranges of its own fields.
+class Body(GenerationBody):
+    """What both routes take."""
 
-    Those that are left as None take the model's defaults.
-    """
+    ignored = ACCOUNT_FIELDS | {"prediction"}
+    idle = {
+        "best_of": (1,),
+        "use_beam_search": (False,),
+        "priority": (0,),
+        "return_token_ids": (False,),
+        "return_tokens_as_token_ids": (False,),
+    }
 
-    model: str | None = None
-    stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    max_tokens: TokenCount | None = None
     n: Annotated[int, Field(ge=1, le=limits.MAX_CHOICES)] = 1
-    temperature: float | None = None
-    top_p: float | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    seed: int | None = None
-    stop: Annotated[list[Stop], Field(max_length=limits.MAX_STOPS, fail_fast=True)] = []
-    # vLLM's additions
-    top_k: int | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    stop_token_ids: Annotated[list[int], Field(max_length=limits.MAX_STOPS, fail_fast=True)] = []
-    ignore_eos: bool = False
-    cache_salt: Annotated[str, Field(min_length=1)] | None = None
+    response_format: Compiled[ResponseFormat] | None = None
+    prompt_logprobs: TopCount | None = None
 
-    @field_validator("stop", mode="before")
-    @classmethod
-    def _list_stops(cls, stop: Any) -> Any:
-        return [stop] if isinstance(stop, str) else stop
-
-    @field_validator("stream_options", mode="before")
-    @classmethod
-    def _drop_empty_options(cls, options: Any) -> Any:
-        return meaningful(options)
-
-    @classmethod
-    def parse(cls, fields: Json) -> Self:
-        try:
-            return cls.model_validate(meaningful(fields))
-        except ValidationError as error:
-            errors = error.errors(include_input=False)
-            first = min(
-                errors, key=lambda each: (each["type"] != "extra_forbidden", len(each["loc"]))
-            )
-            name = ".".join(map(str, first["loc"]))[:80]
-            if first["type"] == "extra_forbidden":
-                message = f"`{name}` is not supported"
-                raise ApiError(400, message, code="unsupported_parameter", param=name) from None
-            reason = first["msg"].removeprefix("Value error, ")
-            raise ApiError(400, f"{name}: {reason}", param=name) from None
-
-    def sampling_params(self, *, max_tokens: int | None, logprobs: int | None) -> SamplingParams:
-        fields = self.model_dump(include=_SAMPLING)
-        if self.top_p == 0:  # OpenAI takes it to mean the likeliest token.
-            fields |= {"top_p": 1.0, "top_k": 1}
-        return SamplingParams(max_tokens=max_tokens, logprobs=logprobs, **fields)
+    def params(self, **more: Any) -> SamplingParams:
+        if self.stream and self.prompt_logprobs is not None:
+            raise ApiError(400, "prompt_logprobs cannot be streamed", param="prompt_logprobs")
+        answer_format = self.response_format.params() if self.response_format else None
+        fields = {"n": self.n, "prompt_logprobs": self.prompt_logprobs}
+        return self.sampling_params(answer_format, **fields | more)
 
 
 class OpenAIProtocol(Protocol):
@@ -157,6 +101,7 @@ class OpenAIProtocol(Protocol):
     def _begin(self, body: Body, params: SamplingParams) -> None:
         """Keep what rendering needs to know of the request."""
         self._has_logprobs = params.logprobs is not None
+        self._prompt_top_count = body.prompt_logprobs
         self._streams_usage = body.stream_options.include_usage
         self._head: Json = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
@@ -166,62 +111,83 @@ class OpenAIProtocol(Protocol):
         }
 
     @abstractmethod
-    def _content(self, text: Text, *, is_chunk: bool) -> Json:
+    def _content(self, output: Output, *, is_chunk: bool) -> Json:
         """The fields of a choice that hold its text and logprobs."""
 
     def render(self, events: list[Event]) -> Iterator[str]:
-        texts = {event.choice: event for event in events if isinstance(event, Text)}
-        ends = sorted(event for event in events if isinstance(event, End))
-        [usage] = (event for event in events if isinstance(event, Usage))
-        choices = [self._choice(texts[index], reason, is_chunk=False) for index, reason in ends]
-        return json_fragments(self._head | {"choices": choices, "usage": _usage(usage)})
+        return json_fragments(self._answer(events))
 
-    def stream_start(self, choices: int) -> Iterator[str]:
+    def stream_start(self, choices: int, prompt_tokens: int) -> Iterator[str]:
         return iter(())
 
     def stream_event(self, event: Event) -> Iterator[str]:
         match event:
-            case Text(_, text, logprobs) if text or logprobs is not None:
+            case Output(_, deltas, logprobs, prompt) if deltas or prompt or logprobs is not None:
                 yield from self._chunk(choices=[self._choice(event, None, is_chunk=True)])
-            case End(choice, reason):
-                nothing = Text(choice, "", () if self._has_logprobs else None)
-                yield from self._chunk(choices=[self._choice(nothing, reason, is_chunk=True)])
+            case End(choice):
+                nothing = Output(choice, [], () if self._has_logprobs else None)
+                yield from self._chunk(choices=[self._choice(nothing, event, is_chunk=True)])
             case Usage() if self._streams_usage:
                 yield from self._chunk(choices=[], usage=_usage(event))
 
     def stream_end(self, error: ApiError | None) -> Iterator[str]:
         if error is not None:  # OpenAI's clients raise on this event.
-            yield from _server_sent(error.body())
+            yield from server_sent(error.body())
         yield "data: [DONE]\n\n"
 
-    def _choice(self, text: Text, finish_reason: FinishReason | None, *, is_chunk: bool) -> Json:
-        content = self._content(text, is_chunk=is_chunk)
-        return {"index": text.choice, **content, "finish_reason": finish_reason}
+    def _answer(self, events: list[Event]) -> Json:
+        outputs = {event.choice: event for event in events if isinstance(event, Output)}
+        ends = sorted(event for event in events if isinstance(event, End))
+        [usage] = (event for event in events if isinstance(event, Usage))
+
+        def fragments(end: End) -> Iterator[str]:  # Only one choice's text is made at a time.
+            yield from json_fragments(self._choice(outputs[end.choice], end, is_chunk=False))
+
+        choices = [Encoded(fragments(end)) for end in ends]
+        return self._head | {"choices": choices, "usage": _usage(usage)}
+
+    def _choice(self, output: Output, end: End | None, *, is_chunk: bool) -> Json:
+        choice = {"index": output.choice, **self._content(output, is_chunk=is_chunk)}
+        if end is None:
+            return choice | {"finish_reason": None}
+        return choice | {"finish_reason": end.finish_reason, "stop_reason": end.stop_reason}
 
     def _chunk(self, **fields: object) -> Iterator[str]:
-        return _server_sent(self._head | fields)
+        return server_sent(self._head | fields)
+
+    def _prompt_logprobs(self, prompt: Echo | None) -> Json:
+        """VLLM's field of that name, if it was asked for."""
+
+        def entries(most: int) -> Iterator[Json | None]:
+            yield None
+            for chosen, ranked in (prompt and prompt.logprobs) or ():
+                yield {
+                    str(each.token_id): {
+                        "logprob": finite_logprob(each),
+                        "rank": each.rank,
+                        "decoded_token": each.utf8.decode(errors="replace"),
+                    }
+                    for each in (chosen, *ranked[:most])
+                }
+
+        count = self._prompt_top_count
+        return {} if count is None else {"prompt_logprobs": entries(count)}
 
 
-def token_name(candidate: Candidate) -> str:
+def token_name(utf8: bytes) -> str:
     """The token's text, or its bytes if it is part of a character: those would all look alike."""
     try:
-        return candidate.utf8.decode()
+        return utf8.decode()
     except UnicodeDecodeError:
-        return bytes_name(candidate)
+        return bytes_name(utf8)
 
 
-def bytes_name(candidate: Candidate) -> str:
-    return "bytes:" + "".join(f"\\x{byte:02x}" for byte in candidate.utf8)
+def bytes_name(utf8: bytes) -> str:
+    return "bytes:" + "".join(f"\\x{byte:02x}" for byte in utf8)
 
 
 def finite_logprob(candidate: Candidate) -> float:
     return max(_LOWEST_LOGPROB, candidate.logprob)
-
-
-def _server_sent(value: Json) -> Iterator[str]:
-    yield "data: "
-    yield from json_fragments(value)
-    yield "\n\n"
 
 
 def _usage(usage: Usage) -> Json:
@@ -230,4 +196,5 @@ def _usage(usage: Usage) -> Json:
         "completion_tokens": usage.generated_tokens,
         "total_tokens": usage.prompt_tokens + usage.generated_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }
