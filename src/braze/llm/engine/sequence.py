@@ -99,6 +99,12 @@ class Sequence:
         return len(self.token_ids) - self.prompt_length
 
     @property
+    def stop_reason(self) -> str | int | None:
+        """The one of `stop` or `stop_token_ids` that ended it."""
+        last = self.token_ids[-1] if self.generated else None
+        return self._detokenizer.stopped_by or (last if last in self._stop_ids else None)
+
+    @property
     def reasoning_tokens(self) -> int:
         return self._reader.reasoning_tokens if self._reader else 0
 
@@ -222,7 +228,6 @@ class Sequence:
 
     def output(self) -> CompletionOutput:
         token_ids = self.token_ids[self.prompt_length :]
-        stop_id = token_ids[-1] if token_ids and token_ids[-1] in self._stop_ids else None
         scored = self.params.logprobs is not None
         logprobs = self.logprobs[: len(token_ids)]
         total = sum(top[token].logprob for top, token in zip(logprobs, token_ids, strict=False))
@@ -232,7 +237,7 @@ class Sequence:
             text=text,
             token_ids=token_ids,
             finish_reason=self.finish_reason,
-            stop_reason=self._detokenizer.stopped_by or stop_id,
+            stop_reason=self.stop_reason,
             logprobs=logprobs if scored else None,
             cumulative_logprob=total if scored else None,
             reasoning=reasoning,
