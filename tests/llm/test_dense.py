@@ -134,6 +134,21 @@ def test_longrope_follows_max_model_len_and_never_a_sequences_length(tmp_path):
         assert llm.logits(TOKENS[:9]).equal(llm.logits(TOKENS)[:9])
 
 
+def test_gemma4_with_each_expert_stored_on_its_own(tmp_path):
+    expected = oracle_logits(write_family(tmp_path, "gemma4, experts", DENSE), TOKENS)
+    tensors = load_file(tmp_path / "model.safetensors")
+    for name in [each for each in tensors if ".experts." in each]:
+        block, parts = name.removesuffix("_proj").rsplit(".", 1)
+        for expert, matrix in enumerate(tensors.pop(name)):
+            for part, rows in zip(
+                parts.split("_"), matrix.chunk(parts.count("_") + 1), strict=True
+            ):
+                tensors[f"{block}.{expert}.{part}_proj.weight"] = rows
+    save_file({name: x.clone() for name, x in tensors.items()}, tmp_path / "model.safetensors")
+    with LLM(tmp_path, **EXACT) as llm:
+        torch.testing.assert_close(llm.logits(TOKENS), expected, atol=0.01, rtol=0)
+
+
 @pytest.fixture(scope="module")
 def gemma(tmp_path_factory):
     """As released: with weights for the keys that a layer does not compute."""

@@ -150,9 +150,12 @@ class Gemma4(Decoder[Gemma4Config]):
             norm=ops.RmsNorm(gain, config.rms_norm_eps),
             expert_scales=weights.read(f"{layer}.router.per_expert_scale", count).float(),
         )
+        names = [f"{layer}.experts.gate_up_proj", f"{layer}.experts.down_proj"]
+        if names[0] not in weights.checkpoint:  # Quantisers store each expert on its own.
+            names = [f"{layer}.experts.{{}}.{x}_proj.weight" for x in ("gate", "up", "down")]
         experts = weights.mixture(
             index,
-            [f"{layer}.experts.gate_up_proj", f"{layer}.experts.down_proj"],
+            names,
             config.moe_intermediate_size,
             self.load_norm(weights, f"{layer}.pre_feedforward_layernorm_2"),
             router,
