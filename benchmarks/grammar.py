@@ -17,7 +17,7 @@ _PERSON = {
     "about": {"type": "string"},
 }
 _RECORD = {"properties": _PERSON, "required": list(_PERSON), "additionalProperties": False}
-# None of them can end within `TOKENS`, so every step has the whole batch.
+# They run long, and timing stops when a sequence ends, so every step has the whole batch.
 FORMS = {
     "JSON schema": {
         "json": {"type": "array", "items": {"type": "object", **_RECORD}, "minItems": 9}
@@ -35,7 +35,7 @@ def step_seconds(llm: braze.LLM, form: dict | None, batch: int, seed: int) -> fl
         max_tokens=TOKENS,
         temperature=0.7,
         seed=seed,
-        ignore_eos=True,
+        ignore_eos=form is None,
         structured_outputs=structure,
     )
     prompt = llm.prepare_chat([{"role": "user", "content": "Describe some people."}])

@@ -192,6 +192,18 @@ def test_a_grammar_that_fails_midway_fails_alone(llm, failing, message):
     assert (failed.finish_reason, failed.text[:2]) == ("error", "aa")
 
 
+def test_completions_that_fill_their_shared_lexer_go_on(llm, monkeypatch):
+    pattern = "[ab]*a[ab]{20}"  # Nearly every token leads to a new state.
+    options = {"n": 8, "max_tokens": 40, "ignore_eos": True}
+    expected = answers(llm, options, regex=pattern)
+    monkeypatch.setattr("braze.llm.sampling.grammar._LEXER_STATES", 250)
+    params = shaped(options, regex=f"({pattern})")
+    grammar = llm._requests.grammars.compile(params.structured_outputs.source)
+    first = grammar.start
+    assert llm.generate("Hi", params)[0].outputs == expected
+    assert grammar.start is not first
+
+
 @pytest.mark.parametrize(("seconds", "survived"), [(0.019, 99), (0.13, 9)])
 def test_a_servers_grammar_may_not_keep_slowing_the_steps(llm, monkeypatch, seconds, survived):
     grammars, tokens = Grammars(lambda: llm.tokenizer.vocabulary(261)), []

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from dataclasses import replace
 
 import pytest
 import torch
@@ -96,6 +97,15 @@ def test_min_tokens_hold_back_every_end(llm):
     assert greedy(llm, logit_bias={a: 100}, stop="aa", min_tokens=4).text == "aaa"
     with pytest.raises(ArgumentError, match="min_tokens must be at most max_tokens"):
         SamplingParams(min_tokens=17)
+
+
+def test_min_tokens_hold_back_the_end_of_a_turn(llm):
+    prompt = llm.prepare_chat(CHAT)
+    prompt = prompt._replace(reply=replace(prompt.reply, end_ids=frozenset({BOS})))
+    params = SamplingParams(temperature=0, min_tokens=2, logit_bias={BOS: 100, 7: 50})
+    request = llm.new_request(prompt, params)
+    llm._finish(request.sequences)
+    assert request.output().outputs[0].token_ids == [7, 7, BOS]
 
 
 def test_what_the_text_keeps(llm, dictate):

@@ -81,7 +81,8 @@ class Requests:
             checked_token_ids(getattr(params, name) or (), self._vocab_size, name)
         grammar, constraints = self._grammar(prompt, params), None
         if grammar or params.allowed_token_ids or params.bad_words or params.min_tokens:
-            lists = params.allowed_token_ids, params.bad_words, params.stop_token_ids
+            ends = prompt.reply.end_ids if prompt.reply else ()
+            lists = params.allowed_token_ids, params.bad_words, params.stop_token_ids, ends
             constraints = self._constraints(
                 grammar,
                 *(tuple(each or ()) for each in lists),
@@ -110,6 +111,7 @@ def _constraints(
     allowed_ids: tuple[int, ...],
     bad_words: tuple[str, ...],
     stop_ids: tuple[int, ...],
+    reply_end_ids: tuple[int, ...],
     min_tokens: int,
     ignore_eos: bool,
 ) -> Constraints:
@@ -126,7 +128,7 @@ def _constraints(
         bad_words=[run for run in runs if run and run[-1] < vocab_size],
         min_tokens=min_tokens,
         stop_ids=stop_ids,
-        eos_ids=tokenizer.eos_ids,
+        eos_ids=tokenizer.eos_ids.union(reply_end_ids),
         ignore_eos=ignore_eos,
     )
 
