@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from braze import SamplingParams
+from braze import SamplingParams, StructuredOutputsParams
 from tests.llm.checkpoints import prompt_of, random_tokens
 
 EXACT = {"quantization": "none", "device": "cpu"}
@@ -26,13 +26,20 @@ def answers(llm):
         SamplingParams(temperature=0, repetition_penalty=1.7, **common),
         SamplingParams(temperature=0.8, top_k=3, seed=5, logprobs=0, n=2, **common),
         SamplingParams(temperature=0, max_tokens=40, ignore_eos=True, logprobs=0),
+        SamplingParams(
+            temperature=0,
+            prompt_logprobs=1,
+            logit_bias={66: 1.5},
+            structured_outputs=StructuredOutputsParams(regex="([a-f][0-9]){4}"),
+        ),
     ]
-    results = llm.generate([prompt_of(count, count) for count in (1, 540, 31, 5)], params)
+    results = llm.generate([prompt_of(count, count) for count in (1, 540, 31, 5, 140)], params)
+    scores = [next(iter(each.values())).logprob for each in results[-1].prompt_logprobs[1:]]
     outputs = [output for result in results for output in result.outputs]
     return {
         "logits": llm.logits([260, *random_tokens(530)]).numpy(),
         "tokens": [output.token_ids for output in outputs],
-        "logprobs": np.array([output.cumulative_logprob or 0 for output in outputs]),
+        "logprobs": np.array([output.cumulative_logprob or 0 for output in outputs] + scores),
         "text": "".join(llm.stream("Once", SamplingParams(temperature=0, **common))),
     }
 
