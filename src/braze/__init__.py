@@ -10,6 +10,7 @@ __all__ = [
     "LLM",
     "BrazeError",
     "LoRARequest",
+    "PoolingParams",
     "SamplingParams",
     "StructuredOutputsParams",
     "__version__",
@@ -30,6 +31,7 @@ _SUBMODULES = {"cache", "distributed", "fusion", "ops", "runtime", "settings", "
 _HOMES = {
     "LLM": "llm",
     "LoRARequest": "llm",
+    "PoolingParams": "llm",
     "SamplingParams": "llm",
     "StructuredOutputsParams": "llm",
     "BrazeError": "errors",
@@ -41,7 +43,7 @@ if TYPE_CHECKING:
     from braze import cache, distributed, fusion, ops, runtime, settings, sparse
     from braze.errors import BrazeError
     from braze.fusion import fuse
-    from braze.llm import LLM, LoRARequest, SamplingParams, StructuredOutputsParams
+    from braze.llm import LLM, LoRARequest, PoolingParams, SamplingParams, StructuredOutputsParams
     from braze.nn import quantize
 else:  # Hidden from type checkers, which would otherwise accept any name.
 

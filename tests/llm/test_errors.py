@@ -17,7 +17,7 @@ from tests.llm.checkpoints import edit_json, prompt_of, write_checkpoint
     ("changes", "message"),
     [
         ({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}, "architecture.*Mamba"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
+        ({"architectures": ["LlamaForTokenClassification"]}, "TokenClassification"),
         ({"model_type": "own", "auto_map": {"AutoModel": "own.Model"}}, "never run"),
         ({"rope_scaling": {"rope_type": "dynamic"}}, "rope_type is 'dynamic'"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "needs a factor"),

@@ -31,6 +31,7 @@ OPTIONAL = [
 ]
 NOT_IN_THE_MODEL = [
     "chat_template.json",
+    "modules.json",
     "preprocessor_config.json",
     "processor_config.json",
     "quantize_config.json",
@@ -385,3 +386,20 @@ def test_a_tokenizer_from_another_model_brings_no_weights(hub, tmp_path):
     assert 7 in tokenizer.eos_ids
     assert tokenizer.decode(tokenizer.encode("hi")) == "hi"
     assert not any(name.endswith(".safetensors") for name in hub.sent)
+
+
+def test_the_modules_of_a_pooling_model_are_fetched_once(hub):
+    (hub.folder / "modules.json").write_text(json.dumps([{"type": "Dense", "path": "2_Dense"}]))
+    (hub.folder / "2_Dense").mkdir()
+    wanted = {"2_Dense/config.json", "2_Dense/model.safetensors", "sentence_bert_config.json"}
+    for name in (*wanted, "2_Dense/pytorch_model.bin"):
+        (hub.folder / name).write_text(name)
+    hub.commit()
+    folder = locate(NAME)
+    assert wanted <= hub.sent
+    assert "2_Dense/pytorch_model.bin" not in hub.sent
+    go_offline()
+    assert locate(NAME) == folder
+    (folder / "sentence_bert_config.json").unlink()
+    with pytest.raises(MissingFileError, match=r"sentence_bert_config|could not be fetched"):
+        locate(NAME)

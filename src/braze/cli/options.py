@@ -45,6 +45,9 @@ class ModelOptions(NamedTuple):
     kv_cache_tokens: Annotated[
         int | None, typer.Option(help="The tokens that the KV cache holds, over all requests.")
     ] = None
+    runner: Annotated[
+        str, typer.Option(help="generate, pooling (embeddings and scores), or auto: by its files.")
+    ] = "auto"
 
 
 class RankOptions(NamedTuple):

@@ -9,6 +9,9 @@ from braze.llm.engine.loop import Engine, EngineStats
 from braze.llm.engine.request import Request
 from braze.llm.engine.sequence import Prompt, Sequence
 from braze.llm.outputs import CompletionOutput, FinishReason, Logprob, RequestOutput
+from braze.llm.pooling.params import EmbeddingRequestOutput, PoolingParams, ScoringRequestOutput
+from braze.llm.pooling.pooler import Pooler
+from braze.llm.pooling.sequence import PoolingInput, PoolingSequence
 from braze.llm.sampling.params import SamplingParams
 from braze.llm.sampling.structured import StructuredOutputsParams
 from braze.llm.sources.adapter import Adapter
@@ -25,16 +28,22 @@ __all__ = [
     "CompletionOutput",
     "Content",
     "Delta",
+    "EmbeddingRequestOutput",
     "Engine",
     "EngineStats",
     "FinishReason",
     "LoRARequest",
     "Logprob",
+    "Pooler",
+    "PoolingInput",
+    "PoolingParams",
+    "PoolingSequence",
     "Prompt",
     "Reasoning",
     "Request",
     "RequestOutput",
     "SamplingParams",
+    "ScoringRequestOutput",
     "Sequence",
     "StructuredOutputsParams",
     "Tokenizer",

@@ -19,8 +19,11 @@ from braze.llm.arguments import (
 from braze.llm.cache.sizing import Capacity
 from braze.llm.engine.request import Request, Requests, Stream
 from braze.llm.engine.sequence import Prompt, Sequence
-from braze.llm.loading import ModelFiles
+from braze.llm.loading import LoadOptions, ModelFiles
 from braze.llm.outputs import RequestOutput
+from braze.llm.pooling import offline
+from braze.llm.pooling.params import EmbeddingRequestOutput, PoolingParams, ScoringRequestOutput
+from braze.llm.pooling.pooler import Pooler
 from braze.llm.progress import progress_bar
 from braze.llm.prompts import Prompts
 from braze.llm.sampling.params import SamplingParams
@@ -39,7 +42,7 @@ LoraInput = LoRARequest | abc.Sequence[LoRARequest | None] | None
 
 
 class LLM:
-    """A language model, ready to generate. Several threads may share one.
+    """A language model, ready to generate, or to embed or score. Several threads may share one.
 
     Args:
         model: A name on the Hugging Face hub, a folder, or a GGUF file.
@@ -54,6 +57,10 @@ class LLM:
         pipeline_parallel_size: How many stages the layers are shared out over.
         data_parallel_size: How many replicas the requests are shared out over.
         enable_expert_parallel: Whether replicas share out a mixture's experts. By default they do.
+        runner: "generate", "pooling" (embeddings and scores), or "auto": as the files say.
+        convert: "embed" is the same as `runner="pooling"`.
+        task: The older name of `runner`, with "embed" or "score" for "pooling".
+        pooler_config: `pooling_type` and `use_activation`, in place of what the files say.
         vllm_options: Those that no answer depends on, such as `enforce_eager`, have no effect.
             Others are refused.
     """
@@ -73,6 +80,10 @@ class LLM:
         pipeline_parallel_size: int = 1,
         data_parallel_size: int = 1,
         enable_expert_parallel: bool | None = None,
+        runner: str = "auto",
+        convert: str = "auto",
+        task: str = "auto",
+        pooler_config: abc.Mapping[str, object] | None = None,
         **vllm_options: object,
     ) -> None:
         if not isinstance(model, str | os.PathLike):
@@ -93,16 +104,20 @@ class LLM:
         if enable_expert_parallel is not None:
             check_flag("enable_expert_parallel", enable_expert_parallel)
         capacity = Capacity(max_model_len, kv_cache_tokens, enable_prefix_caching)
+        options = LoadOptions(
+            runner=runner, convert=convert, task=task, pooler_config=pooler_config
+        )
         given = {"quantization": quantization, "device": None if device is None else str(device)}
         overrides = {name: value for name, value in given.items() if value is not None}
         with settings.override(**overrides), torch.inference_mode():
             self.device = select_device()
             if self.device.type != "cpu" and vllm_options.get("gpu_memory_utilization"):
                 warn_once("gpu_memory_utilization has no effect; kv_cache_tokens sizes the cache")
-            files = ModelFiles(model, self.device, capacity, sizes, enable_expert_parallel)
+            files = ModelFiles(model, self.device, capacity, sizes, enable_expert_parallel, options)
             loaded = files.load()
         self.engine, self.max_model_len, self.weight_bytes, vision, self.quantization = loaded
         self.tokenizer, self.config = files.tokenizer, files.config
+        self._pooler = files.pooling.pooler if files.pooling else None
         self.sampling_defaults = files.sampling_defaults if generation_config == "auto" else {}
         limits = self.config.vocab_size, self.max_model_len
         self._prompts = Prompts(self.tokenizer, *limits, vision)
@@ -175,6 +190,7 @@ class LLM:
         self, token_ids: abc.Iterable[int], *, lora_request: LoRARequest | None = None
     ) -> torch.Tensor:
         """The float32 logits that follow each token, as [tokens, vocabulary]."""
+        self._check_generates()
         prompt = Prompt(None, self._prompts.checked(token_ids, room=0))
         shape = len(prompt.token_ids), self.config.vocab_size
         logits = torch.empty(shape, dtype=torch.float32, device=self.device)
@@ -190,6 +206,49 @@ class LLM:
         if sequence.error:
             raise sequence.error
         return logits
+
+    def embed(
+        self,
+        prompts: PromptInput | abc.Iterable[PromptInput],
+        *,
+        pooling_params: PoolingParams | abc.Sequence[PoolingParams] | None = None,
+        truncate_prompt_tokens: int | None = None,
+        prompt_name: str | None = None,
+        tokenization_kwargs: abc.Mapping[str, Any] | None = None,
+        use_tqdm: bool = False,
+    ) -> list[EmbeddingRequestOutput]:
+        """The embedding of each prompt. Other arguments override fields of `pooling_params`."""
+        options = offline.Options(
+            truncate_prompt_tokens, prompt_name, tokenization_kwargs, use_tqdm
+        )
+        return offline.embed(self.engine, self.pooler, prompts, pooling_params, options)
+
+    def score(
+        self,
+        queries: PromptInput | abc.Iterable[PromptInput],
+        documents: PromptInput | abc.Iterable[PromptInput],
+        *,
+        pooling_params: PoolingParams | None = None,
+        truncate_prompt_tokens: int | None = None,
+        prompt_name: str | None = None,
+        tokenization_kwargs: abc.Mapping[str, Any] | None = None,
+        use_tqdm: bool = False,
+    ) -> list[ScoringRequestOutput]:
+        """How well each document answers the one query, or its own. Larger is better."""
+        options = offline.Options(
+            truncate_prompt_tokens, prompt_name, tokenization_kwargs, use_tqdm
+        )
+        return offline.score(self.engine, self.pooler, queries, documents, pooling_params, options)
+
+    @property
+    def pooler(self) -> Pooler:
+        """What makes the sequences of `embed` and `score`. Raises for a model that generates."""
+        if self._pooler is None:
+            raise ArgumentError(
+                "this model generates text, and gives no embeddings or scores; load an embedding "
+                'model or a reranker, or this one with runner="pooling" (--runner pooling)'
+            )
+        return self._pooler
 
     def get_tokenizer(self) -> "PreTrainedTokenizerBase":
         """The model's tokenizer and chat template, as an object of transformers'.
@@ -215,6 +274,7 @@ class LLM:
 
     def prepare_prompt(self, prompt: object, *, truncate: int | None = None) -> Prompt:
         """`truncate` is the request's `truncate_prompt_tokens`."""
+        self._check_generates()
         return self._prompts.text(prompt, truncate)
 
     def prepare_chat(
@@ -230,6 +290,7 @@ class LLM:
 
         A prompt that is only to be counted may have `limit` tokens, whatever the context holds.
         """
+        self._check_generates()
         self.engine.check_open()
         prompts = self._prompts if limit is None else self._prompts.with_limit(limit)
         return prompts.chat(messages, most_pixels, options or ChatOptions(), truncate)
@@ -240,6 +301,8 @@ class LLM:
         It indexes the vocabulary now, which holds the GIL. And from here on, a completion whose
         grammar keeps slowing the steps fails.
         """
+        if self._pooler is not None:
+            return
         self._requests.grammars.limits_time = True
         self._requests.grammars.index()
 
@@ -270,8 +333,18 @@ class LLM:
     def _transformers_tokenizer(self) -> "PreTrainedTokenizerBase":
         return self.tokenizer.for_transformers()
 
+    def _check_generates(self) -> None:
+        if self._pooler is not None:
+            raise ArgumentError(
+                "this is a pooling model, which generates no text: use `embed` or `score`, or "
+                "/v1/embeddings or /v1/rerank"
+            )
+
     def _warm_up(self, replicas: int) -> None:
         """Launch every kernel once, so that no request waits for the compiler."""
+        if self._pooler is not None:
+            self._finish([self._pooler.warm_up_sequence()])
+            return
         # `min_tokens` masks the first step's draw, and leaves the second one plain.
         params = SamplingParams(max_tokens=2, min_tokens=1, stop_token_ids=[0], n=replicas, seed=0)
         self._finish(self.new_request(Prompt(None, [0, 0][: self.max_model_len]), params).sequences)

@@ -1,7 +1,7 @@
 """From a model's name to an engine, in one process or on many ranks."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -12,6 +12,7 @@ from braze.errors import ArgumentError, ArgumentTypeError
 from braze.llm.cache.sizing import Capacity, context_length
 from braze.llm.engine.loader import Loaded, load
 from braze.llm.models import read_config
+from braze.llm.pooling.loading import PoolingModel, is_pooling_model
 from braze.llm.sources.gguf.source import GgufFile
 from braze.llm.sources.hub import locate, locate_tokenizer
 from braze.llm.sources.source import Source, open_source
@@ -22,6 +23,8 @@ from braze.llm.text.tokenizer_files import TokenizerFiles, model_eos_ids
 _CHOICES = {
     "dtype": ("auto", "half", "float16", "bfloat16", "float", "float32"),
     "runner": ("auto", "generate", "pooling"),
+    "convert": ("auto", "none", "embed"),
+    "task": ("auto", "generate", "embed", "score"),
     "model_impl": ("auto", "braze", "transformers"),
 }
 
@@ -37,6 +40,9 @@ class LoadOptions:
     tokenizer: str | os.PathLike[str] | None = None
     dtype: str | torch.dtype = "auto"
     runner: str = "auto"
+    convert: str = "auto"
+    task: str = "auto"
+    pooler_config: Mapping[str, object] | None = None
     model_impl: str = "auto"
     trust_remote_code: bool = False
 
@@ -62,6 +68,8 @@ class ModelFiles:
     """
 
     load: Callable[[], Loaded]
+    pooling: PoolingModel | None = None
+    tokenizer: Tokenizer
 
     def __init__(
         self,
@@ -80,9 +88,27 @@ class ModelFiles:
 
     def _check(self, path: Path) -> None:
         source = open_source(path)
+        if self._pools(source):
+            self._plan_pooling(source)
+            return
         self._plan_native(source)
         self.sampling_defaults = source.sampling_defaults()
         self.tokenizer = Tokenizer(self._tokenizer_files(source))
+
+    def _pools(self, source: Source) -> bool:
+        options = self.options
+        if options.runner == options.task == "auto":
+            is_asked = options.convert == "embed" or options.pooler_config is not None
+            return is_asked or is_pooling_model(source)
+        return "generate" not in (options.runner, options.task)
+
+    def _plan_pooling(self, source: Source) -> None:
+        if max(self._sizes) > 1 or self._split_experts or self.options.model_impl == "transformers":
+            raise ArgumentError("a pooling model runs in one process, and not through transformers")
+        model = PoolingModel(source, self._device, self._capacity, self.options.pooler_config)
+        self.pooling, self.config, self.load = model, model.config, model.load
+        self.tokenizer = model.read_tokenizer(self._tokenizer_files(source))
+        self.sampling_defaults: dict[str, float | int] = {}
 
     def _plan_native(self, source: Source) -> None:
         family, self.config = read_config(source)

@@ -23,7 +23,9 @@ from braze.server.metrics import Metrics
 from braze.server.protocols.base import Protocol
 from braze.server.protocols.chat import ChatProtocol
 from braze.server.protocols.completions import CompletionsProtocol
+from braze.server.protocols.embeddings import Embeddings
 from braze.server.protocols.messages import MessagesProtocol
+from braze.server.protocols.rerank import CohereRerank, JinaRerank, Rerank
 from braze.server.protocols.responses import ResponsesProtocol
 from braze.server.protocols.tokenize import CountTokens, Detokenize, Tokenize
 from braze.server.service import Query, Service
@@ -34,7 +36,15 @@ PROTOCOLS: list[type[Protocol]] = [
     ResponsesProtocol,
     MessagesProtocol,
 ]
-QUERIES: list[type[Query[Any]]] = [Tokenize, Detokenize, CountTokens]
+QUERIES: list[type[Query[Any]]] = [
+    Tokenize,
+    Detokenize,
+    CountTokens,
+    Embeddings,
+    Rerank,
+    CohereRerank,
+    JinaRerank,
+]
 
 
 def create_app(

@@ -1,5 +1,6 @@
 """Builds an engine from a model's files, sized to the memory that is free."""
 
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -9,13 +10,14 @@ import torch
 from braze import settings
 from braze.errors import warn_once
 from braze.llm.cache.sizing import Capacity, cache_size, fit_context, new_manager
+from braze.llm.cache.spec import Retention
 from braze.llm.cache.storage import page_bytes
 from braze.llm.engine.loop import Engine, LocalEngine
-from braze.llm.engine.runner import Runner
+from braze.llm.engine.runner import Network, Runner
 from braze.llm.engine.scheduler import Scheduler
 from braze.llm.images import Vision
 from braze.llm.layers.loader import WeightLoader
-from braze.llm.layers.packed import PackedWeights, build_cached
+from braze.llm.layers.packed import Built, build_cached
 from braze.llm.models import Model
 from braze.llm.progress import progress_bar
 from braze.llm.sources.config import ModelConfig
@@ -39,28 +41,58 @@ def load(
     context: int,
 ) -> Loaded:
     """The whole model, in this process."""
-    checkpoint = source.checkpoint(family.ignored_weights(config))
+    model, vision, quantization = load_weights(
+        source,
+        config,
+        device,
+        lambda weights: family(config, weights, context),
+        family.ignored_weights(config),
+        partial(family.load_vision, config),
+    )
+    pools = page_bytes(model.cache_specs)
+    engine, context = start_engine(model, pools, config.vocab_size, device, capacity, context)
+    return Loaded(engine, context, model.weight_bytes, vision, quantization)
+
+
+def load_weights(
+    source: Source,
+    config: ModelConfig,
+    device: torch.device,
+    build: Callable[[WeightLoader], Built],
+    ignored: tuple[str, ...] = (),
+    load_vision: Callable[[WeightLoader], Vision | None] = lambda _: None,
+) -> tuple[Built, Vision | None, str]:
+    """What `build` makes of the weights, any vision tower, and the quantisation in use."""
+    checkpoint = source.checkpoint(ignored)
     quantization = settings.current().quantization
     total = sum(count for count, _ in checkpoint.sizes().values())
     with progress_bar("Loading", total) as advance:
         loader = partial(WeightLoader, checkpoint, quantization, device, on_read=advance)
         weights = loader()
         weights.check_fits(config)
-        vision = family.load_vision(config, weights)
-
-        def build(packed: PackedWeights) -> Model:
-            return family(config, loader(packed), context)
-
-        model = build_cached(build, checkpoint, source.config_fields(), weights.format, device)
+        vision, fields = load_vision(weights), source.config_fields()
+        model = build_cached(
+            lambda packed: build(loader(packed)), checkpoint, fields, weights.format, device
+        )
     warn_of_unread(source.path, checkpoint.unread)
+    return model, vision, weights.quantization
 
-    pools = page_bytes(model.cache_specs)
+
+def start_engine(
+    model: Network,
+    pools: Mapping[Retention, int],
+    vocab_size: int,
+    device: torch.device,
+    capacity: Capacity,
+    context: int,
+    scheduler: type[Scheduler] = Scheduler,
+) -> tuple[Engine, int]:
+    """With the context that memory allows. `pools` has the bytes of a page in each."""
     size = cache_size(pools, device, context, capacity)
     context = fit_context(context, size.tokens)
     pages = {each: each.pool_size(size) for each in pools}
-    runner = Runner(model, pages, context, config.vocab_size, device)
-    engine = LocalEngine(runner, Scheduler(new_manager(pools, size, device, capacity)))
-    return Loaded(engine, context, model.weight_bytes, vision, weights.quantization)
+    runner = Runner(model, pages, context, vocab_size, device)
+    return LocalEngine(runner, scheduler(new_manager(pools, size, device, capacity))), context
 
 
 def warn_of_unread(path: Path, names: set[str]) -> None:

@@ -13,8 +13,9 @@ from braze.llm.sampling.logprobs import TopLogprobs
 from braze.llm.sampling.sampler import SamplingSpec
 from braze.llm.sources.adapter import Factors
 
-Task = Literal["sample", "score", "prefill"]
-"""What is wanted of a chunk: the next token, something of every token's logits, or nothing yet."""
+Task = Literal["sample", "score", "pool", "prefill"]
+"""What is wanted of a chunk: the next token, something of every token's logits, the last hidden
+states of a pooling model (which its network gives as logits), or nothing yet."""
 
 
 class Admission(Struct, array_like=True):
@@ -38,6 +39,7 @@ class Chunk(Struct, array_like=True):
     embeddings: list[tuple[int, torch.Tensor]] = []  # of images, each from an offset on
     allowed: bytes | None = None  # to sample: a bit for each token that may be drawn
     next_token: int | None = None  # to score: with it, logprobs come back in place of logits
+    pooled: int = 0  # to pool: how many of its last tokens' states are wanted
 
     @property
     def end(self) -> int:
@@ -46,6 +48,8 @@ class Chunk(Struct, array_like=True):
     @property
     def outputs(self) -> int:
         """How many of its last tokens need logits."""
+        if self.task == "pool":
+            return self.pooled
         return len(self.token_ids) if self.task == "score" else int(self.task == "sample")
 
 

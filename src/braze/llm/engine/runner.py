@@ -137,6 +137,8 @@ class Runner:
             if chunk.task == "score":
                 results.append(self._score(chunk, logits[row : row + chunk.outputs]))
                 row += chunk.outputs
+            elif chunk.task == "pool":
+                results.append(ChunkResult(logits=logits[row : (row := row + chunk.outputs)]))
         return StepResult(results)
 
     def _score(self, chunk: Chunk, logits: torch.Tensor) -> ChunkResult:

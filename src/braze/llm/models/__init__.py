@@ -55,8 +55,12 @@ def read_config(
     family = family or _find_family(path, fields)
     if source.path.is_dir():
         find_scheme(path, fields)  # It refuses what cannot be run, before any weight is fetched.
+    return family, check_config(family.config_type, path, fields)
+
+
+def check_config(kind: type[ModelConfig], path: Path, fields: dict[str, Any]) -> ModelConfig:
     try:
-        return family, family.config_type.model_validate(fields)
+        return kind.model_validate(fields)
     except ValidationError as error:
         first = error.errors()[0]
         name = ".".join(map(str, first["loc"]))

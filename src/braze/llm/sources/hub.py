@@ -9,6 +9,7 @@ from braze.errors import ArgumentError, MissingFileError, warn_once
 from braze.llm.sources.gguf.hub import cached_gguf, fetch_gguf, holds_only_gguf
 from braze.llm.sources.gguf.names import model_files
 from braze.llm.sources.hub_cache import download, known_snapshot, latest_snapshot, listed_files
+from braze.llm.sources.modules import MODULES_FILE, module_files
 from braze.llm.sources.safetensors import INDEX_FILE, weight_files
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?::(.+))?", re.ASCII)
@@ -26,6 +27,7 @@ _SMALL_FILES = [
     "preprocessor_config.json",
     "processor_config.json",
     "quantize_config.json",
+    MODULES_FILE,
     INDEX_FILE,
 ]
 
@@ -59,6 +61,7 @@ def locate(
             _require(name, folder, ["config.json", *["tokenizer.json"] * with_tokenizer])
             if with_code:
                 _fetch(name, folder, _code_files(folder))
+            _fetch_modules(name, folder)
             check(folder)
             _fetch(name, folder, [file.name for file in weight_files(folder)])
             return folder
@@ -115,6 +118,14 @@ def _fetch(name: str, folder: Path, files: list[str]) -> None:
     if _unfetched(folder, files):
         download(name, files, commit=folder.name)
     _require(name, folder, files)
+
+
+def _fetch_modules(name: str, folder: Path) -> None:
+    """A sentence-transformers model has only some of the files that it may have."""
+    if unfetched := _unfetched(folder, module_files(folder)):
+        download(name, [*unfetched, MODULES_FILE], commit=folder.name)
+        if listed_files(folder) is not None:
+            _require(name, folder, _unfetched(folder, unfetched))
 
 
 def _with_small_files(name: str, revision: str | None) -> Path:
