@@ -1,24 +1,30 @@
 """From a model's name to an engine, in one process or on many ranks."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
-from braze.errors import ArgumentError, ArgumentTypeError
-from braze.llm.cache.sizing import Capacity, context_length
+from braze.errors import ArgumentError, ArgumentTypeError, ModelError, warn_once
+from braze.llm.cache.sizing import Capacity, context_length, context_within
 from braze.llm.engine.loader import Loaded, load
-from braze.llm.models import read_config
+from braze.llm.models import NotNativeError, read_config
 from braze.llm.pooling.loading import PoolingModel, is_pooling_model
+from braze.llm.sources.config import ModelConfig
 from braze.llm.sources.gguf.source import GgufFile
 from braze.llm.sources.hub import locate, locate_tokenizer
 from braze.llm.sources.source import Source, open_source
 from braze.llm.text.gguf_vocabulary import tokenizer_files
 from braze.llm.text.tokenizer import Tokenizer
 from braze.llm.text.tokenizer_files import TokenizerFiles, model_eos_ids
+
+if TYPE_CHECKING:
+    from braze.llm.models.transformers.config import TransformersConfig
 
 _CHOICES = {
     "dtype": ("auto", "half", "float16", "bfloat16", "float", "float32"),
@@ -67,9 +73,11 @@ class ModelFiles:
     `sizes` are those of tensor, pipeline and data parallelism.
     """
 
+    config: "ModelConfig | TransformersConfig"
     load: Callable[[], Loaded]
     pooling: PoolingModel | None = None
     tokenizer: Tokenizer
+    sampling_defaults: dict[str, float | int]
 
     def __init__(
         self,
@@ -82,8 +90,13 @@ class ModelFiles:
     ) -> None:
         self.options, self._device, self._capacity = options, device, capacity
         self._sizes, self._split_experts = sizes, split_experts
+        self._has_ranks = max(sizes) > 1 or bool(split_experts)
         locate(
-            model, self._check, revision=options.revision, with_tokenizer=options.tokenizer is None
+            model,
+            self._check,
+            revision=options.revision,
+            with_tokenizer=options.tokenizer is None,
+            with_code=options.trust_remote_code and options.model_impl != "braze",
         )
 
     def _check(self, path: Path) -> None:
@@ -91,7 +104,15 @@ class ModelFiles:
         if self._pools(source):
             self._plan_pooling(source)
             return
-        self._plan_native(source)
+        if self.options.model_impl == "transformers":
+            self._plan_transformers(source, None)
+        else:
+            try:
+                self._plan_native(source)
+            except NotNativeError as error:
+                if self.options.model_impl == "braze" or isinstance(source, GgufFile):
+                    raise
+                self._plan_transformers(source, error)
         self.sampling_defaults = source.sampling_defaults()
         self.tokenizer = Tokenizer(self._tokenizer_files(source))
 
@@ -103,25 +124,52 @@ class ModelFiles:
         return "generate" not in (options.runner, options.task)
 
     def _plan_pooling(self, source: Source) -> None:
-        if max(self._sizes) > 1 or self._split_experts or self.options.model_impl == "transformers":
+        if self._has_ranks or self.options.model_impl == "transformers":
             raise ArgumentError("a pooling model runs in one process, and not through transformers")
         model = PoolingModel(source, self._device, self._capacity, self.options.pooler_config)
         self.pooling, self.config, self.load = model, model.config, model.load
         self.tokenizer = model.read_tokenizer(self._tokenizer_files(source))
-        self.sampling_defaults: dict[str, float | int] = {}
+        self.sampling_defaults = {}
 
     def _plan_native(self, source: Source) -> None:
-        family, self.config = read_config(source)
-        context = context_length(self.config, self._capacity)
-        arguments = source, family, self.config, self._device, self._capacity, context
-        self.load = partial(load, *arguments)
-        if max(self._sizes) > 1 or self._split_experts:
+        family, config = read_config(source)
+        context = context_length(config, self._capacity)
+        arguments = source, family, config, self._device, self._capacity, context
+        self.config, self.load = config, partial(load, *arguments)
+        if self._has_ranks:
             from braze.llm.parallel.layout import plan_layout
             from braze.llm.parallel.loader import check_launch, load_on_ranks
 
-            layout = plan_layout(self.config, *self._sizes, self._split_experts)
+            layout = plan_layout(config, *self._sizes, self._split_experts)
             rank = check_launch(layout, self._device)
             self.load = partial(load_on_ranks, *arguments, layout, rank)
+
+    def _plan_transformers(self, source: Source, refusal: NotNativeError | None) -> None:
+        """`refusal` is the native families', if they were asked."""
+        folder, capacity = source.path, self._capacity
+        with _through_transformers(folder, refusal):
+            if isinstance(source, GgufFile):
+                raise ModelError("a GGUF file needs a native family")
+            if self._has_ranks:
+                raise ModelError("only a native family runs on several ranks")
+            try:
+                from braze.llm.engine.transformers_loader import load_transformers
+                from braze.llm.models.transformers.config import TransformersConfig
+            except ImportError as error:
+                raise ModelError(f"it needs pip install 'braze[transformers]' ({error})") from None
+            config = TransformersConfig(
+                folder, self.options.trust_remote_code, capacity.max_model_len
+            )
+        context = context_within(config.longest_context, capacity)
+
+        def load_and_tell() -> Loaded:
+            with _through_transformers(folder, refusal):
+                loaded = load_transformers(folder, config, self._device, capacity, context)
+            if refusal:
+                warn_once(f"{refusal}. It runs through its implementation in transformers instead")
+            return loaded
+
+        self.config, self.load = config, load_and_tell
 
     def _tokenizer_files(self, source: Source) -> TokenizerFiles:
         if self.options.tokenizer is not None:
@@ -131,3 +179,12 @@ class ModelFiles:
         if isinstance(source, GgufFile):
             return tokenizer_files(source.header, self.config.vocab_size)
         return TokenizerFiles.from_folder(source.path)
+
+
+@contextmanager
+def _through_transformers(path: Path, refusal: NotNativeError | None) -> Iterator[None]:
+    try:
+        yield
+    except ModelError as error:
+        start = f"{refusal}. Nor can it" if refusal else f"{path} cannot"
+        raise ModelError(f"{start} run through transformers: {error}") from error.__cause__

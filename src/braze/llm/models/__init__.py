@@ -1,6 +1,7 @@
 """The families of models that Braze runs."""
 
 import pkgutil
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +43,10 @@ FAMILIES = {
 _registered: dict[str, type[Model]] = {}
 
 
+class NotNativeError(ModelError):
+    """The config may be sound, but no family here computes what it describes."""
+
+
 def register_family(model_type: str, family: type[Model]) -> None:
     """Run the checkpoints of this `model_type` with a family from outside the package."""
     _registered[model_type] = family
@@ -66,7 +71,14 @@ def check_config(kind: type[ModelConfig], path: Path, fields: dict[str, Any]) ->
         name = ".".join(map(str, first["loc"]))
         value = "" if isinstance(first["input"], dict) else f" is {first['input']!r}"
         reason = first["msg"].removeprefix("Value error, ")
-        raise ModelError(f"{path}: {name}{value}{': ' if name else ''}{reason}") from None
+        kind = NotNativeError if all(map(_names_a_feature, error.errors())) else ModelError
+        raise kind(f"{path}: {name}{value}{': ' if name else ''}{reason}") from None
+
+
+def _names_a_feature(error: Mapping[str, Any]) -> bool:
+    """Whether a field chooses something that the family lacks, rather than being invalid."""
+    is_choice = error["type"] in ("literal_error", "none_required")
+    return is_choice or "per_layer_config" in error["msg"]
 
 
 def _find_family(path: Path, fields: dict[str, Any]) -> type[Model]:
@@ -75,14 +87,10 @@ def _find_family(path: Path, fields: dict[str, Any]) -> type[Model]:
     family = _registered.get(str(model_type))
     if family is None and str(model_type) in FAMILIES:
         family = pkgutil.resolve_name(f"{__name__}.{FAMILIES[str(model_type)]}")
-    if family is not None:
-        if not architectures or any(name in family.architectures for name in names):
-            return family
-        known = f"{model_type} as {' or '.join(family.architectures)}"
-    else:
-        known = f"the types {', '.join(FAMILIES | _registered)}"
-    remote = " Code that comes with a model is never run." if "auto_map" in fields else ""
-    raise ModelError(
-        f"{path}: unknown architecture {architectures!r} with model_type {model_type!r}. "
-        f"Braze runs {known}.{remote}"
+    if family and (not architectures or any(name in family.architectures for name in names)):
+        return family
+    known = "no native family" if family is None else f"only {' and '.join(family.architectures)}"
+    raise NotNativeError(
+        f"{path}: unknown architecture {architectures!r}: for model_type {model_type!r}, "
+        f"Braze has {known}"
     )

@@ -1,0 +1,1 @@
+"""Runs any decoder through its implementation in transformers, which these modules import."""
