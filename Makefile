@@ -6,7 +6,7 @@ PROMPT ?= What is the capital of France?
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: run test gpu bench-gguf lint format docs
+.PHONY: run test gpu bench-gguf sweep lint format docs
 
 run: $(VENV)/.core
 	$(BIN)/braze generate $(MODEL) "$(PROMPT)"
@@ -26,6 +26,9 @@ gpu: $(VENV)/.dev
 bench-gguf: $(VENV)/.core
 	$(INSTALL) llama-cpp-python transformers
 	$(BIN)/python -m benchmarks.llm.same_file
+
+sweep: $(VENV)/.dev
+	$(BIN)/python -m tests.llm.sweep
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check

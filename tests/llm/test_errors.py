@@ -18,7 +18,7 @@ from tests.llm.checkpoints import edit_json, prompt_of, write_checkpoint
     [
         ({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}, "architecture.*Mamba"),
         ({"architectures": ["LlamaForTokenClassification"]}, "TokenClassification"),
-        ({"model_type": "own", "auto_map": {"AutoModel": "own.Model"}}, "never run"),
+        ({"model_type": "own", "auto_map": {"AutoModel": "own.Model"}}, "no native family"),
         ({"rope_scaling": {"rope_type": "dynamic"}}, "rope_type is 'dynamic'"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "needs a factor"),
         ({"rope_scaling": {"factor": 2.0}}, "no rope_type"),
@@ -36,7 +36,7 @@ from tests.llm.checkpoints import edit_json, prompt_of, write_checkpoint
 def test_a_bad_config(tmp_path, changes, message):
     edit_json(write_checkpoint(tmp_path) / "config.json", **changes)
     with pytest.raises(ModelError, match=message):
-        LLM(tmp_path)
+        LLM(tmp_path, model_impl="braze")
 
 
 def test_weights_that_the_config_leaves_out_are_named(tmp_path):

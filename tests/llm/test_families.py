@@ -92,4 +92,4 @@ def test_a_bad_config(tmp_path, name, changes, message):
     write_family(tmp_path, name)
     edit_json(tmp_path / "config.json", **changes)
     with pytest.raises(ModelError, match=message):
-        LLM(tmp_path, quantization="none")
+        LLM(tmp_path, quantization="none", model_impl="braze")

@@ -48,6 +48,13 @@ class ModelOptions(NamedTuple):
     runner: Annotated[
         str, typer.Option(help="generate, pooling (embeddings and scores), or auto: by its files.")
     ] = "auto"
+    model_impl: Annotated[
+        str,
+        typer.Option(help="braze, transformers, or auto: the native family if there is one."),
+    ] = "auto"
+    trust_remote_code: Annotated[
+        bool, typer.Option(help="Fetch and run the Python code that comes with the model.")
+    ] = False
 
 
 class RankOptions(NamedTuple):

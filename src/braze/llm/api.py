@@ -48,6 +48,11 @@ class LLM:
         model: A name on the Hugging Face hub, a folder, or a GGUF file.
         quantization: "auto", "int8", "int4" or "none". By default, the setting.
         device: "auto", "cpu", or another PyTorch device. By default, the setting.
+        revision: A branch, tag or commit of a model on the hub.
+        tokenizer: A hub name or a folder, whose tokenizer and chat template replace the model's.
+        dtype: Has no effect. Arithmetic is float32, and `quantization` decides the weights.
+        model_impl: "braze" for a native family, "transformers", or "auto" for the first that can.
+        trust_remote_code: Fetch and run the Python code that comes with the model, if it needs it.
         seed: Requests with no seed of their own draw one from this, in the order they are made.
         generation_config: "auto" takes sampling defaults from the model's files; "vllm" does not.
         max_model_len: The most tokens in a prompt and its output. By default, the model's limit.
@@ -71,6 +76,11 @@ class LLM:
         *,
         quantization: str | None = None,
         device: str | torch.device | None = None,
+        revision: str | None = None,
+        tokenizer: str | os.PathLike[str] | None = None,
+        dtype: str | torch.dtype = "auto",
+        model_impl: str = "auto",
+        trust_remote_code: bool = False,
         seed: int | None = None,
         generation_config: str = "auto",
         max_model_len: int | None = None,
@@ -103,10 +113,18 @@ class LLM:
         check_flag("enable_prefix_caching", enable_prefix_caching)
         if enable_expert_parallel is not None:
             check_flag("enable_expert_parallel", enable_expert_parallel)
-        capacity = Capacity(max_model_len, kv_cache_tokens, enable_prefix_caching)
         options = LoadOptions(
-            runner=runner, convert=convert, task=task, pooler_config=pooler_config
+            revision=revision,
+            tokenizer=tokenizer,
+            dtype=dtype,
+            model_impl=model_impl,
+            trust_remote_code=trust_remote_code,
+            runner=runner,
+            convert=convert,
+            task=task,
+            pooler_config=pooler_config,
         )
+        capacity = Capacity(max_model_len, kv_cache_tokens, enable_prefix_caching)
         given = {"quantization": quantization, "device": None if device is None else str(device)}
         overrides = {name: value for name, value in given.items() if value is not None}
         with settings.override(**overrides), torch.inference_mode():

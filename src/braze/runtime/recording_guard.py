@@ -27,7 +27,7 @@ _OPERATOR_MODULES = (
     "braze.runtime.graph",
 )
 # What computes nothing, though its schema does not say that it is a view.
-_ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _OTHERS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "is_same_size", "is_pinned"}
 
 
@@ -53,7 +53,7 @@ class _Guard(_python_dispatch.TorchDispatchMode):
         if any(kind is not Tensor for kind in types):
             return NotImplemented  # The subclass goes first, and its own calls come back here.
         if func.has_kernel_for_dispatch_key(_COMPOSITE):  # Such as reshape, which may copy.
-            with _pushed(self):
+            with pushed(self):
                 # Not `decompose`, which prefers Python versions that copy where eager does not.
                 return func._op_dk(_COMPOSITE, *args, **kwargs)
         raise StateError(
@@ -66,7 +66,7 @@ class _Guard(_python_dispatch.TorchDispatchMode):
 @contextmanager
 def guarded(is_recording: Callable[[], bool]) -> Iterator[None]:
     """Raise on this thread's PyTorch calls that compute, whenever `is_recording()` is true."""
-    with _pushed(_Guard(is_recording)):
+    with pushed(_Guard(is_recording)):
         yield
 
 
@@ -81,7 +81,7 @@ def unguarded() -> Iterator[None]:
 
 
 @contextmanager
-def _pushed(mode: _Guard) -> Iterator[None]:
+def pushed(mode: _python_dispatch.TorchDispatchMode) -> Iterator[None]:
     # Entering a mode also saves and restores global flags, on which two threads would race.
     _dispatch._push_mode(mode)
     try:
@@ -97,7 +97,7 @@ def _is_always_allowed(func: Any) -> bool:
     if func.has_kernel_for_dispatch_key(_COMPOSITE):
         return False
     name = func.overloadpacket.__name__
-    return func.is_view or torch.Tag.inplace_view in func.tags or name in _ALLOCATIONS | _OTHERS
+    return func.is_view or torch.Tag.inplace_view in func.tags or name in ALLOCATIONS | _OTHERS
 
 
 def _is_inside_an_operator() -> bool:

@@ -29,15 +29,20 @@ class Capacity(NamedTuple):
 
 
 def context_length(config: ModelConfig, capacity: Capacity) -> int:
-    """The cache must hold any one sequence, or that sequence could never finish."""
-    max_model_len, kv_cache_tokens, _ = capacity
     longest, rope = config.max_position_embeddings, config.rope
     if rope.rope_type == "yarn":  # Its users add it to a config without raising the maximum.
         longest = max(longest, int(rope.original_max_position_embeddings * rope.factor))
-    if max_model_len is None:
+    if capacity.max_model_len is None and rope.rope_type == "longrope":
         # Past this length, LongRoPE turns every position differently. The caller chooses that.
-        usual = rope.original_max_position_embeddings if rope.rope_type == "longrope" else longest
-        return min(longest, usual, kv_cache_tokens or longest)
+        longest = min(longest, rope.original_max_position_embeddings)
+    return context_within(longest, capacity)
+
+
+def context_within(longest: int, capacity: Capacity) -> int:
+    """The cache must hold any one sequence, or that sequence could never finish."""
+    max_model_len, kv_cache_tokens, _ = capacity
+    if max_model_len is None:
+        return min(longest, kv_cache_tokens or longest)
     if max_model_len > longest:
         raise ArgumentError(f"max_model_len is {max_model_len}, but the model's limit is {longest}")
     if kv_cache_tokens is not None and kv_cache_tokens < max_model_len:

@@ -34,12 +34,20 @@ from braze.runtime.devices import free_bytes
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _LAYER_EMBEDDING = "model.embed_tokens_per_layer.weight"  # It is never read whole.
 _COMPARED_ELEMENTS = 1 << 20
-_PADDING_ROOM = 1.08  # Packed matrices are padded, and bring their columns' balance.
+PADDING_ROOM = 1.08  # Packed matrices are padded, and bring their columns' balance.
 
 
 def float_format(quantization: str) -> ops.WeightFormat:
     """The format that a value of the `quantization` setting gives to matrices of floats."""
     return ops.weight_format("int8" if quantization == "auto" else quantization)
+
+
+def require_memory(needed: float, quantization: str, device: torch.device) -> None:
+    if needed > (free := free_bytes(device)):
+        raise OutOfMemoryError(
+            f"the model needs {needed / 1e6:,.1f} MB with quantization={quantization!r}, "
+            f"but {device} has {free / 1e6:,.1f} MB free"
+        )
 
 
 class WeightLoader:
@@ -82,17 +90,12 @@ class WeightLoader:
             elif keeps_codes or format.bits_per_weight is None:
                 packed += read
             else:
-                packed += count * format.bits_per_weight / 8 * _PADDING_ROOM
+                packed += count * format.bits_per_weight / 8 * PADDING_ROOM
             if read > largest and name != _LAYER_EMBEDDING:
                 largest, widest = read, read / count
         # The largest tensor is held whole while it is packed, and a layer's experts twice over.
         needed = (packed + max(largest, 2 * config.stacked_weights * widest)) * share
-        free = free_bytes(self.device)
-        if needed > free:
-            raise OutOfMemoryError(
-                f"the model needs {needed / 1e6:,.1f} MB with quantization={self.quantization!r}, "
-                f"but {self.device} has {free / 1e6:,.1f} MB free"
-            )
+        require_memory(needed, self.quantization, self.device)
 
     def layers(self, count: int) -> range:
         """Which of a model's `count` layers to load."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-from braze.errors import ArgumentTypeError, ModelError
+from braze.errors import ArgumentError, ArgumentTypeError, ModelError
 from braze.llm.sources.adapter import FILES, Adapter, LayerShapes, locate_adapter, read_adapter
 
 ADAPTER_BYTES = 1 << 30
@@ -47,6 +47,8 @@ class AdapterCache:
 
     def load(self, request: LoRARequest) -> Adapter:
         """Threads may race here: at worst, an adapter is read twice."""
+        if not self._layers:
+            raise ArgumentError("only a model of a native family takes LoRA adapters")
         folder, now = self._locate(request.lora_path), time.time_ns()
         stamp = _stamp(folder)
         adapter = self._by_stamp.get(stamp)

@@ -46,7 +46,7 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(shards.values()))]
 
 
-def _open(path: Path) -> list[StoredTensor]:
+def open_weights(path: Path) -> list[StoredTensor]:
     if not path.exists():
         pickles = [*path.parent.glob("pytorch_model*.bin"), *path.parent.glob("*.pt*")]
         hint = f"Braze never loads pickled weights such as {pickles[0].name}" if pickles else None
@@ -66,7 +66,7 @@ class SafetensorsCheckpoint(Checkpoint):
         scheme = find_scheme(config, read_json(config, optional=True))
         stamps, tensors = {path: stamp(path) for path in weight_files(folder)}, {}
         for path in stamps:
-            for tensor in _open(path):
+            for tensor in open_weights(path):
                 name = _PREFIX.sub(lambda found: _PREFIXES[found[0]], tensor.name)
                 # Older checkpoints store the rotary frequencies.
                 if not name.startswith(ignored) and not name.endswith("inv_freq"):
