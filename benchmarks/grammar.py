@@ -22,7 +22,7 @@ FORMS = {
     "JSON schema": {
         "json": {"type": "array", "items": {"type": "object", **_RECORD}, "minItems": 9}
     },
-    "Regex": {"regex": r"([A-Z][a-z]+( [a-z]+){2,9}\. ){40}"},
+    "Regex that counts words": {"regex": r"([A-Z][a-z]+( [a-z]+){2,9}\. ){40}"},
     "Free text, as beside tools": {"grammar": "start: /(?s:.*)/ <|im_start|> %json {}"},
 }
 

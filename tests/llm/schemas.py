@@ -4,7 +4,7 @@ import datetime
 import enum
 import json
 import uuid
-from typing import Literal
+from typing import Annotated, Literal
 
 import jsonschema
 from pydantic import BaseModel, Field
@@ -21,8 +21,9 @@ class Cat(BaseModel):
 
 
 class Dog(BaseModel):
-    kind: Literal["dog"]
+    kind: Literal["dog", "hound"]
     size: Size
+    friend: "Annotated[Cat | Dog, Field(discriminator='kind')] | None" = None
 
 
 class Owner(BaseModel):

@@ -5,6 +5,7 @@ import json
 import re
 import sys
 from contextlib import suppress
+from functools import cache
 from itertools import count
 
 import jsonschema
@@ -12,9 +13,10 @@ import pytest
 
 from braze import LLM, BrazeError, SamplingParams, StructuredOutputsParams
 from braze.errors import ArgumentError, GrammarError
-from braze.llm.sampling.grammar import Grammars, GrammarState
+from braze.llm.sampling.grammar import Grammar, Grammars, GrammarState
 from braze.llm.sampling.schema import enforceable
 from tests.llm.checkpoints import BOS, EOS, edit_json, oracle_logits, prompt_of, write_checkpoint
+from tests.llm.gguf_files import small_llama
 from tests.llm.schemas import SCHEMAS, array, integer, record, string, validate
 from tests.llm.vocabularies import KINDS, library_tokenizer, write_tokenizer
 
@@ -36,8 +38,10 @@ def ids(llm, text):
 
 @pytest.fixture(scope="module")
 def accepts(llm):
+    compile = cache(llm._requests.grammars.compile)
+
     def accepts(text, **form):
-        grammar = llm._requests.grammars.compile(StructuredOutputsParams(**form).source)
+        grammar = compile(StructuredOutputsParams(**form).source)
         tokens = [token for each in text for token in ids(llm, each)] + [EOS]
         return grammar.matcher().validate_tokens(tokens) == len(tokens)
 
@@ -125,10 +129,18 @@ def test_each_kind_of_vocabulary_with_padding_and_two_ends(tmp_path, kind):
     bias = dict.fromkeys(range(size, size + 40), 100) | dict.fromkeys(ends, 50)
     params = shaped({"n": 12, "logit_bias": bias}, regex=" the (cat|é😀|<think>)+")
     with LLM(tmp_path, quantization="none", device="cpu") as llm:
-        outputs = llm.chat([{"role": "user", "content": "Hi"}], params)[0].outputs
+        outputs = llm.generate("<s>", params)[0].outputs  # SentencePiece drops a first space.
     assert {each.text for each in outputs} <= {" the cat", " the é😀", " the <think>"}
     assert {each.token_ids[-1] for each in outputs} == set(ends)
     assert max(token for each in outputs for token in each.token_ids) < size
+
+
+def test_a_gguf_file(tmp_path):
+    path = small_llama().write(tmp_path / "model.gguf")
+    with LLM(path, quantization="none", device="cpu") as llm:
+        outputs = answers(llm, {"n": 3}, regex="é[a-c] x")
+        assert llm.get_tokenizer().encode("é x") == llm.tokenizer.encode("é x")
+    assert all(re.fullmatch("é[a-c] x", each.text) for each in outputs)
 
 
 def test_a_model_with_no_end_token(tmp_path):
@@ -197,10 +209,11 @@ def test_completions_that_fill_their_shared_lexer_go_on(llm, monkeypatch):
     options = {"n": 8, "max_tokens": 40, "ignore_eos": True}
     expected = answers(llm, options, regex=pattern)
     monkeypatch.setattr("braze.llm.sampling.grammar._LEXER_STATES", 250)
-    params = shaped(options, regex=f"({pattern})")
-    grammar = llm._requests.grammars.compile(params.structured_outputs.source)
+    request = llm.new_request(llm.prepare_prompt("Hi"), shaped(options, regex=f"({pattern})"))
+    grammar = request.sequences[0]._constraints.grammar
     first = grammar.start
-    assert llm.generate("Hi", params)[0].outputs == expected
+    llm._finish(request.sequences)
+    assert request.output().outputs == expected
     assert grammar.start is not first
 
 
@@ -217,19 +230,14 @@ def test_a_servers_grammar_may_not_keep_slowing_the_steps(llm, monkeypatch, seco
     assert len(tokens) == survived
 
 
-def test_a_batch_compiles_its_grammar_once_and_reads_each_token_once(llm, monkeypatch):
-    compiled, copies = [], []
-    grammars = Grammars(lambda: llm.tokenizer.vocabulary(261))
-    grammar = grammars.compile("start: /a+/")
-    assert grammars.compile("start: /a+/") is grammar
-    copy = grammar.matcher
-    monkeypatch.setattr(grammar, "matcher", lambda: copies.append(1) or copy())
-    state = GrammarState(grammar)
-    for length in range(1, 9):
-        state.advance(ids(llm, "x" + "a" * length), 1)
-    monkeypatch.setattr(llm._requests.grammars, "compile", lambda s: compiled.append(s) or grammar)
-    llm.generate(["a", "b", "c"], shaped({"max_tokens": 1}, regex="a+(never seen)?"))
-    assert (len(compiled), len(copies)) == (1, 1 + 3)
+def test_a_grammar_is_compiled_once_a_tenant_and_reads_each_token_once(llm, monkeypatch):
+    compile, copy, seen = Grammars.compile, Grammar.matcher, []
+    monkeypatch.setattr(Grammars, "compile", lambda *args: seen.append("compile") or compile(*args))
+    monkeypatch.setattr(Grammar, "matcher", lambda self: seen.append("start") or copy(self))
+    params = shaped(regex="a{9}(never seen){0}")
+    llm.generate(["a", "b"], params)
+    llm.new_request(llm.prepare_prompt("a"), params, b"another")
+    assert seen == ["compile", "start", "start", "compile"]
 
 
 @pytest.mark.parametrize(
@@ -254,6 +262,8 @@ def test_a_batch_compiles_its_grammar_once_and_reads_each_token_once(llm, monkey
         (string(pattern=r"\bx"), "pattern"),
         ({"patternProperties": {"a": {}, "b": string()}}, "patternProperties"),
         ({"oneOf": [integer(), {"type": "number"}]}, "oneOf"),
+        ({"oneOf": [record(a={"enum": ["x", "y"]}), record(a={"const": "y"})]}, "oneOf"),
+        ({"oneOf": [record(a={"const": "x"}), record(a=string())]}, "oneOf"),
         ({"const": 2**53 + 1}, "const"),
         (integer(minimum=2**60), "minimum"),
         (integer(minimum=3, maximum=2), "minimum"),

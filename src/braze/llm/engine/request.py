@@ -69,7 +69,7 @@ class Requests:
         self._seeds = None if seed is None else random.Random(str(seed))  # An int loses its sign.
         self._numbers = itertools.count(-1)  # The first is the warm-up.
         self.grammars = Grammars(partial(tokenizer.vocabulary, vocab_size))
-        # Masks take memory, so the prompts of a batch share them.
+        # Grammars take time and masks take memory, so requests with the same options share them.
         build = partial(_constraints, tokenizer, vocab_size, self.grammars)
         self._constraints = lru_cache(_CACHED_CONSTRAINTS)(build)
 
@@ -84,6 +84,7 @@ class Requests:
             ends = prompt.reply.end_ids if prompt.reply else ()
             lists = params.allowed_token_ids, params.bad_words, params.stop_token_ids, ends
             constraints = self._constraints(
+                cache_salt,
                 grammar,
                 *(tuple(each or ()) for each in lists),
                 params.min_tokens,
@@ -107,6 +108,7 @@ def _constraints(
     tokenizer: Tokenizer,
     vocab_size: int,
     grammars: Grammars,
+    _cache_salt: bytes,  # Only a key, so that timing cannot tell what another tenant has sent.
     grammar: str | None,
     allowed_ids: tuple[int, ...],
     bad_words: tuple[str, ...],

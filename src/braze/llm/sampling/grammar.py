@@ -5,7 +5,7 @@ import os
 import time
 import weakref
 from collections.abc import Callable, Collection, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from braze.errors import GrammarError
@@ -14,7 +14,6 @@ from braze.llm.sampling import trial
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-_CACHED_GRAMMARS = 16
 _LEXER_STATES = 50_000  # of one grammar, at 1 to 2 kB each
 _STEP_ITEMS = 1_000_000  # Its default fails on an object with a few hundred optional properties.
 # A mask usually takes under a millisecond. In an ambiguous grammar, each takes longer.
@@ -22,6 +21,14 @@ _SECONDS_PER_TOKEN, _SPARE_SECONDS = 0.02, 1.0
 # Forcing would allow one tokenisation of fixed text, which `bad_words` may ban. It would also call
 # back into Python, where Ctrl-C becomes a panic. One grammar of a list turns it off for all.
 _NO_FORCING = {"name": "no_forcing", "lark_grammar": '%llguidance {"no_forcing": true}\nstart: ""'}
+
+
+# Where llguidance's own words would not help our caller.
+_REASONS = {
+    "NoExtension": "no token can come next",
+    "coerce_one_of": "the branches of a 'oneOf' may overlap; use 'anyOf', or tag each",
+    "circular references with sibling": "a '$ref' that leads back to itself has keywords beside it",
+}
 
 
 class Vocabulary(NamedTuple):
@@ -109,14 +116,13 @@ class GrammarState:
 
 
 class Grammars:
-    """Compiles grammars, and keeps the latest. llguidance is imported for the first."""
+    """Compiles grammars. llguidance is imported for the first."""
 
     def __init__(self, vocabulary: Callable[[], Vocabulary]) -> None:
         self._vocabulary = vocabulary
         self._index: tuple[LLTokenizer, dict[int, str]] | None = None
         # Off unless asked for, since ranks that each follow a grammar must all end it alike.
         self.limits_time = False
-        self.compile = lru_cache(_CACHED_GRAMMARS)(self._compile)
 
     def index(self) -> "tuple[LLTokenizer, dict[int, str]]":
         """The vocabulary as llguidance's trie, and the text of each control token."""
@@ -132,7 +138,7 @@ class Grammars:
             self._index = LLTokenizer(wrapper, eos_token=sorted(eos_ids) or None), texts
         return self._index
 
-    def _compile(self, source: str) -> Grammar:
+    def compile(self, source: str) -> Grammar:
         """`source` is Lark, or llguidance's JSON list of grammars. Other threads run meanwhile."""
         from llguidance import LLMatcher, LLParserLimits
 
@@ -151,7 +157,7 @@ class Grammars:
 
 def _reason(matcher: "LLMatcher") -> str:
     message = " ".join(matcher.get_error().removesuffix("<non-verbose/>").split())
-    return "no token can come next" if message.startswith("NoExtension") else message[:500]
+    return next((ours for start, ours in _REASONS.items() if start in message), message[:500])
 
 
 _grammars: weakref.WeakSet[Grammar] = weakref.WeakSet()

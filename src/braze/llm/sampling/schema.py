@@ -101,6 +101,8 @@ def enforceable(
             if keyword in _SCHEMA_MAPS:  # Or its keys would count as additional ones.
                 node.pop("additionalProperties", None)
         _rewrite(node, closed)
+        if isinstance(node.get("oneOf"), list) and not has_ids:
+            _relax_tagged_union(root, node)
     options: dict[str, object] = {"whitespace_flexible": False, "lenient": not strict}
     if whitespace:
         options["whitespace_pattern"] = whitespace
@@ -259,12 +261,35 @@ def _rewrite(node: Schema, closed: bool) -> None:
     elif kind in _INTEGER_FORMATS:
         low, high = _INTEGER_FORMATS[kind]
         _also(node, {"minimum": max(low, -_LARGEST), "maximum": min(high, _LARGEST)})
-    # pydantic's tagged unions. llguidance takes `oneOf` only if it sees that no two branches
-    # overlap, and it looks behind a `$ref` only if another keyword comes before it.
-    tag = node.get("discriminator")
-    if isinstance(tag, dict) and "propertyName" in tag and isinstance(node.get("oneOf"), list):
-        tagged = {"type": "object", "required": [tag["propertyName"]]}
-        node["oneOf"] = [tagged | {"allOf": [each]} for each in node["oneOf"]]
+
+
+def _relax_tagged_union(root: Schema, node: Schema) -> None:
+    """`oneOf` is `anyOf` if a tag tells the branches apart. llguidance sees none behind `$ref`."""
+    try:
+        branches: list[Any] = [
+            resolve(root, each["$ref"]) if "$ref" in each else each for each in node["oneOf"]
+        ]
+        named = node.get("discriminator", {}).get("propertyName")
+        for name in [named] if named else branches[0]["required"]:
+            tags = [tag for each in branches for tag in _tags(each, name)]
+            if None in tags or len(set(tags)) < len(tags) or "anyOf" in node:
+                continue
+            if not named and any(name not in each.get("required", ()) for each in branches):
+                continue
+            for each in branches:  # pydantic needs the tag even where it has a default.
+                each["required"] = list(dict.fromkeys([*each.get("required", ()), name]))
+            node["anyOf"] = node.pop("oneOf")
+            node.pop("discriminator", None)
+            return
+    except (AttributeError, LookupError, TypeError):
+        pass  # No such union. llguidance takes it if it can, and otherwise refuses it.
+
+
+def _tags(branch: Schema, name: str) -> list[str | None]:
+    """The strings that a property can be, with None for anything else."""
+    tag = branch["properties"].get(name, {}) if branch["type"] == "object" else {}
+    values = [tag["const"]] if "const" in tag else tag.get("enum", [None])
+    return [each if isinstance(each, str) else None for each in values]
 
 
 def _also(node: Schema, constraint: Schema) -> None:
