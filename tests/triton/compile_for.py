@@ -48,6 +48,7 @@ def model_cases():
     yield case(trials.rotary, tokens=9, heads=8, size=128, pairs=64)
     yield case(trials.write_kv, tokens=9, heads=2, size=128, value_size=128, page_size=32)
     yield case(trials.sample, rows=2, vocabulary=4096)
+    yield case(trials.sample, rows=2, vocabulary=4096, masked=True)
     heads = {"key_heads": 2, "group": 4, "size": 128}
     yield case(trials.paged_attention, lengths=((1, 900),), page_size=32, sinks=True, **heads)
     latents = {"key_heads": 1, "group": 16, "size": 576, "value_size": 512, "latent": True}
