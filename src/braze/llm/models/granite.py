@@ -1,7 +1,7 @@
 """Granite: Llama, with a multiplier on each path."""
 
 from dataclasses import replace
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 from braze import ops
 from braze.llm.layers.attention import Attention
@@ -26,8 +26,8 @@ Config = TypeVar("Config", bound=GraniteConfig)
 
 
 class Granite(Decoder[Config]):
-    architectures = ("GraniteForCausalLM",)
-    config_type = GraniteConfig
+    architectures: ClassVar[tuple[str, ...]] = ("GraniteForCausalLM",)
+    config_type: ClassVar[type[ModelConfig]] = GraniteConfig
 
     def __init__(self, config: Config, weights: WeightLoader, max_model_len: int) -> None:
         super().__init__(config, weights, max_model_len)
@@ -39,7 +39,7 @@ class Granite(Decoder[Config]):
         return replace(attention, output=output, scale=self.config.attention_multiplier)
 
     def load_gated_mlp(
-        self, weights: WeightLoader, index: int, norm: str, width: int = 0
+        self, weights: WeightLoader, index: int, norm: str, width: int = 0, module: str = "mlp"
     ) -> GatedMlp:
-        mlp = super().load_gated_mlp(weights, index, norm, width)
+        mlp = super().load_gated_mlp(weights, index, norm, width, module)
         return replace(mlp, down=replace(mlp.down, scale=self.config.residual_multiplier))
