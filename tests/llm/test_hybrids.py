@@ -1,0 +1,107 @@
+"""The hybrids' released forms and refusals. tests/distributed takes each through the engine."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from braze import LLM, SamplingParams, runtime
+from braze.errors import ModelError
+from braze.llm import models
+from braze.llm.sources.source import Folder
+from tests.llm.checkpoints import edit_json, mean_kl, oracle_logits, prompt_of
+from tests.llm.families import write_family
+from tests.llm.families_hybrid import GRANITE_DENSE, HYBRIDS, remember, without
+from tests.llm.test_families import TOKENS, check
+
+
+def read_config(folder, name, **changes):
+    model_type, fields, *_ = HYBRIDS[name]
+    (folder / "config.json").write_text(json.dumps({"model_type": model_type} | fields | changes))
+    return models.read_config(Folder(folder))[1]
+
+
+def test_qwen_as_released(tmp_path, dictate):
+    """Its experts are stacked, and it holds a vision tower and a layer that drafts tokens."""
+    oracle = write_family(tmp_path, "qwen3_5_moe, multimodal", HYBRIDS, save_original_format=False)
+    tensors = load_file(tmp_path / "model.safetensors")
+    assert "model.language_model.layers.0.mlp.experts.gate_up_proj" in tensors
+    save_file(tensors | {"mtp.fc.weight": torch.ones(96, 192)}, tmp_path / "with mtp")
+    (tmp_path / "with mtp").replace(tmp_path / "model.safetensors")
+    fields = json.loads((tmp_path / "config.json").read_text())["text_config"]
+    fields |= {"attn_output_gate": True, "output_gate_type": "swish", "mlp_only_layers": []}
+    fields |= {"layer_types": None, "full_attention_interval": 2, "mamba_ssm_dtype": "float32"}
+    edit_json(tmp_path / "config.json", text_config=fields)
+    check(tmp_path, oracle, dictate)
+
+
+def test_lfm2_as_released(tmp_path, dictate):
+    oracle = write_family(tmp_path, "lfm2", HYBRIDS)
+    older = {"block_ff_dim": 160, "intermediate_size": None, "block_use_swiglu": True}
+    older |= {"full_attn_idxs": [1], "layer_types": None, "tie_word_embeddings": None}
+    edit_json(tmp_path / "config.json", **older, rope_parameters=None, rope_theta=500.0)
+    check(tmp_path, oracle, dictate)
+
+
+def test_granite_as_released(tmp_path, dictate):
+    oracle = write_family(tmp_path, "granitemoehybrid", HYBRIDS)
+    older = {"layer_types": ["mamba", "attention", "mamba"], "position_embedding_type": "nope"}
+    older |= {"normalization_function": "rmsnorm", "time_step_limit": None}
+    edit_json(tmp_path / "config.json", **older)
+    check(tmp_path, oracle, dictate)
+
+
+def test_a_model_with_no_attention(tmp_path, dictate):
+    fields = without(GRANITE_DENSE, "layer_types") | {"use_cache": False}  # Theirs needs attention.
+    cases = {"mamba": ("granitemoehybrid", fields, remember)}
+    check(tmp_path, write_family(tmp_path, "mamba", cases), dictate)
+
+
+@pytest.mark.parametrize(
+    ("stated", "adjusts", "width"),
+    [(6656, True, 4608), (10240, True, 6912), (12288, True, 8192), (10752, False, 10752)],
+)
+def test_the_mlp_widths_of_lfm2_from_350m_to_2600m(tmp_path, stated, adjusts, width):
+    fields = {"block_ff_dim": stated, "block_auto_adjust_ff_dim": adjusts}
+    fields |= {"block_multiple_of": 256, "block_ffn_dim_multiplier": 1.0}
+    assert read_config(tmp_path, "lfm2", **fields).mlp_width == width
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "lfm2", "granitemoehybrid, dense"])
+def test_quantised_it_is_close_and_alone_equals_batched_to_the_bit(tmp_path, name):
+    oracle = write_family(tmp_path, name, HYBRIDS)
+    prompts = [prompt_of(count, seed=count) for count in (1, 530, 33)]
+    params = SamplingParams(max_tokens=4, seed=0, ignore_eos=True, logprobs=1)
+    with LLM(tmp_path, quantization="int8", device="cpu", enable_prefix_caching=False) as llm:
+        compiled = runtime.compile_count()
+        # That is what plain int8 rounding of transformers' layers costs the worst of these.
+        assert 1e-7 < mean_kl(oracle_logits(oracle, TOKENS), llm.logits(TOKENS)) < 0.005
+        assert llm.generate(prompts, params) == [llm.generate(one, params)[0] for one in prompts]
+        assert runtime.compile_count() == compiled
+        linears = [each for each in oracle.modules() if isinstance(each, torch.nn.Linear)]
+        assert llm.config.prefill_operations(1) == 2 * sum(x.weight.numel() for x in linears)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("qwen3_5", {"attn_output_gate": False}, "attn_output_gate is False"),
+        ("qwen3_5", {"output_gate_type": "sigmoid"}, "output_gate_type is 'sigmoid'"),
+        ("qwen3_5", {"linear_num_key_heads": 4}, "a multiple of linear_num_key_heads"),
+        ("qwen3_5", {"layer_types": ["sliding_attention"] * 3}, "is 'sliding_attention'"),
+        ("qwen3_5_moe", {"norm_topk_prob": False}, "norm_topk_prob is False"),
+        ("qwen3_5_moe", {"mlp_only_layers": [0]}, r"mlp_only_layers is \[0\]"),
+        ("lfm2", {"use_pos_enc": False}, "use_pos_enc is False"),
+        ("lfm2", {"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
+        ("lfm2", {"layer_types": ["conv"]}, "layer_types lists 1 layers"),
+        ("granitemoehybrid", {"position_embedding_type": "alibi"}, "is 'alibi'"),
+        ("granitemoehybrid", {"mamba_d_head": 32}, r"must be mamba_expand \* hidden_size"),
+        ("granitemoehybrid", {"mamba_n_groups": 4}, "a multiple of mamba_n_groups"),
+        ("granitemoehybrid", {"time_step_limit": [2, 1]}, "time_step_limit must run"),
+        ("granitemoehybrid", {"num_experts_per_tok": 0}, "at least 1 where there are experts"),
+    ],
+)
+def test_a_config_that_cannot_be_honoured(tmp_path, name, changes, message):
+    with pytest.raises(ModelError, match=message):
+        read_config(tmp_path, name, **changes)
