@@ -109,6 +109,11 @@ class WeightLoader:
         """`count` heads, and the `groups` of keys that they share. A head stays with its group."""
         return Split(range(count), count), Split(range(groups), groups)
 
+    @property
+    def sum_over_ranks(self) -> Callable[[torch.Tensor, torch.Tensor], None] | None:
+        """Writes the tensor ranks' sum of one matrix to another. None where nothing is split."""
+        return None
+
     def read(self, name: str, rows: Rows, *rest: Dimension) -> torch.Tensor:
         """The tensor `name`, cut to our part of each `Split`."""
         parts = [self.checkpoint.read(name, *self._request([run, *rest])) for run in runs_of(rows)]

@@ -1,12 +1,13 @@
 """Loads one rank's part of a model, by the splits that its layers declare."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import torch
 
 from braze import ops, settings
+from braze.distributed.reducers import Finish
 from braze.errors import ArgumentError
 from braze.llm.layers.loader import WeightLoader
 from braze.llm.layers.mixture import Mixture, Routed
@@ -60,6 +61,11 @@ class ShardLoader(WeightLoader):
             self._shard.index
         ]
         return Split(heads, count), Split(keys, groups)
+
+    @property
+    def sum_over_ranks(self) -> Callable[[torch.Tensor, torch.Tensor], None] | None:
+        reducer = self._reducer
+        return None if reducer is None else lambda x, out: reducer.reduce(x, Finish(out))
 
     def _part(
         self,
