@@ -236,7 +236,7 @@ def test_whatever_is_valid_is_allowed(name):
         "day": "2024-02-29",
         "size": "3",
         "pair": [False, "é"],
-        "prices": {"dog food": 1.5},
+        "prices": {"dog food/kg": 1.5},
     }
     calls = [("order", order), ("zod", {"mode": [1, "x"], "-i": False, "next": {"mode": 3}})]
     options = {"tools": tools, "chat_template_kwargs": {"enable_thinking": True}}
@@ -269,6 +269,12 @@ def test_a_schema_that_cannot_be_enforced_is_refused_by_keyword(
     if only_if_strict:
         reply = family(name).chat(ASK, tools=[tool("f", {"a": member})])[2]
         assert family(name).accepts(reply, family(name).ids("No call."))
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "gpt-oss"])
+def test_as_many_tools_as_the_limit(name):
+    tools = [tool(f"tool_{index}") for index in range(1000)]
+    assert check_walks(name, tools, 1, tool_choice="required", reasoning_effort="none")
 
 
 def test_more_arguments_than_a_rule_can_count():

@@ -24,7 +24,7 @@ _ENDING_KEYS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 # A file names only one EOS, so llama.cpp knows the other ends of an answer by their text.
 _ENDINGS = (
     *("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>"),
-    *("<end_of_turn>", "<end_of_utterance>", "<\uff5cend▁of▁sentence\uff5c>"),
+    *("<end_of_turn>", "<turn|>", "<end_of_utterance>", "<\uff5cend▁of▁sentence\uff5c>"),
     *("<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"),
 )
 # Where the file does not call these control tokens they are text, as `</s>` is in HTML.
@@ -84,6 +84,8 @@ class _Vocabulary:
         endings = {self.named_id(key) for key in _ENDING_KEYS} | set(map(self._ids.get, _ENDINGS))
         doubtful = (self._ids[text] for text in _ENDINGS_IF_CONTROL if text in self._ids)
         endings |= {token for token in doubtful if self.kinds[token] == _CONTROL}
+        if "<|channel|>" in self._ids:  # In harmony, this ends the reasoning and not the reply.
+            endings.discard(self._ids.get("<|end|>"))
         self.endings = frozenset(token for token in endings if token is not None)
         for token in (*self.endings, self.named_id("bos")):
             if token is not None:

@@ -12,8 +12,9 @@ from braze.llm.text.replies.tool_schema import ToolSchema
 
 _BITS = 64  # in the parameter of a rule, which records the keys that have been written
 _PYTHON_DICT = replace(JSON, values="python", key=f"{NAME}: ")
-_BARE_KEY = re.compile(r"""(?!\s)[^<>=:,(){}\[\]"'\\\n]+(?<!\s)""")
-_ANY_KEY = r"/[\w$@.\-]([\w$@.\- ]*[\w$@.\-])?/"
+_WORD = r"""[^<>=:,(){}\[\]"'\\\x00-\x20]+"""
+_BARE_KEY = f"{_WORD}( {_WORD})*"
+_JSON_KEY = r'/[^"\\\x00-\x1f]+/'
 _PYTHON_STRING = (
     r"""/"([^"\\]|\\[^xuUN0-9\n]|\\u[0-9a-fA-F]{4})*"/ | """
     r"""/'([^'\\]|\\[^xuUN0-9\n]|\\u[0-9a-fA-F]{4})*'/"""
@@ -42,17 +43,23 @@ class ArgumentGrammar:
         self._values: dict[str, str] = {}
 
     def arguments(self) -> str:
-        objects = self.closed()["anyOf"]
+        objects = self._closed()["anyOf"]
         is_intricate = any(key in each for each in objects for key in (*_COUNTING_KEYWORDS, "enum"))
         if self._syntax is JSON and is_intricate:
-            return self.as_json(self.closed())
+            return self._as_json(self._closed())
         try:
             found = [self._object(each, self._syntax) for each in objects]
         except RecursionError:
             raise self._schema.error("its '$ref's are nested too deeply") from None
         return either(filter(None, found))
 
-    def closed(self) -> Schema:
+    def whole_call(self, name: str) -> str:
+        """Llama's, as one JSON schema. Its arguments come in the schema's order."""
+        members = {"name": {"const": name}, "parameters": self._closed()}
+        closed = {"required": list(members), "additionalProperties": False}
+        return self._as_json({"type": "object", "properties": members, **closed})
+
+    def _closed(self) -> Schema:
         """The arguments' schema, where even an empty list of `properties` is taken to be whole."""
         objects = []
         for each in self._schema.objects:
@@ -65,7 +72,7 @@ class ArgumentGrammar:
             objects.append(each)
         return {"anyOf": objects}
 
-    def as_json(self, node: Any) -> str:
+    def _as_json(self, node: Any) -> str:
         return self._lark.rule(f"%json {self._schema.as_json(node)}")
 
     def _object(self, node: Schema, syntax: Syntax) -> str | None:
@@ -83,16 +90,17 @@ class ArgumentGrammar:
         if not all(values[name] for name in required):
             return None
         keys = {name: self._key(name, syntax) for name in nodes}
-        members = [f"{lark.fixed(syntax.key, keys[name])} {v}" for name, v in values.items() if v]
+        before, after = map(lark.fixed, syntax.key.split(NAME))
+        members = [f"{before} {keys[name]} {after} {v}" for name, v in values.items() if v]
         repeated = members[_BITS:]
         if ("additionalProperties" in node or not declared) and (
             value := self._member(others, syntax)
         ):
-            free = _PYTHON_STRING if syntax is _PYTHON_DICT else _ANY_KEY
+            free = {JSON: _JSON_KEY, _PYTHON_DICT: _PYTHON_STRING}.get(syntax, f"/{_BARE_KEY}/")
             key = f"({free}) & ~{either(keys.values())}" if keys else free
             if syntax is _PYTHON_DICT and keys:
                 key += r" & /[^\\]*/"  # An escape could spell a listed key.
-            repeated.append(f"{lark.fixed(syntax.key, key)} {value}")
+            repeated.append(f"{before} {lark.terminal(key)} {after} {value}")
         inside = self._in_any_order(members[:_BITS], len(required), repeated, syntax)
         return lark.rule(f"{lark.fixed(syntax.open)} {inside} {lark.fixed(syntax.close)}")
 
@@ -118,13 +126,13 @@ class ArgumentGrammar:
             return literal(json.dumps(name, ensure_ascii=False)[1:-1])
         if syntax is _PYTHON_DICT:
             return _python_strings(name)
-        if not _BARE_KEY.fullmatch(name):
+        if not re.fullmatch(_BARE_KEY, name):
             raise self._schema.error(f"this model's format cannot spell the key {name!r:.80}")
         return literal(name)
 
     def _member(self, node: Any, syntax: Syntax) -> str | None:
         if syntax is JSON:
-            return None if node is False else self.as_json(node)
+            return None if node is False else self._as_json(node)
         return self._raw(node) if syntax.values == "raw" else self._value(node)
 
     def _raw(self, node: Any) -> str | None:
@@ -141,7 +149,7 @@ class ArgumentGrammar:
                 each for each in branches if each["type"] != "string" and each not in plain
             ]:
                 choices.append(
-                    f"{self.as_json({'anyOf': rest})} {lark.fixed(f' {syntax.value_close}')}"
+                    f"{self._as_json({'anyOf': rest})} {lark.fixed(f' {syntax.value_close}')}"
                 )
         padding = literal(syntax.padding) if syntax.padding else ""
         return lark.rule(f"{padding} {either(choices)}") if choices else None
@@ -176,7 +184,7 @@ class ArgumentGrammar:
             return [lark.terminal(_PYTHON_STRING)]
         if kind == "object":
             return [self._object(node, self._syntax if is_gemma else _PYTHON_DICT)]
-        return [self._array(node) if kind == "array" else self.as_json(node)]
+        return [self._array(node) if kind == "array" else self._as_json(node)]
 
     def _array(self, node: Schema) -> str | None:
         """A tuple's items all come."""

@@ -11,6 +11,7 @@ from braze.llm.text.replies.formats import (
     HARMONY_PREAMBLE,
     HARMONY_REASONING,
     LLAMA,
+    NAME,
     CallFormat,
     ReasoningFormat,
 )
@@ -127,20 +128,7 @@ class _Builder:
     def _calls(self, form: CallFormat) -> str:
         """From after the trigger."""
         lark, reply = self.lark, self._reply
-        choices = []
-        for name in reply.choosable:
-            grammar = ArgumentGrammar(lark, form.arguments, reply.tools[name])
-            if form is LLAMA and self._has_answer:
-                # Only two JSON schemas can share a "{", so that the model may go on with either.
-                members = {"name": {"const": name}, "parameters": grammar.closed()}
-                closed = {"required": list(members), "additionalProperties": False}
-                choices.append(grammar.as_json({"type": "object", "properties": members, **closed}))
-            else:
-                head = either(lark.fixed(each, literal(name)) for each in form.heads)
-                choices.append(
-                    f"{head} {grammar.arguments()} {either(map(lark.fixed, form.tails))}"
-                )
-        call = lark.rule(either(choices))
+        call = self._call(form)
         if form.separator is None or not reply.may_call_several:
             return lark.rule(f"{lark.fixed(form.open)} {call} {lark.fixed(form.close)}")
         more = f"({lark.fixed(form.separator)} {call})*"
@@ -148,6 +136,28 @@ class _Builder:
         close = lark.fixed(form.close or " ")
         return lark.rule(f"{lark.fixed(form.open)} {call} {more} {close}")
 
+    def _call(self, form: CallFormat) -> str:
+        lark, tools = self.lark, self._reply.tools
+        grammars = {
+            name: ArgumentGrammar(lark, form.arguments, tools[name])
+            for name in self._reply.choosable
+        }
+        if form is LLAMA and self._has_answer:
+            # Only JSON schemas can share the "{", so that the model may go on with any of them.
+            return lark.rule(either(each.whole_call(name) for name, each in grammars.items()))
+        arguments = {name: lark.rule(each.arguments()) for name, each in grammars.items()}
+        # What tools have in common is written once, or hundreds of them would exhaust the lexer.
+        afters: dict[str, list[str]] = {}
+        for head in form.heads:
+            before, after = map(lark.fixed, head.split(NAME))
+            afters.setdefault(before, []).append(after)
+        heads = []
+        for before, after_name in afters.items():
+            after = lark.rule(either(after_name))
+            named = (f"{literal(name)} {after} {rule}" for name, rule in arguments.items())
+            heads.append(f"{before} {lark.rule(either(named))}")
+        return lark.rule(f"{either(heads)} {either(map(lark.fixed, form.tails))}")
+
     def _end(self) -> str:
-        """Llguidance itself allows the model's EOS tokens."""
+        """The model's own EOS tokens are allowed wherever a grammar may end."""
         return f"{tokens(self._reply.end_ids)}?" if self._reply.end_ids else ""

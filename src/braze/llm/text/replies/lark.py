@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterable
 
 from braze.errors import ArgumentError
-from braze.llm.text.replies.formats import ID, NAME
+from braze.llm.text.replies.formats import ID
 from braze.llm.text.replies.markers import SYMBOL, Markers
 
 ANY_TEXT = "/(?s:.*)/"
 _SPACE = r"/[ \t\r\n]{0,20}/"  # With no bound, a small model writes it for ever.
-_PLACES = re.compile(f"( |{NAME}|{ID})")
+_PLACES = re.compile(f"( |{ID})")
 _MAX_CHARACTERS = 1 << 23
 
 
@@ -49,9 +49,9 @@ class Lark:
     def terminal(self, body: str) -> str:
         return self.rule(body, "T")
 
-    def fixed(self, pattern: str, name: str = '""') -> str:
-        """One of the formats' patterns. `name` is a terminal's body, to stand for its NAME."""
-        places = {" ": _SPACE, NAME: f"({name})", ID: f"/[A-Za-z0-9]{{{len(ID)}}}/"}
+    def fixed(self, pattern: str) -> str:
+        """One of the formats' patterns, or the part before or after its NAME."""
+        places = {" ": _SPACE, ID: f"/[A-Za-z0-9]{{{len(ID)}}}/"}
         items = []
         for run in filter(None, SYMBOL.split(self.markers.pattern(pattern))):
             if run in self.markers.ids:

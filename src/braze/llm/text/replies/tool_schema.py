@@ -66,10 +66,10 @@ class ToolSchema:
 
     def types_of(self, key: str) -> set[str]:
         """What the argument `key` may be."""
-        return {each["type"] for each in self.branches(self._argument(key))}
+        return {each["type"] for node in self._arguments(key) for each in self.branches(node)}
 
     def admits_at(self, key: str, value: object) -> bool:
-        return self.admits(self._argument(key), value)
+        return self.admits({"anyOf": self._arguments(key)}, value)
 
     def admits(self, node: Any, value: object) -> bool:
         from llguidance import LLMatcher
@@ -86,10 +86,10 @@ class ToolSchema:
             raise self.error("its 'type' must be 'object'")
         return objects
 
-    def _argument(self, key: str) -> Schema:
+    def _arguments(self, key: str) -> list[Any]:
         declared = [each for each in self.objects if key in each.get("properties", {})]
         nodes = [each["properties"][key] for each in declared]
-        return {"anyOf": nodes or [each.get("additionalProperties", True) for each in self.objects]}
+        return nodes or [each.get("additionalProperties", True) for each in self.objects]
 
     def _relaxed(self, parameters: object) -> object:
         """Without what pydantic and zod write for common types, and no grammar can hold."""
@@ -181,7 +181,7 @@ def _grammar(schema: str) -> str:
 def _fault(schema: str) -> str:
     from llguidance import LLMatcher
 
-    is_error, messages = LLMatcher.validate_grammar_with_warnings(_grammar(schema))
+    is_error, messages = LLMatcher.validate_grammar_with_warnings(_grammar(schema), _bytes())
     return " ".join(messages[0].split())[:300] if is_error else ""
 
 
