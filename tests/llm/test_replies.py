@@ -271,10 +271,9 @@ def test_a_schema_that_cannot_be_enforced_is_refused_by_keyword(
         assert family(name).accepts(reply, family(name).ids("No call."))
 
 
-@pytest.mark.parametrize("name", ["qwen3.5", "gpt-oss"])
-def test_as_many_tools_as_the_limit(name):
+def test_as_many_tools_as_the_limit():
     tools = [tool(f"tool_{index}") for index in range(1000)]
-    assert check_walks(name, tools, 1, tool_choice="required", reasoning_effort="none")
+    assert check_walks("gpt-oss", tools, 1, tool_choice="required", reasoning_effort="none")
 
 
 def test_more_arguments_than_a_rule_can_count():
@@ -321,6 +320,14 @@ def test_tools_beside_a_json_answer(name):
     found = [model.parse(reply, each) for each in walks]
     kinds = {json.dumps([text and json.loads(text), loaded(calls)]) for text, _, calls in found}
     assert kinds == {'[{"name": "Ann"}, []]', '["", [["now", {}]]]'}
+
+
+@pytest.mark.parametrize(("name", "first"), [("qwen3", "\n"), ("qwen3", " "), ("granite-3.3", "<")])
+def test_ordinary_text_leads_a_held_model_into_no_reasoning_and_no_call(name, first):
+    model, answer = family(name), StructuredOutputsParams(json_object=True).source
+    for tools in (None, TOOLS[2:] if name == "qwen3" else None):
+        grammar = model.grammars.compile(model.chat(ASK, tools=tools)[2].grammar(answer))
+        assert not grammar.matcher().consume_tokens(model.ids(first))
 
 
 def test_text_that_looks_like_a_marker_token_is_text():

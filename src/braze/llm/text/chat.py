@@ -63,7 +63,10 @@ class Chat:
             raise
         if tools or has_calls or any(each["role"] == "tool" for each in messages):
             self._check_shown(messages, tools, variables)
-        reply = self._reply(self._start(text, messages, options), options)
+        start = self._start(text, messages, options)
+        if start == "turn" and self._is_unasked(variables):
+            start = "answer"
+        reply = self._reply(start, options)
         return text, self._tokens.encode(text, markers), reply
 
     def _check_format(self) -> None:
@@ -175,6 +178,15 @@ class Chat:
             choosable=options.choosable(),
             must_call=options.must_call,
             may_call_several=options.parallel_tool_calls and not is_named,
+        )
+
+    def _is_unasked(self, variables: dict[str, Any]) -> bool:
+        """Granite 3 reasons only if asked to, and opens with words that an answer may have too."""
+        return (
+            self._reasoning is not None
+            and self._tokens.pattern.match(self._reasoning.open) is None
+            and "thinking" in self._template.variables
+            and not variables.get("thinking")
         )
 
     def _has_switch(self, start: Start) -> bool:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from braze.llm.text.replies.argument_grammar import ArgumentGrammar
 from braze.llm.text.replies.formats import (
+    GLM,
     HARMONY_END,
     HARMONY_NEXT,
     HARMONY_PREAMBLE,
@@ -38,6 +39,7 @@ def reply_grammar(reply: "Reply", answer: str | None) -> str:
 class _Builder:
     def __init__(self, reply: "Reply", *, has_answer: bool) -> None:
         self._reply, self._has_answer = reply, has_answer
+        self._is_free = not (reply.must_call or has_answer)
         self.lark = Lark(reply.markers)
 
     def sections(self) -> str:
@@ -57,19 +59,20 @@ class _Builder:
         thought = f"{self._text([form.close])} {after}"
         if reply.start == "reasoning":
             return thought
-        return either([f"{lark.fixed(f' {form.open}')} {thought}", self._body(form)])
+        # Whitespace must not be a way into reasoning for a model that is kept from its own first
+        # word. GLM always reasons here, and begins with a line break.
+        space = " " * (self._is_free or reply.calls is GLM)
+        return either([f"{lark.fixed(space + form.open)} {thought}", self._body(form)])
 
     def messages(self) -> str:
         lark, reply = self.lark, self._reply
         rest = f"{self._text([HARMONY_END])} {lark.fixed(HARMONY_NEXT)}"
         start = f"({lark.fixed(HARMONY_REASONING.open)} {rest})? " if reply.may_reason else ""
         answer = f"@{_ANSWER}" if self._has_answer else self._text([])
-        choices = (
-            [] if reply.must_call else [f"{lark.fixed(HARMONY_REASONING.answer_open)} {answer}"]
-        )
+        final = f"{lark.fixed(HARMONY_REASONING.answer_open)} {answer}"
+        choices = [] if reply.must_call else [final]
         if reply.calls and reply.may_call:
-            is_free = not (reply.must_call or self._has_answer)
-            preamble = f"({lark.fixed(HARMONY_PREAMBLE)} {rest})? " if is_free else ""
+            preamble = f"({lark.fixed(HARMONY_PREAMBLE)} {rest})? " if self._is_free else ""
             choices.append(preamble + self._calls(reply.calls))
         return f"{start}{either(choices)} {self._end()}"
 
@@ -85,10 +88,10 @@ class _Builder:
             choices.append(f"@{_ANSWER}" if self._has_answer else self._text([], triggers, firsts))
         if form and reply.may_call:
             calls = self._calls(form)
-            if reply.must_call or self._has_answer:
-                lead = either(lark.fixed(f" {trigger}") for trigger in triggers)
-            else:
+            if self._is_free:
                 lead = self._text(triggers, triggers, firsts)
+            else:  # Beside an answer, whitespace would commit the model to a call.
+                lead = either(lark.fixed(" " * reply.must_call + each) for each in triggers)
             choices += [f"{lead} {calls}", *([calls] if is_bare else [])]
         return lark.rule(f"{either(choices)} {self._end()}")
 
@@ -106,24 +109,21 @@ class _Builder:
         first = text
         if starts := [each for each in firsts if not control.pattern.match(each)]:
             first += rf" & ~(/[ \t\r\n]*/ {either(map(literal, starts))} {ANY_TEXT})"
-
-        def ending(text: str) -> str:
-            return (
-                either(
-                    lark.rule(f"({text}) {literal(close)}", options="[lazy]")
-                    if (token := lark.token(close)) is None
-                    else f"{lark.terminal(text)} {tokens([token])}"
-                    for close in closes
-                )
-                if closes
-                else lark.terminal(text)
-            )
-
         if not visible:
-            return ending(first)
+            return self._ending(first, closes)
         word = tokens(control.ids[each] for each in visible)
-        more = f"{lark.terminal(first)} {word} ({lark.terminal(text)} {word})* {ending(text)}"
-        return lark.rule(either([ending(first), more]))
+        more = f"{lark.terminal(first)} {word} ({lark.terminal(text)} {word})* "
+        more += self._ending(text, closes)
+        return lark.rule(either([self._ending(first, closes), more]))
+
+    def _ending(self, text: str, closes: Collection[str]) -> str:
+        lark, choices = self.lark, []
+        for close in closes:
+            if (token := lark.token(close)) is None:
+                choices.append(lark.rule(f"({text}) {literal(close)}", options="[lazy]"))
+            else:
+                choices.append(f"{lark.terminal(text)} {tokens([token])}")
+        return either(choices or [lark.terminal(text)])
 
     def _calls(self, form: CallFormat) -> str:
         """From after the trigger."""

@@ -16,6 +16,7 @@ from braze.llm.text.replies.formats import (
     HARMONY_REASONING,
     NAME,
     CallFormat,
+    ReasoningFormat,
 )
 from braze.llm.text.replies.markers import WHITESPACE
 from braze.llm.text.replies.scanner import Scanner, Waits
@@ -75,9 +76,7 @@ class _Parser:
         self._keeps_special = keeps_special
         self._scanner = Scanner()
         self._new: list[Delta] = []
-        self._space: list[
-            str
-        ] = []  # Whitespace waits, since none ends reasoning or precedes a call.
+        self._space: list[str] = []  # It waits, since none ends reasoning or precedes a call.
         self._calls = 0
         self.deltas: list[Delta] = []
         self.fed, self.has_whole_calls, self.is_reasoning = 0, False, reply.start == "reasoning"
@@ -93,24 +92,10 @@ class _Parser:
 
     def _sections(self) -> Waits[None]:
         scanner, markers, reply = self._scanner, self._markers, self._reply
-        form, start, closes = reply.reasoning, reply.start, ()
-        if (
-            form
-            and start == "turn"
-            and (yield from scanner.accept(markers.pattern(f" {form.open}")))
-        ):
-            start = "reasoning"
-        if form and start == "reasoning":
-            yield from self._reasoning(markers.exact(form.close))
-        if form and start in ("reasoning", "after reasoning"):
-            if form.answer_open and (
-                yield from scanner.accept(f" {markers.exact(form.answer_open)}")
-            ):
-                closes = (markers.exact(form.answer_close),)
-            yield from scanner.skip_any("\n")
+        closes = (yield from self._up_to_answer(reply.reasoning)) if reply.reasoning else ()
         calls = reply.calls if reply.may_call else None
         triggers = tuple(map(markers.exact, calls.triggers)) if calls else ()
-        if calls and not calls.needs_trigger and start != "continued":
+        if calls and not calls.needs_trigger and reply.start != "continued":
             yield from self._call_list(calls, "")
         while stop := (yield from scanner.until((*triggers, *closes), self._content)):
             if calls and stop in triggers and (yield from self._call_list(calls, stop)):
@@ -118,6 +103,19 @@ class _Parser:
             scanner.skip(len(stop))
             self._content(stop if stop in triggers else "")
         self._release_space()
+
+    def _up_to_answer(self, form: ReasoningFormat) -> Waits[tuple[str, ...]]:
+        """Returns the marker that will close the answer, if one has opened it."""
+        scanner, markers, start = self._scanner, self._markers, self._reply.start
+        opens = start == "turn" and (yield from scanner.accept(markers.pattern(f" {form.open}")))
+        if opens or start == "reasoning":
+            yield from self._reasoning(markers.exact(form.close))
+        elif start != "after reasoning":
+            return ()
+        tag = markers.exact(form.answer_open)
+        is_tagged = tag and (yield from scanner.accept(f" {tag}"))
+        yield from scanner.skip_any("\n")
+        return (markers.exact(form.answer_close),) if is_tagged else ()
 
     def _messages(self) -> Waits[None]:
         scanner, markers, reply = self._scanner, self._markers, self._reply
