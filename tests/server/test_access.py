@@ -129,6 +129,7 @@ def test_the_command_prints_the_key_that_it_made(folder, monkeypatch):
         "--tool-call-parser=hermes",
         "--reasoning-parser=qwen3",
     ]
+    command += ["--gpu-memory-utilization=0.9", "--max-num-seqs=8", "--enforce-eager"]
     keyed = ["--api-key", "a", "--api-key", "b", "--allowed-origins", "https://example.com"]
     flags = [], ["--allow-unauthenticated"], keyed
     said = [CliRunner().invoke(app, command + each).stderr for each in flags]

@@ -109,3 +109,21 @@ def test_a_slow_grammar_holds_up_no_other_request(server, monkeypatch):
         finally:
             release.set()
         assert slow.result()[0] == 200
+
+
+@pytest.mark.parametrize("depth", [90, 190])
+def test_deeply_nested_values_are_answered_or_refused(agent, depth):
+    nested = {"type": "string"}
+    for _ in range(depth):
+        nested = {"items": nested}
+    function = {"name": "f", "parameters": {"type": "object", "properties": {"a": nested}}}
+    use = {"type": "tool_use", "id": "1", "name": "f", "input": nested}
+    for path, fields in [
+        (CHAT, {"tools": [{"type": "function", "function": function}]}),
+        (CHAT, {"structured_outputs": {"json": nested}}),
+        (CHAT, {"messages": [{"role": "user", "content": [nested]}]}),
+        (CHAT, {"tool_choice": nested, "chat_template_kwargs": nested}),
+        (RESPONSES, {"tools": [{"type": "function", **function}]}),
+        (MESSAGES, {"messages": [*HELLO, {"role": "assistant", "content": [use]}, *HELLO]}),
+    ]:
+        assert agent.send(path, BODIES[path] | fields)[0] in (200, 400)

@@ -66,10 +66,11 @@ def test_prompt_logprobs_as_vllm_gives_them(server, offline):
 def test_batches_share_a_budget_that_other_requests_never_pay_for(server, monkeypatch):
     monkeypatch.setattr(limits, "BATCH_BUDGET_TOKENS", 30 * limits.SEQUENCE_COST_TOKENS)
 
-    def send(count):
-        return server.send(TEXT, {"prompt": ["a"] * count, "max_tokens": 1})
+    def send(count, **fields):
+        return server.send(TEXT, {"prompt": ["a"] * count, "max_tokens": 1} | fields)
 
     assert_refused(send(31), 400, "a batch may hold")
+    assert_refused(send(17, bad_words=["ab"] * 20), 400, "a batch may hold")
     with server.complete(["a"] * 17, max_tokens=99_000, stream=True):
         assert assert_refused(send(17), 429, "no room")["code"] == "batch_budget_full"
         assert send(16)[0] == 200

@@ -2,8 +2,7 @@
 
 import os
 import sys
-from functools import partial
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import typer
 
@@ -12,8 +11,36 @@ from braze.cli.options import ModelOptions, RankOptions, loads_model
 from braze.cli.startup import Load, works_for_rank_zero
 from braze.errors import StateError
 
+_HIDDEN = typer.Option(hidden=True)
 
-@loads_model(ModelOptions, RankOptions)
+
+class ServingOptions(NamedTuple):
+    """More arguments of `LLM`. The hidden ones are vLLM's, which its scripts pass."""
+
+    enable_prefix_caching: Annotated[
+        bool, typer.Option(help="Reuse the work on prompts that start alike.")
+    ] = True
+    generation_config: Annotated[
+        str,
+        typer.Option(help="auto takes sampling defaults from the model's files; vllm does not."),
+    ] = "auto"
+    seed: Annotated[
+        int | None, typer.Option(help="Requests with no seed of their own draw one from this.")
+    ] = None
+    disable_log_requests: Annotated[bool, _HIDDEN] = False
+    disable_log_stats: Annotated[bool, _HIDDEN] = False
+    enable_chunked_prefill: Annotated[bool, _HIDDEN] = False
+    enable_lora: Annotated[bool, _HIDDEN] = False
+    enforce_eager: Annotated[bool, _HIDDEN] = False
+    gpu_memory_utilization: Annotated[float | None, _HIDDEN] = None
+    kv_cache_dtype: Annotated[str, _HIDDEN] = "auto"
+    max_lora_rank: Annotated[int | None, _HIDDEN] = None
+    max_loras: Annotated[int | None, _HIDDEN] = None
+    max_num_batched_tokens: Annotated[int | None, _HIDDEN] = None
+    max_num_seqs: Annotated[int | None, _HIDDEN] = None
+
+
+@loads_model(ModelOptions, ServingOptions, RankOptions)
 def serve(
     load: Load,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
@@ -43,17 +70,13 @@ def serve(
         str | None, typer.Option(help="The name that clients use. By default, MODEL.")
     ] = None,
     lora_modules: LoraModules = None,
-    enable_prefix_caching: Annotated[
-        bool, typer.Option(help="Reuse the work on prompts that start alike.")
-    ] = True,
     max_requests: Annotated[
         int, typer.Option(min=1, help="The most requests running or queued; more get a 429.")
     ] = 256,
-    # Scripts for vLLM pass these. Here adapters, tools and reasoning need no flag.
-    enable_lora: Annotated[bool, typer.Option("--enable-lora", hidden=True)] = False,
-    auto_tools: Annotated[bool, typer.Option("--enable-auto-tool-choice", hidden=True)] = False,
-    tool_call_parser: Annotated[str | None, typer.Option(hidden=True)] = None,
-    reasoning_parser: Annotated[str | None, typer.Option(hidden=True)] = None,
+    # vLLM needs these. Here the formats of calls and reasoning come from the model's template.
+    enable_auto_tool_choice: Annotated[bool, _HIDDEN] = False,
+    tool_call_parser: Annotated[str | None, _HIDDEN] = None,
+    reasoning_parser: Annotated[str | None, _HIDDEN] = None,
 ) -> None:
     """Serve OpenAI's and Anthropic's routes. SIGTERM lets running requests finish."""
     # Taken out, so that the ranks that we start do not inherit the keys.
@@ -67,7 +90,6 @@ def serve(
             f"this needs the serve extra: in a clone, pip install '.[serve]' ({error})"
         ) from None
 
-    load = partial(load, enable_prefix_caching=enable_prefix_caching)
     if works_for_rank_zero(load):
         return
     name = served_model_name or load.keywords["model"]

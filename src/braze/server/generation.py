@@ -38,7 +38,7 @@ class Generation:
                 prepare = partial(self._prepare, protocol, request.state.key_index)
                 job = await service.workers.prepare(data, prepare)
                 driver.submit(job)
-        responder = Responder(send, service.render_thread if job.is_slow_to_render else None)
+        responder = Responder(send, service.render_thread, lambda: job.is_slow_to_render)
         try:
             async with until_disconnect(request.receive):
                 if job.streams:
@@ -54,8 +54,10 @@ class Generation:
         model = self._catalog.card(request.model)["id"]
         if request.chat and request.chat.has_images():
             move_to("images")
-        elif request.chat and request.chat.options.tools:
+        elif (request.chat and request.chat.options.tools) or request.params.bad_words:
             move_to("grammars")
+        elif len(request.prompts) > limits.MAX_CHOICES:
+            move_to("large")
         if request.params.truncate_prompt_tokens:
             _check_truncated(request)
         adapter, salt = self._catalog.adapter(model), cache_salt(key_index, request.cache_salt)

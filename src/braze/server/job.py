@@ -90,7 +90,11 @@ class Job:
 
 
 def batch_tokens(sequence: Sequence) -> int:
-    return max(sequence.prompt_length, limits.SEQUENCE_COST_TOKENS)
+    """What a sequence takes of the budget for batches."""
+    params = sequence.params
+    lists = params.logit_bias, params.allowed_token_ids, params.bad_words
+    listed = sum(len(each or ()) for each in lists) * limits.LISTED_COST_TOKENS
+    return max(sequence.prompt_length, limits.SEQUENCE_COST_TOKENS) + listed
 
 
 def check_batch(sequences: int, tokens: int) -> None:
@@ -116,9 +120,13 @@ class ReplyJob(Job):
         super().__init__(prompts)
         self.streams, self._scores_only = streams, scores_only
         self._has_logprobs = self.sequences[0].params.logprobs is not None
-        self.is_slow_to_render = self._has_logprobs or any(echoes)
+        self._has_echoes = any(echoes)
         self._echoes, self._token_bytes = echoes, token_bytes
         self._reported = [(0, 0)] * len(self.sequences)  # The cursor, and the tokens.
+
+    @property
+    def is_slow_to_render(self) -> bool:
+        return self._has_logprobs or self._has_echoes or self.generated > limits.SMALL_ANSWER_TOKENS
 
     def usage(self) -> Usage:
         usage = super().usage()

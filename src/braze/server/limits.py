@@ -24,5 +24,6 @@ SMALL_BODY_BYTES = 64 << 10
 BODY_BUDGET_BYTES = 64 << 20
 BATCH_BUDGET_TOKENS = 1 << 22  # of their prompts, once for each choice
 SEQUENCE_COST_TOKENS = 256  # The least that a prompt counts for.
+LISTED_COST_TOKENS = 16  # Each prompt has its own copy of `logit_bias` and the like.
 SMALL_ANSWER_TOKENS = 8192
 ANSWER_BUDGET_TOKENS = 1 << 21  # 16 choices that fill a context of 128K

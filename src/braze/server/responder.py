@@ -1,7 +1,7 @@
 """Sends an answer, a piece at a time."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Executor
 from contextlib import asynccontextmanager
 
@@ -39,12 +39,14 @@ async def until_disconnect(receive: Receive) -> AsyncIterator[None]:
 class Responder:
     """Renders at most a piece ahead of the client, so a large or unread answer holds up nobody.
 
-    With no `render_thread` it renders on the event loop: text alone costs less than a change of
-    thread.
+    Until the answer `is_slow`, it renders on the event loop: a little text costs less than a
+    change of thread.
     """
 
-    def __init__(self, send: Send, render_thread: Executor | None) -> None:
-        self._send, self._render_thread = send, render_thread
+    def __init__(
+        self, send: Send, render_thread: Executor, is_slow: Callable[[], bool] = lambda: True
+    ) -> None:
+        self._send, self._render_thread, self._is_slow = send, render_thread, is_slow
 
     async def send_json(self, fragments: Iterator[str]) -> None:
         piece = await self._render(fragments)
@@ -68,7 +70,7 @@ class Responder:
         await self._send({"type": "http.response.body", "body": piece, "more_body": not is_last})
 
     async def _render(self, fragments: Iterator[str]) -> bytes:
-        if self._render_thread is not None:
+        if self._is_slow():
             loop = asyncio.get_running_loop()
             return await loop.run_in_executor(self._render_thread, _next_piece, fragments)
         await asyncio.sleep(0)  # Others go first.

@@ -69,7 +69,7 @@ class BlockProtocol(Protocol):
         assert isinstance(end, End)
         assert isinstance(usage, Usage)
         self._blocks, self._end = blocks_of(self._shown(output)), end
-        return json_fragments(self._answer(end, usage))
+        yield from json_fragments(self._answer(end, usage))
 
     def stream_event(self, event: Event) -> Iterator[str]:
         blocks = self._blocks

@@ -115,7 +115,7 @@ class OpenAIProtocol(Protocol):
         """The fields of a choice that hold its text and logprobs."""
 
     def render(self, events: list[Event]) -> Iterator[str]:
-        return json_fragments(self._answer(events))
+        yield from json_fragments(self._answer(events))
 
     def stream_start(self, choices: int, prompt_tokens: int) -> Iterator[str]:
         return iter(())
