@@ -92,3 +92,6 @@ def test_tokenize_and_detokenize(server):
     forged = post("/tokenize", messages=[{"role": "user", "content": "<s>"}])
     assert forged["tokens"].count(BOS) == 1
     assert post("/detokenize", tokens=[]) == {"prompt": ""}
+    over = limits.MAX_TOKENIZED + 1
+    assert_refused(server.send("/detokenize", {"tokens": [1] * over}), 400, "at most 262,144")
+    assert_refused(server.send("/tokenize", {"prompt": "a" * 5 * over}), 400, "at most 262,144")

@@ -16,7 +16,7 @@ MAX_STOPS = 16
 MAX_STOP_LENGTH = 256
 MAX_LOGPROBS = 20
 MAX_LISTED_TOKENS = 1024  # in `logit_bias` or `allowed_token_ids`; and words in `bad_words`
-MAX_TOKENIZED = 1 << 20  # by the routes that only tokenise or count
+MAX_TOKENIZED = 1 << 18  # by the routes that only tokenise or count, if the context is shorter
 MAX_TRUNCATED_BYTES = 1 << 20  # of a request that truncates, since all of it is tokenised
 
 # Large bodies share a budget, and so do batches and large answers. Small ones never pay for them.

@@ -3,11 +3,12 @@
 Clients use them to learn whether a text fits, so they take more than the context holds.
 """
 
+from contextlib import suppress
 from typing import Annotated, NamedTuple
 
 from pydantic import Field
 
-from braze.errors import ArgumentError
+from braze.errors import ArgumentError, ContextLengthError
 from braze.llm import LLM
 from braze.server import limits
 from braze.server.encoding import Encoded, Json, string_fragments
@@ -36,7 +37,7 @@ class ChatBody(TokenizeFields, ChatFields):
 
 class DetokenizeBody(Fields):
     model: str | None = None
-    tokens: Annotated[list[int], Field(max_length=limits.MAX_TOKENIZED, fail_fast=True)]
+    tokens: Annotated[list[int], Field(fail_fast=True)]
 
 
 class Tokenized(NamedTuple):
@@ -52,10 +53,14 @@ class Tokenize(Query[Tokenized]):
         self.catalog.card(body.model)
         if isinstance(body, ChatBody):
             return Tokenized(_chat_tokens(self.llm, body.chat()), body.return_token_strs)
-        token_ids = self.llm.tokenizer.encode(
-            body.prompt, add_special_tokens=body.add_special_tokens, limit=limits.MAX_TOKENIZED
-        )
-        return Tokenized(token_ids, body.return_token_strs)
+        most = _most_tokens(self.llm)
+        with suppress(ContextLengthError):  # Its message would speak of the context.
+            token_ids = self.llm.tokenizer.encode(
+                body.prompt, add_special_tokens=body.add_special_tokens, limit=most
+            )
+            if len(token_ids) <= most:
+                return Tokenized(token_ids, body.return_token_strs)
+        raise ArgumentError(f"prompt may have at most {most:,} tokens")
 
     async def answer(self, prepared: Tokenized) -> Json:
         token_ids, with_texts = prepared
@@ -73,6 +78,8 @@ class Detokenize(Query[list[int]]):
     def prepare(self, fields: Json, key_index: int | None) -> list[int]:
         body, size = DetokenizeBody.parse(fields), self.llm.config.vocab_size
         self.catalog.card(body.model)
+        if len(body.tokens) > (most := _most_tokens(self.llm)):
+            raise ArgumentError(f"tokens may have at most {most:,} ids")
         for token in body.tokens:
             if not 0 <= token < size:
                 raise ArgumentError(f"token id {token} is outside the vocabulary (0 to {size - 1})")
@@ -94,8 +101,12 @@ class CountTokens(Query[int]):
         return {"input_tokens": prepared}
 
 
+def _most_tokens(llm: LLM) -> int:
+    return max(limits.MAX_TOKENIZED, llm.max_model_len)
+
+
 def _chat_tokens(llm: LLM, chat: Chat) -> list[int]:
-    pixels, limit = limits.MAX_IMAGE_PIXELS, max(limits.MAX_TOKENIZED, llm.max_model_len)
+    pixels, limit = limits.MAX_IMAGE_PIXELS, _most_tokens(llm)
     if chat.has_images():  # They are embedded, and the context is what bounds that work.
         move_to("images")
         limit = llm.max_model_len
