@@ -6,7 +6,7 @@ PROMPT ?= What is the capital of France?
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: run test gpu bench-gguf sweep lint format docs
+.PHONY: run test test-slow gpu bench-gguf sweep lint format docs
 
 run: $(VENV)/.core
 	$(BIN)/braze generate $(MODEL) "$(PROMPT)"
@@ -15,6 +15,10 @@ run: $(VENV)/.core
 test: $(VENV)/.dev
 	$(BIN)/python -m compileall -q src
 	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
+
+test-slow: $(VENV)/.dev
+	$(INSTALL) --editable ".[clients]"
+	$(BIN)/python -m pytest tests/slow
 
 gpu: $(VENV)/.dev
 	@$(BIN)/python -c 'import braze; raise SystemExit(braze.runtime.resolve_device().type == "cpu")' || \

@@ -242,6 +242,28 @@ def bodies(model: str, _rounds: int) -> list[list[str]]:
         return [[name, strain(server, "/v1/completions", *case)] for name, case in cases.items()]
 
 
+def routes(model: str, _rounds: int) -> list[list[str]]:
+    """Requests near the limits that are taken, or that fail only after much of the work."""
+    hello = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+    field = {"type": "string", "maxLength": 40}
+    keys = [f"key{index}" for index in range(2000)]
+    schema = {"type": "object", "properties": dict.fromkeys(keys, field), "required": keys}
+    turns = [{"role": "user", "content": [{"type": "text", "text": "a"}] * 4}] * 3800
+    batch = {"prompt": [[index] for index in range(2048)], "max_tokens": 1}
+    cases = {
+        "A schema of 2,000 keys": (
+            "/v1/chat/completions",
+            hello | {"structured_outputs": {"json": schema}},
+        ),
+        "15,200 blocks in 3,800 messages": ("/v1/messages", hello | {"messages": turns}),
+        "2,048 prompts in one": ("/v1/completions", batch),
+        "260,000 tokens to tokenise": ("/tokenize", {"prompt": "word " * 260_000}),
+        "260,000 tokens to detokenise": ("/detokenize", {"tokens": [1000] * 260_000}),
+    }
+    with serving(model) as server:
+        return [[name, strain(server, *case)] for name, case in cases.items()]
+
+
 def answers(model: str, _rounds: int) -> list[list[str]]:
     """The model's tokenizer on one thin random layer, so that the time is the server's."""
 
@@ -272,6 +294,7 @@ PARTS = {
     "fairness": ("Time to a short request's first token, beside others", fairness),
     "memory": ("Resident memory", memory),
     "bodies": ("Large bodies that are refused", bodies),
+    "routes": ("Large requests on the other routes", routes),
     "answers": (f"16 choices of {LONG_ANSWER} tokens, with 20 logprobs each", answers),
 }
 
