@@ -12,6 +12,7 @@ from braze.errors import ModelError
 from braze.llm import models
 from braze.llm.cache.spec import PAGE_SIZE
 from braze.llm.sources.source import Folder
+from braze.runtime.graph import HostStep
 from tests.llm.checkpoints import edit_json, mean_kl, oracle_logits, prompt_of, random_tokens
 from tests.llm.families import write_family
 from tests.llm.families_experts import EXPERT_FAMILIES
@@ -105,8 +106,9 @@ def test_a_released_scheme_keeps_its_codes(tmp_path, write_codes, format):
 
 
 @pytest.mark.parametrize("name", ["gpt_oss", "deepseek_v3"])
-def test_alone_equals_batched_to_the_bit(tmp_path, name):
+def test_steps_are_native_and_alone_equals_batched_to_the_bit(tmp_path, monkeypatch, name):
     write(tmp_path, name)
+    monkeypatch.setattr(HostStep, "run", None)
     prompts = [prompt_of(count, seed=count) for count in (1, 530, 33, 300)]
     params = SamplingParams(max_tokens=6, seed=0, ignore_eos=True, logprobs=1)
     with LLM(tmp_path, quantization="none", device="cpu", enable_prefix_caching=False) as llm:

@@ -68,3 +68,21 @@ def test_values_need_a_cache(latents):
     _, keys, cache = latents
     with pytest.raises(BrazeError, match="both be None"):
         ops.write_kv(keys, keys, cache, None, torch.arange(TOKENS))
+
+
+@torch.no_grad()
+def test_latents_and_a_clamped_swiglu_can_be_traced(latents):
+    query, keys, _ = latents
+    with settings.override(backend="reference"):
+        experts = ops.pack_experts(torch.randn(2, 8, SIZE), torch.randn(2, SIZE, 4), "none")
+    slots, ids, clamped = torch.arange(5), torch.ones(5, 1).long(), ops.ClampedSwiglu(2.0, 0.5)
+    indices = torch.tensor([[0]]), torch.tensor([0, 5]), torch.tensor([5])
+
+    def block(cache):
+        ops.write_kv(keys[:5], None, cache, None, slots)
+        attended = ops.paged_attention(query[:5], cache, None, *indices, value_size=SIZE)
+        return ops.moe(attended[:, 0], experts, ids.float(), ids, activation=clamped)
+
+    with settings.override(backend="reference"):
+        compiled = torch.compile(block, fullgraph=True, backend="aot_eager")
+        assert compiled(torch.zeros(1, 1, SIZE, 16)).equal(block(torch.zeros(1, 1, SIZE, 16)))

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from braze import BrazeError, runtime, settings
-from braze.ops import Experts, moe, pack_experts, route
+from braze.ops import ClampedSwiglu, Experts, moe, pack_experts, route
 
 HIDDEN, INNER, COUNT = 75, 37, 12
 
@@ -139,6 +139,10 @@ def test_gradients_reach_the_input_and_the_router(deepseek):
         (lambda x, e: moe(x[:, :9], e, *route(x[:, :9], 1)), "x has shape"),
         (lambda x, e: moe(x, e, x, torch.zeros(2, 1, dtype=torch.int64)), "weights has shape"),
         (lambda x, e: moe(x, e.down, x, x), "pack_experts"),
+        (lambda x, e: route(x, 1, expert_scales=x[0, :9]), "expert_scales has shape"),
+        (lambda x, e: moe(x, e, *route(x[:, :9], 1), down_bias=x), "down_bias has shape"),
+        (lambda x, e: moe(x, e, *route(x[:, :9], 1), down_bias=tokens(COUNT)), "with shared="),
+        (lambda x, e: moe(x, e, *route(x[:, :9], 1), activation=ClampedSwiglu(1, -1)), "limit"),
         (lambda x, e: Experts(e.gate_up, e.down, 99, 0), "not 99 experts"),
         (lambda x, e: pack_experts(x[None], x[None], "none"), "gate_up has shape"),
     ],

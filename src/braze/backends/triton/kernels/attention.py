@@ -25,9 +25,9 @@ from braze.backends.triton.kernels.maths import tanh
 from braze.backends.triton.launch import heads, kernel
 from braze.backends.triton.target import Target, power_of_two, tiles
 
-LARGEST_HEAD = 256
-LARGEST_LATENT = 512
+Attention = calls.PagedAttention | calls.VarlenAttention | sparse_calls.IndexedAttention
 
+_LARGEST_HEAD_BYTES = 1024  # Tiles of larger ones would not fit shared memory.
 _MOST_SPLITS = 32
 _FEWEST_SPLIT_KEYS = 256
 _LOG2_E = tl.constexpr(math.log2(math.e))
@@ -293,6 +293,21 @@ class _Keys(NamedTuple):
     page_table: Tensor | None = None
     rows: Tensor | None = None
     sinks: Tensor | None = None
+
+
+def declines(call: Attention) -> str | None:
+    """Why these heads are too large, if so. A latent and the rest of its key count apart."""
+    size = call.query.shape[2]
+    if not isinstance(call, calls.PagedAttention):
+        parts = [(call.key, size), (call.value, call.value.shape[2])]
+    elif call.value_cache is None:
+        parts = [(call.key_cache, max(call.value_size, size - call.value_size))]
+    else:
+        parts = [(call.key_cache, size), (call.value_cache, call.value_size)]
+    for tensor, width in parts:
+        if width > (most := _LARGEST_HEAD_BYTES // tensor.element_size()):
+            return f"attends with heads of at most {most} values in {tensor.dtype}"
+    return None
 
 
 def launch_paged(call: calls.PagedAttention, outs: Sequence[Tensor], target: Target) -> None:
