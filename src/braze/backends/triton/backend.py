@@ -90,10 +90,8 @@ class TritonBackend(Backend):
             return f"has no kernel for {type(call).__name__}"
         if any(type(weight) is not weights.RowMajorWeight for weight in call.packed_weights()):
             return "cannot read weights that another backend packed"
-        if _head_size(call) > attention.LARGEST_HEAD:
-            return f"attends with heads of at most {attention.LARGEST_HEAD} values"
-        if _latent_size(call) > attention.LARGEST_LATENT:
-            return f"attends over latents of at most {attention.LARGEST_LATENT} values"
+        if isinstance(call, attention.Attention) and (problem := attention.declines(call)):
+            return problem
         if isinstance(call, recurrent_calls.Scan) and call.key.shape[2] > recurrent.LARGEST_KEY:
             return f"scans with keys of at most {recurrent.LARGEST_KEY} values"
         if _row_width(call) > WIDEST_ROW:
@@ -125,23 +123,6 @@ def _driver() -> tuple[str | None, str]:
         if str(error).startswith("0 active drivers"):
             return None, "Triton finds no GPU that it can drive"
         return None, f"Triton's driver did not start ({type(error).__name__}: {error})"
-
-
-def _head_size(call: calls.Call) -> int:
-    if isinstance(call, calls.PagedAttention):
-        size, value_size = call.query.shape[2], call.value_size
-        return size - value_size if call.value_cache is None else max(size, value_size)
-    if isinstance(call, calls.VarlenAttention | sparse.IndexedAttention):
-        return max(call.query.shape[2], call.value.shape[2])
-    return 0
-
-
-def _latent_size(call: calls.Call) -> int:
-    return (
-        call.value_size
-        if isinstance(call, calls.PagedAttention) and call.value_cache is None
-        else 0
-    )
 
 
 def _row_width(call: calls.Call) -> int:

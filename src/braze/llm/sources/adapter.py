@@ -105,7 +105,7 @@ def _checked_modules(
             raise ModelError(
                 f"{path}: {key:.200} fits no layer of this model. Braze takes lora_A and lora_B "
                 "for the linear layers of attention and of dense MLPs, and nothing for biases, "
-                "embeddings, lm_head, routers, experts or a vision tower"
+                "embeddings, lm_head, routers, experts, kv_b_proj or a vision tower"
             )
     if not modules:
         raise ModelError(f"{path} holds no tensors")
