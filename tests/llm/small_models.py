@@ -78,6 +78,13 @@ _CHANGES = {
     },
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 500.0, "clip_qkv": 2.0}},
     "dots3_note_text": _SMALL_WINDOWS,
+    "dory": {
+        "num_hidden_layers": 3,
+        "layer_types": [*_MIXED, _MIXED[0]],
+        "n_input_layers": 1,
+        "n_output_layers": 1,
+        "initializer_range": 0.3,  # Its scales are divided by this.
+    },
     "falcon_h1": {"mamba_d_ssm": 2 * HIDDEN},
     "gemma3n_text": _SHARED_KEYS | {"activation_sparsity_pattern": [0.5, 0.0, 0.0, 0.0]},
     "gemma4_text": _SHARED_KEYS,

@@ -12,7 +12,7 @@ import sys
 import tempfile
 import textwrap
 import warnings
-from collections import defaultdict
+from collections import defaultdict, deque
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -26,7 +26,7 @@ from braze.llm.models import FAMILIES
 from tests.llm.small_models import TOLERANCE, largest_error, write_small_model
 
 PAGE = Path(__file__).parents[2] / "docs" / "models.md"
-CPU_SECONDS, MEMORY_BYTES = 120, 8 << 30
+PROCESSES, CPU_SECONDS, MEMORY_BYTES = 3, 120, 8 << 30
 PAGED, UNTRACED = "Paged", "Paged, with no launch graph"
 OWN, BY_TOKEN = "Own cache", "Own cache, a token at a time"
 REFUSED, FAILED = "Refused", "FAILED"
@@ -53,8 +53,8 @@ def check(model_type):
         return way if error < TOLERANCE else FAILED, f"error {error:.0e} {said.replace(name, 'it')}"
 
 
-def check_in_child(model_type):
-    """A model that runs away with time or memory ends only its own process."""
+def start(model_type):
+    """Check it in a child, so that a runaway ends only that. Gives a function that waits."""
 
     def work(pipe):
         resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS))
@@ -65,17 +65,29 @@ def check_in_child(model_type):
             pipe.send((FAILED, f"{error!r:.400}"))
         os._exit(0)
 
+    def result():
+        try:
+            return ours.recv()
+        except EOFError:
+            return FAILED, "its process died"
+        finally:
+            child.join()
+
     context = get_context("fork")
     ours, theirs = context.Pipe(duplex=False)
     child = context.Process(target=work, args=[theirs])
     child.start()
     theirs.close()
-    try:
-        return ours.recv()
-    except EOFError:
-        return FAILED, "its process died"
-    finally:
-        child.join()
+    return result
+
+
+def sweep(model_types):
+    running = deque()
+    for model_type in model_types:
+        running.append((model_type, start(model_type)))
+        if len(running) == PROCESSES:
+            yield running.popleft()
+    yield from running
 
 
 def table(results):
@@ -105,8 +117,8 @@ def main():
     with settings.override(device="cpu", weight_cache_size=0):
         check("llama")  # The children inherit its imports and kernels.
         gc.freeze()
-        for model_type in chosen or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-            way, remark = results[model_type] = check_in_child(model_type)
+        for model_type, result in sweep(chosen or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
+            way, remark = results[model_type] = result()
             print(f"{model_type}: {way}: {textwrap.shorten(remark, 400)}", flush=True)
         gc.unfreeze()
     if failed := [name for name, (way, _) in results.items() if way == FAILED]:

@@ -44,7 +44,6 @@ def error_in_chunks(llm, oracle, monkeypatch):
     ("model_type", "warning"),
     [
         ("gpt2", None),  # transposed weights, and a table of positions
-        ("gemma2", None),  # windows and soft caps
         ("olmoe", None),  # experts that are stacked as they load
         ("gpt_oss", None),  # sinks, and experts with a formula of their own
         ("bloom", "own cache"),  # ALiBi
@@ -62,7 +61,7 @@ def test_logits_match_transformers(tmp_path, model_type, warning):
 @pytest.mark.parametrize(
     ("model_type", "changes", "warning"),
     [
-        ("mistral", {"sliding_window": PAST_THE_PROBE}, None),
+        ("gemma2", {"sliding_window": PAST_THE_PROBE, "attn_logit_softcapping": 0.5}, None),
         ("llama4_text", {"attention_chunk_size": PAST_THE_PROBE}, "neither causal nor"),
         (
             "llama4_text",

@@ -42,9 +42,9 @@ def load_transformers(
 
     probe = Probe(model, str(folder))
     if (stable := probe.stable_length(context)) < context:
-        change = f"the positions of {folder} are encoded anew past {stable} tokens"
+        change = f"the positions of {folder} are encoded anew, or run out, past {stable} tokens"
         if capacity.max_model_len is not None:
-            raise ArgumentError(f"max_model_len is {context}, but {change}, which no cache follows")
+            raise ArgumentError(f"max_model_len is {context}, but {change}")
         warn_once(f"{change}, so its context ends there")
     network = probe.network(stable)
     warn_of_unread(folder, weights.unexpected)
@@ -53,4 +53,4 @@ def load_transformers(
         capacity = capacity._replace(prefix_caching=False)
     arguments = network.page_bytes, config.vocab_size, device, capacity
     engine, context = start_engine(network, *arguments, stable)
-    return Loaded(engine, context, weights.bytes_held, None, format.name)
+    return Loaded(engine, context, weights.bytes_read, None, format.name)

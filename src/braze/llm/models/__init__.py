@@ -97,6 +97,6 @@ def _find_family(path: Path, fields: dict[str, Any]) -> type[Model]:
         return family
     known = "no native family" if family is None else f"only {' and '.join(family.architectures)}"
     raise NotNativeError(
-        f"{path}: unknown architecture {architectures!r}: for model_type {model_type!r}, "
-        f"Braze has {known}"
+        f"{path}: unknown architecture {architectures!r}: "
+        f"Braze has {known} for model_type {model_type!r}"
     )

@@ -19,6 +19,7 @@ from transformers.models.auto.modeling_auto import (
 )
 
 from braze.errors import BrazeError, ModelError
+from braze.llm.models.transformers.experts import expert_matrices, routed_share
 from braze.llm.sources.files import read_json
 
 _LENGTH_FIELDS = "max_position_embeddings", "max_seq_len", "seq_length", "max_target_positions"
@@ -87,18 +88,21 @@ class TransformersConfig:
                 copy.deepcopy(self._config),
                 trust_remote_code=self._trusts,
                 dtype=torch.float32,
+                # Either could otherwise name a kernel on the hub.
                 attn_implementation="eager",
+                experts_implementation="eager",
             )
         return model.eval().requires_grad_(False)
 
     def prefill_operations(self, tokens: int) -> int:
-        """The multiplications and additions in a prompt's linear layers. Experts are left out."""
-        head = self.skeleton.get_output_embeddings()
-        return sum(
-            2 * module.weight.numel() * (1 if module is head else tokens)
-            for module in self.skeleton.modules()
-            if isinstance(module, nn.Linear | transformers.Conv1D)
-        )
+        """The multiplications and additions in a prompt's weight products."""
+        head, total = self.skeleton.get_output_embeddings(), 0.0
+        for module in self.skeleton.modules():
+            if isinstance(module, nn.Linear | transformers.Conv1D):
+                total += module.weight.numel() * (1 if module is head else tokens)
+            for name in expert_matrices(module):
+                total += getattr(module, name).numel() * routed_share(module) * tokens
+        return int(2 * total)
 
     def _usable(self, limit: int) -> int:
         """RoBERTa and its like count positions from after the padding's row of their table."""
@@ -148,5 +152,5 @@ def _meta_parameters() -> Iterator[None]:
             return None
         return nn.Parameter(value.to("meta"), requires_grad=False)
 
-    with register_module_parameter_registration_hook(to_meta):
+    with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         yield

@@ -29,6 +29,12 @@ def expert_matrices(module: nn.Module) -> tuple[str, ...]:
     return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
 
 
+def routed_share(module: Any) -> float:
+    """How much of a module's experts one token meets, if its config says."""
+    count = len(module.down_proj)
+    return float(getattr(module.config, "num_experts_per_tok", None) or count) / count
+
+
 def pack_experts(
     module: Any,
     read_up: Callable[[], Tensor],

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import accumulate, product
 from typing import Any, NamedTuple
@@ -77,19 +77,21 @@ class Probe:
             return self._model.plain(self._tokens[0][:5], position_ids=positions)[:-1]
 
         def has_changed(length: int) -> bool:
-            with self._hooked(partial(self._snap, _FLOAT_NOISE / 100)):
+            with suppress(IndexError), self._hooked(partial(self._snap, _FLOAT_NOISE / 100)):
                 return not _agree(early_logits(length), expected, _FLOAT_NOISE / 100)
+            return True  # A table of positions has run out.
 
         if context <= _LENGTHS[0] or not self._is_causal():
             return context
         try:
             with self._hooked(self._remember):
                 expected = early_logits(_LENGTHS[0])
+        except Exception:  # It takes no positions with gaps, so it cannot be paged either.
+            return context
+        with refusing("it fails at the end of its context"):
             if not has_changed(context):
                 return context
             return bisect_left(range(context), True, lo=_LENGTHS[0], key=has_changed) - 1
-        except Exception:  # It takes no such positions, and so will get its own cache.
-            return context
 
     def network(self, context: int) -> PagedNetwork | OwnCacheNetwork:
         try:

@@ -14,7 +14,7 @@ from braze.errors import ModelError, warn_once
 from braze.llm.layers.loader import PADDING_ROOM
 from braze.llm.layers.packed import PackedWeights
 from braze.llm.models.transformers.checkpoint import ConvertedCheckpoint
-from braze.llm.models.transformers.experts import expert_matrices, pack_experts
+from braze.llm.models.transformers.experts import expert_matrices, pack_experts, routed_share
 from braze.nn import PackedTensor
 
 # Layers with no more outputs than this give gates or step sizes: cheap, and sensitive to error.
@@ -27,6 +27,7 @@ class _Weight(NamedTuple):
     name: str
     source: str  # in the checkpoint
     format: ops.WeightFormat | None  # None for one that is not packed
+    share: float  # of it, that one token reads
 
 
 class Weights:
@@ -48,8 +49,9 @@ class Weights:
         return sum(held for _, _, held in sizes) + 3 * max(stored for _, stored, _ in sizes)
 
     @property
-    def bytes_held(self) -> int:
-        return int(sum(held for _, _, held in self._distinct()))
+    def bytes_read(self) -> int:
+        """By one decode step."""
+        return int(sum(self._sizes(each)[2] * each.share for each in self._weights))
 
     def warn_of_floats(self) -> None:
         sizes = self._checkpoint.sizes()
@@ -83,7 +85,7 @@ class Weights:
 
         held: dict[tuple[str, object], torch.Tensor] = {}  # Tied weights stay one.
         stacks: dict[str, list[Callable[[], torch.Tensor]]] = defaultdict(list)
-        for path, name, source, format in self._weights:
+        for path, name, source, format, _ in self._weights:
             module, key = model.get_submodule(path), (source, format and format.name)
             if name in expert_matrices(module):
                 stacks[path].append(partial(read, source))
@@ -106,15 +108,15 @@ class Weights:
             )
 
     def _distinct(self) -> Iterator[tuple[int, int, float]]:
-        """Of each tensor that is held: its elements, its bytes in the file, and those in memory."""
-        for source, format in dict.fromkeys((each.source, each.format) for each in self._weights):
-            count, stored = self._checkpoint.sizes()[source]
-            if format is None:
-                yield count, stored, 4 * count
-            elif format.bits_per_weight is None:
-                yield count, stored, stored
-            else:
-                yield count, stored, count * format.bits_per_weight / 8 * PADDING_ROOM
+        return map(self._sizes, {(x.source, x.format): x for x in self._weights}.values())
+
+    def _sizes(self, weight: _Weight) -> tuple[int, int, float]:
+        """Its elements, its bytes in the file, and those in memory."""
+        count, stored = self._checkpoint.sizes()[weight.source]
+        if weight.format is None:
+            return count, stored, 4 * count
+        bits = weight.format.bits_per_weight
+        return count, stored, stored if bits is None else count * bits / 8 * PADDING_ROOM
 
     def _plan(self, model: Any, missing: set[str]) -> Iterator[_Weight]:
         aliases = defaultdict(list)
@@ -125,12 +127,13 @@ class Weights:
             if f"{path}.".startswith(towers):
                 continue
             first = expert_matrices(module)
+            share = routed_share(module) if first else float(not isinstance(module, nn.Embedding))
             own = dict.fromkeys([*first, *module._parameters, *module._buffers])
             for name in own:
                 tensor, whole = getattr(module, name), f"{path}.{name}".lstrip(".")
                 names = [whole, *aliases[id(tensor)]]
                 if source := next((each for each in names if each in self._checkpoint), None):
-                    yield _Weight(path, name, source, self._format_of(model, module, name))
+                    yield _Weight(path, name, source, self._format_of(model, module, name), share)
                 elif tensor is not None and (tensor.is_meta or whole in missing):
                     raise ModelError(f"config.json calls for {whole}, which no weight file holds")
 
