@@ -3,7 +3,9 @@
 import argparse
 import statistics
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import pairwise
 
 import braze
 from benchmarks.harness import describe_machine, interleave, positive, table
@@ -59,6 +61,24 @@ def compile_seconds(llm: braze.LLM, form: dict) -> float:
     return time.perf_counter() - start
 
 
+def steps_beside_compiling(llm: braze.LLM) -> tuple[float, list[float]]:
+    """The time that another thread takes to compile a large schema, and each step's meanwhile."""
+    fields = {f"field_{number}": {"type": "object", **_RECORD} for number in range(300)}
+    schema = {"type": "object", "properties": fields, "required": list(fields)}
+    stream = llm.stream("Once", braze.SamplingParams(max_tokens=None, ignore_eos=True))
+    next(stream)
+    with ThreadPoolExecutor(1) as pool:
+        compiling, times = (
+            pool.submit(compile_seconds, llm, {"json": schema}),
+            [time.perf_counter()],
+        )
+        while len(times) < 2 or not compiling.done():
+            llm.engine.step()
+            times.append(time.perf_counter())
+    stream.close()
+    return compiling.result(), [end - start for start, end in pairwise(times)]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=["135m", "360m"], default="135m")
@@ -82,6 +102,11 @@ def main() -> None:
     title = f"{TITLES[options.model]}: decode speed as a share of that with no grammar"
     print(table(title, ["Grammar", "Compiling", "One sequence", "16 sequences"], rows.values()))
     print(f"Indexing the vocabulary, once: {indexing:.2f} s")
+    seconds, steps = steps_beside_compiling(llm)
+    print(
+        f"A schema of 1,500 properties compiles in {seconds:.2f} s. Another request's steps "
+        f"meanwhile: median {statistics.median(steps) * 1e3:.0f} ms, most {max(steps) * 1e3:.0f} ms"
+    )
 
 
 if __name__ == "__main__":

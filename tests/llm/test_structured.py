@@ -288,7 +288,9 @@ def test_what_cannot_be_enforced_is_named(llm, schema, keyword):
         ({"prefixItems": [integer()], "additionalItems": False}, "[1]", "[true]"),
         ({"items": [integer()], "additionalItems": False}, "[1]", "[1,2]"),
         (array(string(), uniqueItems=False, deprecated=True), '["a","a"]', "[1]"),
-        (integer(minimum=-(2**63), maximum=1e300), "-9007199254740991", "1.5"),
+        (integer(minimum=-(2**63), maximum=1e300), "-9123456789012345678", str(-(2**63) - 1)),
+        (integer(maximum=2**60 + 200), str(2**60 - 10**6), str(2**60 + 201)),
+        ({"type": "number", "minimum": 0, "maximum": 1e308}, "1234567890123456789.5", "-1"),
         (integer(format="int32"), "2147483647", "2147483648"),
         (string(format="time"), '"23:59:59Z"', '"12:00:60Z"'),
         (string(format="date-time"), '"2024-02-29T00:00:00Z"', '"2023-02-29T00:00:00Z"'),
@@ -296,7 +298,7 @@ def test_what_cannot_be_enforced_is_named(llm, schema, keyword):
         ({"const": "\x01"}, '"\\u0001"', '"a"'),
         (True, "[{}]", "a"),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_what_llguidance_alone_would_miss_or_refuse(accepts, schema, valid, invalid):
     assert accepts(valid, json=schema)

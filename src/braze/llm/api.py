@@ -349,7 +349,8 @@ class LLM:
 
     @cached_property
     def _transformers_tokenizer(self) -> "PreTrainedTokenizerBase":
-        return self.tokenizer.for_transformers()
+        tokenizer: PreTrainedTokenizerBase = self.tokenizer.for_transformers()
+        return tokenizer
 
     def _check_generates(self) -> None:
         if self._pooler is not None:

@@ -22,7 +22,8 @@ _MAX_PROPERTIES = 2_000  # of one object
 _MAX_OPTIONAL = 400  # Each takes four of the 2,000 items that llguidance's parser allows at once.
 _MAX_DISTINCT = {"$ref": 1_000, "pattern": 1_000, "patternProperties": 100}
 _MAX_ITEMS = 100_000  # llguidance writes out a rule for each item up to `maxItems`.
-_LARGEST = 2**53 - 1  # It reads numbers as doubles.
+_LARGEST = 2**53 - 1  # It reads numbers as doubles,
+_WIDEST = 2**63 - 1  # and then the bounds of an integer as int64.
 
 _SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
 _SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties")
@@ -252,7 +253,7 @@ def _rewrite(node: Schema, closed: bool) -> None:
         node.pop("additionalItems", None)
     for keyword, side in _BOUNDS.items():
         if _is_number(node.get(keyword)) and node[keyword] * side > _LARGEST:
-            node[keyword] = side * _LARGEST
+            node[keyword] = _inside(node[keyword])
     if closed and "properties" in node:
         node.setdefault("additionalProperties", False)
     kind = node["format"] if isinstance(node.get("format"), str) else ""
@@ -260,7 +261,15 @@ def _rewrite(node: Schema, closed: bool) -> None:
         _also(node, {"pattern": _FORMAT_PATTERNS[kind]})
     elif kind in _INTEGER_FORMATS:
         low, high = _INTEGER_FORMATS[kind]
-        _also(node, {"minimum": max(low, -_LARGEST), "maximum": min(high, _LARGEST)})
+        _also(node, {"minimum": _inside(low), "maximum": _inside(high)})
+
+
+def _inside(bound: float) -> int:
+    """An integer just inside `bound`, that stays so when llguidance rounds it."""
+    size = int(min(abs(bound), _WIDEST))
+    if size > _LARGEST:
+        size -= 2048  # two steps between doubles, at most
+    return size if bound > 0 else -size
 
 
 def _relax_tagged_union(root: Schema, node: Schema) -> None:
