@@ -137,7 +137,7 @@ class Tokenizer:
         named = self._files.named_tokens()
         named = {k: v for k, v in named.items() if self._backend.token_to_id(v) is not None}
         settings = self._files.tokenizer_config
-        return PreTrainedTokenizerFast(
+        return PreTrainedTokenizerFast(  # type: ignore[no-untyped-call]
             tokenizer_object=self._backend,  # It makes the copy.
             chat_template=self._files.named_templates()
             if self._files.tool_use_template

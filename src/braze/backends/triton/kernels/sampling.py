@@ -80,10 +80,9 @@ def sample(
     BLOCK: tl.constexpr,
 ):
     number, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    if allowed is None:
-        row = (logits.data + number * logits.stride,)
-    else:
-        row = (logits.data + number * logits.stride, allowed.data + number * allowed.stride)
+    row = (logits.data + number * logits.stride,)
+    if allowed is not None:
+        row = row[0], allowed.data + number * allowed.stride  # type: ignore[assignment]
     peaks, peak_ids = tl.full((BLOCK,), -float("inf"), tl.float32), tl.full((BLOCK,), 0, tl.int32)
     for first in range(0, size, BLOCK):
         values = _logits(row, first + lanes, size)
