@@ -116,6 +116,17 @@ def test_auto_takes_transformers_for_what_the_native_family_lacks(tmp_path):
     torch.testing.assert_close(llm.logits([5, 6, 7]), expected, atol=0.01, rtol=0)
 
 
+@pytest.mark.parametrize(
+    ("model_type", "field", "value"),
+    [("deepseek_v3", "scoring_func", "softmax"), ("gemma3_text", "attn_logit_softcapping", 1.0)],
+)
+def test_auto_refuses_a_field_that_transformers_would_ignore(tmp_path, model_type, field, value):
+    write_small_model(tmp_path, model_type)
+    edit_json(tmp_path / "config.json", **{field: value})
+    with pytest.raises(ModelError, match=f"{field} is"):
+        LLM(tmp_path)
+
+
 REMOTE = """
 from pathlib import Path
 from transformers import LlamaConfig, LlamaForCausalLM

@@ -50,7 +50,7 @@ _registered: dict[str, type[Model]] = {}
 
 
 class NotNativeError(ModelError):
-    """The config may be sound, but no family here computes what it describes."""
+    """No family here computes what the config describes, but transformers may."""
 
 
 def register_family(model_type: str, family: type[Model]) -> None:
@@ -77,14 +77,20 @@ def check_config(kind: type[ModelConfig], path: Path, fields: dict[str, Any]) ->
         name = ".".join(map(str, first["loc"]))
         value = "" if isinstance(first["input"], dict) else f" is {first['input']!r}"
         reason = first["msg"].removeprefix("Value error, ")
-        kind = NotNativeError if all(map(_names_a_feature, error.errors())) else ModelError
-        raise kind(f"{path}: {name}{value}{': ' if name else ''}{reason}") from None
+        refusal = NotNativeError if all(map(_transformers_obeys, error.errors())) else ModelError
+        raise refusal(f"{path}: {name}{value}{': ' if name else ''}{reason}") from None
 
 
-def _names_a_feature(error: Mapping[str, Any]) -> bool:
-    """Whether a field chooses something that the family lacks, rather than being invalid."""
-    is_choice = error["type"] in ("literal_error", "none_required")
-    return is_choice or "per_layer_config" in error["msg"]
+def _transformers_obeys(error: Mapping[str, Any]) -> bool:
+    """Whether a refused field takes effect there. It would silently ignore many others."""
+    if error["type"] not in ("literal_error", "none_required"):
+        return "per_layer_config" in error["msg"]
+    is_activation = "gelu" in error["msg"]  # Some families have a fixed one, on both sides.
+    return is_activation or error["loc"][-1] in (
+        "rope_type",
+        "final_logit_softcapping",
+        "model_type",
+    )
 
 
 def _find_family(path: Path, fields: dict[str, Any]) -> type[Model]:

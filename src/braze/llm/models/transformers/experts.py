@@ -56,7 +56,8 @@ def pack_experts(
 
     operator: Callable[..., object]
     if activation := _plain_activation(module):
-        experts = ops.Experts(*cached(pack_together), routed=len(module.down_proj), shared=0)
+        gate_up, down = cached(pack_together)
+        experts = ops.Experts(gate_up, down, routed=len(module.down_proj), shared=0)
         operator = partial(_fused, experts, activation)
     else:
         operator = partial(_on_host, partial(_one_by_one, module, cached(pack_each)))
@@ -105,7 +106,7 @@ def _one_by_one(
 ) -> None:
     names, count = expert_matrices(module), len(matrices) // 2
     out.zero_()
-    for expert in ids.unique().tolist():
+    for expert in sorted(set(ids.flatten().tolist())):
         rows, places = torch.where(ids == expert)
         up_bias, down_bias = (
             getattr(module, f"{name}_bias")[expert] if module.has_bias else None for name in names

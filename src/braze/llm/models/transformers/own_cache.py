@@ -74,7 +74,7 @@ class OwnCacheNetwork:
         model, module = self._model, self._model.module
         if self.token_by_token and state.length and len(token_ids) > 1:
             first = len(token_ids) - outputs
-            pieces = enumerate(token_ids.split(1))
+            pieces = enumerate(token_ids[:, None])
             return torch.cat([self.extend(state, each, int(n >= first)) for n, each in pieces])
         if not state.length and model.cache_name == "cache" and _takes_dynamic_cache(module):
             state.cache = transformers.DynamicCache(config=module.config)

@@ -123,7 +123,7 @@ class _Tracer(TorchDispatchMode):
         return result
 
     def add(self, operator: Callable[..., object], args: Any, kwargs: dict[str, Any]) -> None:
-        self._calls.append((operator, *_map(self._describe, (args, kwargs))))
+        self._calls.append((operator, _map(self._describe, args), _map(self._describe, kwargs)))
 
     def placed(self, scratch: Scratch) -> list[Callable[[], object]]:
         """The calls on real tensors. A buffer's memory goes to another after its last use."""
