@@ -32,6 +32,7 @@ OPTIONAL = [
 NOT_IN_THE_MODEL = [
     "chat_template.json",
     "modules.json",
+    "additional_chat_templates/tool_use.jinja",
     "preprocessor_config.json",
     "processor_config.json",
     "quantize_config.json",

@@ -209,21 +209,17 @@ class Sequence:
         """Any thread may call this. The scheduler frees the pages at its next step."""
         self.finish_reason = self.finish_reason or "abort"
 
-    def text(self, start: int = 0) -> str:
-        """As much of the final text as is known, from character `start` on."""
-        read = self._detokenizer.text if self.finish_reason else self._detokenizer.certain_text
-        return read(start)
-
     def deltas(self, cursor: int = 0) -> tuple[list[Delta], int]:
         """What is known of the reply from `cursor` on, and the cursor for the next call."""
         if self._reader:
             deltas = self._reader.deltas[cursor:]
             return deltas, cursor + len(deltas)
-        text = self.text(cursor)
+        read = self._detokenizer.text if self.finish_reason else self._detokenizer.certain_text
+        text = read(cursor)
         return [Content(text)] if text else [], cursor + len(text)
 
     def holds_text(self) -> bool:
-        """Whether `text` leaves out an ending that may begin a stop string."""
+        """Whether `deltas` leave out an ending that may begin a stop string."""
         return not self.finish_reason and self._detokenizer.holds_text
 
     def output(self) -> CompletionOutput:
