@@ -85,7 +85,8 @@ def test_max_tokens_may_pass_the_context(folder):
 def test_the_last_turn_of_the_assistant_is_continued(agent, script):
     script.say(" cold.", "Cold.")
     for begun, rest in (("It is", " cold."), ("", "Cold.")):
-        reply = ask(agent, messages=[*HELLO, {"role": "assistant", "content": begun}])
+        messages = [*HELLO, {"role": "assistant", "content": begun}]
+        reply = ask(agent, messages=messages, extra_body={"chat_template_kwargs": {"unused": 1}})
         assert reply.content[0].text == rest
     assert script.prompts == [f"[user]Héllo</s>[assistant]{end}" for end in ("It is", NO_THINKING)]
 

@@ -241,3 +241,18 @@ def test_a_top_p_of_0_is_greedy(server):
         server.chat(max_tokens=6, **each).choices for each in ({"top_p": 0}, {"temperature": 0})
     ]
     assert answers[0] == answers[1]
+
+
+def test_an_image_is_the_same_in_every_wire_format(seeing):
+    part, options = image_part(picture(24, 16)), {"extra_body": {"seed": 0}, "model": NAME}
+    url = part["image_url"]["url"]
+    expected = seeing.chat(asking("What is", part), max_tokens=8, seed=0)
+    content = [{"type": "input_text", "text": "What is"}, {"type": "input_image", "image_url": url}]
+    items = [{"role": "user", "content": content}]
+    response = seeing.client.responses.create(input=items, max_output_tokens=8, **options)
+    source = {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]}
+    messages = asking("What is", {"type": "image", "source": source})
+    message = seeing.anthropic.messages.create(messages=messages, max_tokens=8, **options)
+    assert response.output_text == message.content[0].text == expected.choices[0].message.content
+    count = seeing.anthropic.messages.count_tokens(model=NAME, messages=messages)
+    assert count.input_tokens == expected.usage.prompt_tokens

@@ -5,7 +5,7 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from braze.errors import BrazeError
@@ -75,7 +75,7 @@ class Driver:
         self._awaited.add(job)
         self._arrivals.put(job)
 
-    async def complete(self, sequences: list[Sequence]) -> Usage:
+    async def complete(self, sequences: Iterable[Sequence]) -> Usage:
         """Run the sequences of one request, each with a prompt of its own, to their end."""
         job = Job([[sequence] for sequence in sequences])
         self.submit(job)

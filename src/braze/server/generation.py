@@ -8,7 +8,7 @@ from itertools import chain
 from fastapi import Request
 from starlette.types import Send
 
-from braze.errors import BrazeError, ContextLengthError
+from braze.errors import BrazeError
 from braze.llm import LLM, Prompt, Sequence
 from braze.server import limits
 from braze.server.access import cache_salt
@@ -66,13 +66,13 @@ class Generation:
         tokens = 0
         try:
             for prompt in self._prompts(request):  # After one that fails, no more are tokenised.
+                self._check_room(len(prompt.token_ids), request.needed_tokens)
                 made = self._llm.new_request(prompt, request.params, salt, adapter)
-                self._check_room(made.sequences[0].prompt_length, request.needed_tokens)
                 prompts.append(made.sequences)
                 echoes += [self._echo(request, prompt, made.sequences[0])] * len(made.sequences)
                 tokens += sum(map(batch_tokens, made.sequences))
                 check_batch(len(echoes), tokens)
-        except BrazeError as error:
+        except (ApiError, BrazeError) as error:
             if len(request.prompts) <= 1:
                 raise
             raise ApiError.of(error, f"prompt {len(prompts)}: ") from None
@@ -96,10 +96,11 @@ class Generation:
 
     def _check_room(self, prompt_tokens: int, needed_tokens: int) -> None:
         if prompt_tokens + needed_tokens > self._llm.max_model_len:
-            raise ContextLengthError(
+            message = (
                 f"the prompt's {prompt_tokens} tokens and max_tokens of {needed_tokens} "
                 f"exceed the context of {self._llm.max_model_len}"
             )
+            raise ApiError(400, message, code="context_length_exceeded", param="max_tokens")
 
     def _echo(self, request: GenerationRequest, prompt: Prompt, sequence: Sequence) -> Echo | None:
         is_scored = request.params.prompt_logprobs is not None
@@ -116,11 +117,8 @@ class Generation:
 
 
 def _check_truncated(request: GenerationRequest) -> None:
-    texts = request.chat.messages if request.chat else request.prompts
-    if (
-        len(encode([each for each in texts if request.chat or isinstance(each, str)]))
-        > limits.MAX_TRUNCATED_BYTES
-    ):
+    texts = [each for each in request.prompts if isinstance(each, str)]
+    if len(encode(request.chat.messages if request.chat else texts)) > limits.MAX_TRUNCATED_BYTES:
         message = f"text that is to be truncated may take {limits.MAX_TRUNCATED_BYTES:,} bytes"
         raise ApiError(400, message, param="truncate_prompt_tokens")
 
@@ -132,8 +130,9 @@ async def _stream(job: ReplyJob, protocol: Protocol, responder: Responder) -> No
     )
     failure, is_done = None, False
     while not (is_done or failure):
+        ping_at = responder.last_sent + limits.PING_SECONDS
         try:
-            async with asyncio.timeout(limits.PING_SECONDS if protocol.ping else None):
+            async with asyncio.timeout_at(ping_at if protocol.ping else None):
                 events = await job.next_events()
         except TimeoutError:
             await responder.send_fragments(iter([protocol.ping]))

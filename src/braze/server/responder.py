@@ -47,6 +47,7 @@ class Responder:
         self, send: Send, render_thread: Executor, is_slow: Callable[[], bool] = lambda: True
     ) -> None:
         self._send, self._render_thread, self._is_slow = send, render_thread, is_slow
+        self.last_sent = 0.0  # by the event loop's clock
 
     async def send_json(self, fragments: Iterator[str]) -> None:
         piece = await self._render(fragments)
@@ -68,6 +69,8 @@ class Responder:
 
     async def _send_body(self, piece: bytes, *, is_last: bool) -> None:
         await self._send({"type": "http.response.body", "body": piece, "more_body": not is_last})
+        if piece:
+            self.last_sent = asyncio.get_running_loop().time()
 
     async def _render(self, fragments: Iterator[str]) -> bytes:
         if self._is_slow():

@@ -1,7 +1,7 @@
 """OpenAI's chat completions."""
 
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import field_validator, model_validator
 
@@ -12,7 +12,7 @@ from braze.server.errors import ApiError
 from braze.server.events import Candidate, Event, Output, Position
 from braze.server.protocols.base import Chat, GenerationRequest
 from braze.server.protocols.conversation import Function, Row
-from braze.server.protocols.fields import Fields
+from braze.server.protocols.fields import Fields, Idle
 from braze.server.protocols.openai import Body, OpenAIProtocol, TopCount, finite_logprob, token_name
 from braze.server.protocols.sampling import Effort, TokenCount, Tools
 
@@ -43,7 +43,7 @@ class Message(Fields):
     """Clients send an answer back as they got it, with whatever they have added to it."""
 
     ignored = frozenset({"parsed", "cache_control", "provider_specific_fields"})
-    idle = {"annotations": ([],), "tool_calls": ([],)}
+    idle: ClassVar[Idle] = {"annotations": ([],), "tool_calls": ([],)}
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Any  # The engine checks it.

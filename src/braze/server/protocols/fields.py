@@ -11,6 +11,8 @@ from braze.server.errors import ApiError
 # More than are known, so one of these is refused. Pydantic would list them all, however many.
 _MOST_FIELDS = 64
 
+Idle = Mapping[str, tuple[object, ...]]
+
 
 class Fields(BaseModel):
     """A field that is null counts as left out, and one that is unknown is refused by name."""
@@ -20,7 +22,7 @@ class Fields(BaseModel):
     # These concern accounts, logs or a vendor's cache, and never the answer.
     ignored: ClassVar[frozenset[str]] = frozenset()
     # These cannot be honoured, so they pass only with a value that asks for nothing.
-    idle: ClassVar[Mapping[str, tuple[object, ...]]] = {}
+    idle: ClassVar[Idle] = {}
 
     @classmethod
     def parse(cls, fields: object) -> Self:

@@ -3,7 +3,7 @@
 import json
 import uuid
 from collections.abc import Iterator
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 from pydantic_core import from_json
@@ -23,7 +23,7 @@ from braze.server.protocols.conversation import (
     named_choice,
     text_part,
 )
-from braze.server.protocols.fields import Fields
+from braze.server.protocols.fields import Fields, Idle
 from braze.server.protocols.sampling import (
     Compiled,
     GenerationBody,
@@ -36,6 +36,7 @@ from braze.server.protocols.sampling import (
 # Claude Code starts its system prompt with a line for Anthropic's accounts. It changes with every
 # request, so it would keep the whole conversation out of the prefix cache.
 _BILLING_HEADER = "x-anthropic-billing-header:"
+_THINKING = {"enable_thinking": True, "thinking": True}  # Templates read one or the other.
 # A thinking budget is a target. These are the least that stand for each effort.
 _EFFORTS = ((16384, "high"), (4096, "medium"), (0, "low"))
 
@@ -149,7 +150,7 @@ class PromptFields(Fields):
     """What `count_tokens` takes too."""
 
     ignored = frozenset({"cache_control", "metadata", "service_tier", "speed", "inference_geo"})
-    idle = {
+    idle: ClassVar[Idle] = {
         "mcp_servers": ([],),
         "context_management": (
             {},
@@ -179,12 +180,13 @@ class PromptFields(Fields):
             messages.pop()
         continues = bool(messages) and messages[-1]["role"] == "assistant"
         given = self.chat_template_kwargs or {}
+        is_off = self.thinking.type == "disabled" and given.keys().isdisjoint(_THINKING)
         options = ChatOptions(
             tools=[each.tool() for each in self.tools] or None,
             tool_choice=self.tool_choice.chat_form(),
             parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
             chat_template_kwargs=self._thinking_variables() | given,
-            reasoning_effort="none" if self.thinking.type == "disabled" and not given else None,
+            reasoning_effort="none" if is_off else None,
             add_generation_prompt=not continues,
             continue_final_message=continues,
         )
@@ -194,7 +196,7 @@ class PromptFields(Fields):
         """Thinking is allowed here, not demanded, so a model that cannot think still answers."""
         if self.thinking.type == "disabled":
             return {}
-        variables: Json = {"enable_thinking": True, "thinking": True}
+        variables: Json = dict(_THINKING)
         if effort := self.output_config.effort:
             variables["reasoning_effort"] = "high" if effort in ("xhigh", "max") else effort
         elif budget := self.thinking.budget_tokens:
@@ -245,7 +247,7 @@ class MessagesProtocol(BlockProtocol):
         )
 
     def stream_start(self, choices: int, prompt_tokens: int) -> Iterator[str]:
-        nothing = {"content": [], "stop_reason": None, "stop_sequence": None}
+        nothing: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
         usage = _usage(Usage(prompt_tokens, 0, 0))
         return _event("message_start", message=self._head | nothing | {"usage": usage})
 

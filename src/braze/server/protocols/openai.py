@@ -14,7 +14,7 @@ from braze.server.encoding import Encoded, Json, json_fragments, server_sent
 from braze.server.errors import ApiError
 from braze.server.events import Candidate, Echo, End, Event, Output, Usage
 from braze.server.protocols.base import Protocol
-from braze.server.protocols.fields import Fields
+from braze.server.protocols.fields import Fields, Idle
 from braze.server.protocols.sampling import Compiled, GenerationBody, structured
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity; OpenAI uses this.
@@ -40,7 +40,7 @@ class JsonSchema(Fields):
 
     ignored = frozenset({"name", "description", "strict"})
 
-    schema_: Json = Field({}, alias="schema")
+    schema_: Json = Field(default={}, alias="schema")
 
     def params(self) -> StructuredOutputsParams:
         return structured(json=self.schema_)
@@ -70,7 +70,7 @@ class Body(GenerationBody):
     """What both routes take."""
 
     ignored = ACCOUNT_FIELDS | {"prediction"}
-    idle = {
+    idle: ClassVar[Idle] = {
         "best_of": (1,),
         "use_beam_search": (False,),
         "priority": (0,),
