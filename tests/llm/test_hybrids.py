@@ -10,6 +10,7 @@ from braze import LLM, SamplingParams, runtime
 from braze.errors import ModelError
 from braze.llm import models
 from braze.llm.sources.source import Folder
+from tests.llm.adapters import peft_logits, write_adapter
 from tests.llm.checkpoints import edit_json, mean_kl, oracle_logits, prompt_of
 from tests.llm.families import write_family
 from tests.llm.families_hybrid import GRANITE_DENSE, HYBRIDS, remember, without
@@ -56,6 +57,14 @@ def test_a_model_with_no_attention(tmp_path, dictate):
     fields = without(GRANITE_DENSE, "layer_types") | {"use_cache": False}  # Theirs needs attention.
     cases = {"mamba": ("granitemoehybrid", fields, remember)}
     check(tmp_path, write_family(tmp_path, "mamba", cases), dictate)
+
+
+def test_an_adapter_reaches_each_part_of_a_fused_projection(tmp_path):
+    base = write_family(tmp_path, "qwen3_5", HYBRIDS)
+    lora = write_adapter(tmp_path / "lora", base, lora_alpha=2)
+    with LLM(tmp_path, quantization="none") as llm:
+        actual = llm.logits(TOKENS, lora_request=lora).cpu()
+    torch.testing.assert_close(actual, peft_logits(base, lora, TOKENS), atol=0.02, rtol=0)
 
 
 @pytest.mark.parametrize(

@@ -195,6 +195,13 @@ def test_bad_indices_are_refused_before_any_write(operator, places, message):
     assert not states.any()
 
 
+@pytest.mark.parametrize("taps", [0, 65])
+def test_a_convolution_that_is_not_short_is_refused(taps):
+    inputs = normal(1, 5), normal(5, taps), None, normal(1, 64, 5)
+    with pytest.raises(BrazeError, match=f"weight has {taps} taps; it must have 1 to 64"):
+        ops.causal_conv1d(*inputs, *indices([1], [-1], [0]))
+
+
 def test_bad_tensors_are_refused(operator):
     states, places = normal(2, *operator.state_shape), indices([TOKENS], [0], [1])
     inputs = [*operator.rows, *operator.weights, states]

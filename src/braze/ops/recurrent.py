@@ -17,6 +17,9 @@ from braze.errors import ArgumentError
 from braze.ops import checks, dispatch, layout
 from braze.ops.attention import _check_starts
 
+MOST_TAPS = 64
+"""Kernels have code for each tap."""
+
 
 def causal_conv1d(
     x: Tensor,
@@ -41,8 +44,8 @@ def causal_conv1d(
     checks.floats("x", x, ("tokens", "channels"))
     channels = x.shape[1]
     checks.floats("weight", weight, (channels, "taps"))
-    if not weight.shape[1]:
-        raise ArgumentError("weight must have at least one tap")
+    if not 1 <= weight.shape[1] <= MOST_TAPS:
+        raise ArgumentError(f"weight has {weight.shape[1]} taps; it must have 1 to {MOST_TAPS}")
     if bias is not None:
         checks.floats("bias", bias, (channels,))
     for name, gate in (("input_gate", input_gate), ("output_gate", output_gate)):

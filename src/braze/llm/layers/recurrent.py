@@ -177,7 +177,7 @@ class Mamba2(_ScanMixer):
 
 
 def _runs_of(size: int, *matrices: torch.Tensor) -> list[torch.Tensor]:
-    return [each.unflatten(1, (-1, size)) for each in matrices]
+    return [torch.unflatten(each, 1, (-1, size)) for each in matrices]
 
 
 def _gated(x: Expr, gate: Expr) -> Expr:

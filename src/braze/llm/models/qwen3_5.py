@@ -1,6 +1,6 @@
 """Qwen3.5's language model: Gated DeltaNet in most layers, and gated attention in the others."""
 
-from typing import Literal, Self, TypeVar
+from typing import ClassVar, Literal, Self, TypeVar
 
 from pydantic import PositiveInt, model_validator
 
@@ -10,7 +10,7 @@ from braze.llm.layers.loader import WeightLoader
 from braze.llm.layers.projection import Rows, fused
 from braze.llm.layers.recurrent import Convolution, Decay, GatedDeltaNet
 from braze.llm.models.decoder import Decoder
-from braze.llm.sources.config import LayeredConfig
+from braze.llm.sources.config import LayeredConfig, ModelConfig
 
 
 class Qwen35Config(LayeredConfig):
@@ -55,7 +55,7 @@ Config = TypeVar("Config", bound=Qwen35Config)
 
 class Qwen35(Decoder[Config]):
     architectures = ("Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration")
-    config_type = Qwen35Config
+    config_type: ClassVar[type[ModelConfig]] = Qwen35Config
     unused_weights = ("visual.", "mtp.")
 
     def load_norm(self, weights: WeightLoader, name: str, width: int = 0) -> ops.RmsNorm:

@@ -200,8 +200,9 @@ class _Strip:
             readers += [inputs.key.at(row + 1, group)] if self._is_delta else []
         sums = Tile(k, len(readers), len(runs))
         with k.loop(self._key_size) as n:
-            for column in range(0, len(runs) * k.lanes, CACHE_LINE // 4) if upcoming else ():
-                upcoming.prefetch(n, column, level=2)
+            if upcoming is not None:
+                for column in range(0, len(runs) * k.lanes, CACHE_LINE // 4):
+                    upcoming.prefetch(n, column, level=2)
             weight = key[n]
             state = [fma(decay, old[n, i], weight * x) for i, x in zip(runs, updates, strict=True)]
             for i, vector in zip(runs, state, strict=True):
