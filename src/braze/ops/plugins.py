@@ -9,7 +9,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from braze.backends.base import Backend, PackedWeight, calls, expert_calls, sparse_calls
+from braze.backends.base import (
+    Backend,
+    PackedWeight,
+    calls,
+    expert_calls,
+    recurrent_calls,
+    sparse_calls,
+)
 from braze.errors import ArgumentTypeError, warn_once
 from braze.runtime.graph import submit_on_host
 from braze.runtime.modules import on_device
@@ -20,6 +27,7 @@ __all__ = [
     "Plugin",
     "calls",
     "expert_calls",
+    "recurrent_calls",
     "sparse_calls",
     "submit_on_host",
 ]
