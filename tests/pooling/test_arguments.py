@@ -124,6 +124,14 @@ def test_bad_options(bert_folder, options, message):
     [
         ("config.json", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
         ("config.json", {"is_decoder": True}, "is_decoder"),
+        ("config.json", {"auto_map": {"AutoModel": "own.Model"}}, "its own code"),
+        ("config.json", {"model_type": "mpnet"}, "'mpnet'.*bert, roberta"),
+        ("config.json", {"model_type": "qwen2", "architectures": ["Qwen2BiModel"]}, "Qwen2BiModel"),
+        (
+            "sentence_bert_config.json",
+            {"processing_kwargs": {"chat_template": {"max_length": 9}}},
+            "max_length",
+        ),
         ("config.json", {"num_hidden_layers": 3}, r"encoder\.layer\.2"),
         ("sentence_bert_config.json", {"query_length": 32}, "query_length"),
         ("sentence_bert_config.json", {"config_args": {"num_hidden_layers": 1}}, "num_hidden"),
@@ -162,8 +170,12 @@ def test_modules_that_cannot_be_run(tmp_path, bert_folder, module, config, messa
         load(folder)
 
 
-def test_a_classifier_with_several_labels_is_no_reranker(tmp_path, reranker_folder):
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [({"id2label": {"0": "no", "1": "yes"}}, "2 labels"), ({"type_vocab_size": 1}, "two types")],
+)
+def test_classifiers_that_cannot_rerank(tmp_path, reranker_folder, changes, message):
     folder = shutil.copytree(reranker_folder, tmp_path / "copy")
-    edit_json(folder / "config.json", id2label={"0": "no", "1": "yes"})
-    with pytest.raises(ModelError, match="2 labels"):
+    edit_json(folder / "config.json", **changes)
+    with pytest.raises(ModelError, match=message):
         load(folder)

@@ -13,7 +13,7 @@ from sentence_transformers.cross_encoder.modules import LogitScore
 from sentence_transformers.sentence_transformer import modules
 
 from braze import LLM, PoolingParams
-from braze.errors import BrazeWarning
+from braze.errors import BrazeWarning, ModelError
 from tests.llm.checkpoints import edit_json
 from tests.pooling.models import (
     TEXTS,
@@ -124,6 +124,9 @@ def test_reranker_that_answers_yes_or_no(tmp_path):
     with load(tmp_path / "saved") as llm:
         expected = oracle.predict([(TEXTS[1], each) for each in TEXTS[:7]])
         assert_allclose(score(llm, TEXTS[1], TEXTS[:7]), expected, **DECODER_CLOSE)
+    (tmp_path / "saved" / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    with pytest.raises(ModelError, match="role document"):
+        load(tmp_path / "saved")
 
 
 def test_a_checkpoint_with_old_names_another_head_and_no_modules(tmp_path):

@@ -87,7 +87,8 @@ class EncoderEngine(Engine):
         if runner is None:
             return
         long = runner.long if runner.long and not runner.long.finish_reason else None
-        batch, room = [], STEP_TOKENS
+        batch: list[PoolingSequence] = []
+        room = STEP_TOKENS
         waiting = cast(Iterable[PoolingSequence], scheduler.by_priority())
         for sequence in islice(waiting, STEP_TOKENS):
             if sequence.prompt_length > STEP_TOKENS:

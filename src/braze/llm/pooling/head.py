@@ -35,7 +35,8 @@ def activate(name: Activation, x: Floats) -> Floats:
 
 def normalize(x: Floats) -> Floats:
     length: np.float32 = np.sqrt((x * x).sum())
-    return x / np.maximum(length, np.float32(1e-12))
+    unit: Floats = x / np.maximum(length, np.float32(1e-12))
+    return unit
 
 
 def similarity(name: Similarity, first: Floats, second: Floats) -> float:
@@ -73,11 +74,11 @@ def pool(modes: Sequence[Mode], rows: Floats, skipped: int) -> Floats:
                 result = np.einsum("t,tw->w", weights, rows) / weights.sum()
         return result
 
-    return np.concatenate([summary(mode) for mode in modes])
+    return np.concatenate([summary(mode) for mode in modes], dtype=np.float32)
 
 
 def read_floats(checkpoint: Checkpoint, name: str, *shape: int) -> Floats:
-    return checkpoint.read(name, shape, [range(size) for size in shape]).float().numpy().copy()
+    return np.array(checkpoint.read(name, shape, [range(size) for size in shape]).float().numpy())
 
 
 @dataclass(frozen=True)

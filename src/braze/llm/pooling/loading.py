@@ -1,5 +1,6 @@
 """From a pooling model's files to its engine and its `Pooler`."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -9,7 +10,8 @@ import torch
 
 from braze import ops
 from braze.errors import ArgumentError, ModelError
-from braze.llm.cache.sizing import CacheSize, Capacity, context_length, new_manager
+from braze.llm.cache.sizing import Capacity, cache_size, context_length, new_manager
+from braze.llm.cache.spec import CacheSize
 from braze.llm.cache.storage import LayerCache, page_bytes
 from braze.llm.engine.loader import Loaded, load_weights, start_engine
 from braze.llm.layers.batch import Batch
@@ -27,6 +29,10 @@ from braze.llm.sources.modules import MODULES_FILE
 from braze.llm.sources.safetensors import SafetensorsCheckpoint
 from braze.llm.sources.source import Source
 from braze.llm.text.tokenizer_files import TokenizerFiles
+
+# Texts share little but a prompt or a query, so a larger cache would fill with what never returns.
+_CACHE_TOKENS = 8192
+_HEADS = re.compile(r"(Text)?Model$|For(CausalLM|ConditionalGeneration|SequenceClassification)$")
 
 
 def is_pooling_model(source: Source) -> bool:
@@ -62,6 +68,15 @@ class PoolingModel:
             )
         else:
             self._family, self.config = read_config(self._headless)
+            self._check_architecture()
+        if {"AutoModel", "AutoModelForSequenceClassification"} & set(
+            self._fields.get("auto_map") or ()
+        ):
+            raise ModelError(
+                f"{source.config_path}: auto_map says that the model is defined by its own code, "
+                "which may differ from the family's, as by attending both ways. A pooling model's "
+                "code is never run"
+            )
         self._pipeline = pipeline.read_pipeline(
             source.path, self._fields, pooler_config, is_encoder=self._headless.is_encoder
         )
@@ -76,6 +91,8 @@ class PoolingModel:
     def read_tokenizer(self, files: TokenizerFiles) -> PoolingTokenizer:
         model_type = str(self._fields.get("model_type"))
         self.tokenizer = PoolingTokenizer(files, self._pipeline.transformer, model_type)
+        if self._pipeline.activation is not None:
+            self.tokenizer.check_pairs(getattr(self.config, "type_vocab_size", 2))
         return self.tokenizer
 
     def load(self) -> Loaded:
@@ -111,12 +128,23 @@ class PoolingModel:
             lambda weights: _HiddenStates(family(config, weights, context)),
             family.ignored_weights(config),
         )
-        pools = page_bytes(model.cache_specs)
+        pools, capacity = page_bytes(model.cache_specs), self._capacity
+        if capacity.kv_cache_tokens is None:
+            tokens = cache_size(pools, device, context, capacity).tokens
+            capacity = capacity._replace(kv_cache_tokens=min(tokens, max(context, _CACHE_TOKENS)))
         engine, context = start_engine(
-            model, pools, config.hidden_size, device, self._capacity, context, PoolingScheduler
+            model, pools, config.hidden_size, device, capacity, context, PoolingScheduler
         )
         engine.layer_shapes = {}  # No adapter fits.
         return Loaded(engine, context, model.weight_bytes, None, quantization)
+
+    def _check_architecture(self) -> None:
+        """Any head will do, but `Qwen2BiModel`, say, is not Qwen2."""
+        names = self._fields.get("architectures") or []
+        stems = {_HEADS.sub("", each) for each in self._family.architectures}
+        for name in names if isinstance(names, list) else [names]:
+            if _HEADS.sub("", str(name)) not in stems:
+                raise ModelError(f"{self._source.config_path}: unknown architecture {name!r:.80}")
 
     def _context_limit(self) -> int:
         config, asked = self.config, self._capacity.max_model_len

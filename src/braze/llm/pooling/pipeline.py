@@ -6,7 +6,7 @@ A setting that is not known here could change the result, so it is refused.
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     AliasChoices,
@@ -35,6 +35,15 @@ _OLD_MODE_FLAGS: dict[str, Mode] = {
     "pooling_mode_mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
     "pooling_mode_weightedmean_tokens": "weightedmean",
     "pooling_mode_lasttoken": "lasttoken",
+}
+# These go to transformers, and not to the template.
+_TEMPLATE_OPTIONS = {
+    "chat_template",
+    "continue_final_message",
+    "max_length",
+    "padding",
+    "restore_suffix",
+    "truncation",
 }
 _VLLM_MODES: dict[str, Mode] = {"CLS": "cls", "MEAN": "mean", "LAST": "lasttoken"}
 
@@ -65,7 +74,13 @@ class _Modality(_Settings):
 
 
 class _Processing(_Settings):
-    chat_template: dict[str, Any] = {}
+    chat_template: dict[str, Any] = {}  # its variables
+
+    @model_validator(mode="after")
+    def _check_variables(self) -> Self:
+        if options := sorted(self.chat_template.keys() & _TEMPLATE_OPTIONS):
+            raise ValueError(f"Braze does not support chat_template.{options[0]}")
+        return self
 
 
 def _arguments(*names: str) -> Any:

@@ -78,15 +78,30 @@ class PoolingTokenizer(Tokenizer):
         self.keeps_end = config.get("truncation_side") == "left"
         inputs = config.get("model_input_names")
         self._has_types = "token_type_ids" in inputs if inputs else kind in ("Bert", "DistilBert")
-        self._chat = settings.modality_config.get("message")
+        self._as_messages = settings.modality_config.get("message")
+
+    def check_pairs(self, token_types: int) -> None:
+        """Refuse a reranker whose pairs would lose a text, or need a type that it does not have."""
+        origin = self._files.origin
+        if self._as_messages:
+            pairs = ["a", "b"], ["c", "b"], ["a", "c"]
+            if len({tuple(self._render(pair, "")) for pair in pairs}) < len(pairs):
+                raise ModelError(
+                    f"the chat template of {origin} does not show both the role query and the "
+                    "role document"
+                )
+        elif self._frames[1].first_type is not None and token_types < 2:
+            raise ModelError(f"{origin}: type_vocab_size is 1, but the tokenizer gives two types")
 
     def _follow_class(self, kind: str, files: TokenizerFiles) -> None:
         """For these classes, transformers takes little but the vocabulary from tokenizer.json."""
         backend, config, named = self._backend, files.tokenizer_config, files.named_tokens()
 
-        def token(name: str, default: str) -> tuple[str, int | None]:
+        def token(name: str, default: str) -> tuple[str, int]:
             text = named.get(f"{name}_token", default)
-            return text, backend.token_to_id(text)
+            if (token_id := backend.token_to_id(text)) is None:
+                raise ValueError(f"its {name}_token {text!r} has no id")
+            return text, token_id
 
         if kind == "Bert":
             backend.normalizer = normalizers.BertNormalizer(
@@ -114,7 +129,7 @@ class PoolingTokenizer(Tokenizer):
         """Each of `texts` after `prompt`. Other threads run meanwhile."""
         enough = cut.limit + _TOKENS_PER_CUT
         size = enough * _CHARACTERS_PER_TOKEN
-        prompt = "" if self._chat else prompt  # There, it is a message of its own.
+        prompt = "" if self._as_messages else prompt  # There, it is a message of its own.
         for batch in _batches(prompt + text for text in texts):
             for text, piece in zip(batch, self._encode(batch, size, cut), strict=True):
                 found = piece
@@ -139,7 +154,7 @@ class PoolingTokenizer(Tokenizer):
 
     def join(self, pieces: list[Piece], prompt: str, cut: Cut, *, framed: bool) -> Tokens:
         """One text, or a pair, in which the longer text gives way first."""
-        if self._chat:
+        if self._as_messages:
             return self._join_messages([each.text for each in pieces], prompt, cut)
         frame = self._frames[len(pieces) - 1] if framed else _Frame([], [], [], None)
         room = cut.limit - len(frame.before) - len(frame.between) - len(frame.after)
@@ -156,7 +171,7 @@ class PoolingTokenizer(Tokenizer):
 
     def prompt_length(self, prompt: str) -> int:
         """The tokens that pooling leaves out, in a model that excludes its prompt."""
-        if self._chat or not prompt:
+        if self._as_messages or not prompt:
             return 0
         token_ids = self._backend.encode(prompt).ids
         return len(token_ids) - (bool(token_ids) and token_ids[-1] in self.special_ids)
@@ -165,8 +180,8 @@ class PoolingTokenizer(Tokenizer):
     def _frames(self) -> list[_Frame]:
         """Found by example, since a limit set on the backend would hold for every thread."""
         frames = []
-        for texts in (["a"], ["a", "a"]):
-            encoding = self._backend.encode(*texts)
+        for pair in (None, "a"):
+            encoding = self._backend.encode("a", pair)
             ids, owners, types = encoding.ids, encoding.sequence_ids, encoding.type_ids
             start, length = owners.index(0), owners.count(0)
             second = owners.index(1) if 1 in owners else start + length
@@ -185,10 +200,10 @@ class PoolingTokenizer(Tokenizer):
         return Tokens(cut.keep(token_ids, cut.limit)[: cut.limit - len(ending)] + ending, True)
 
     def _render(self, texts: list[str], prompt: str) -> list[int]:
-        assert self._chat is not None
+        assert self._as_messages is not None
         roles = ["query", "document"] if len(texts) > 1 else ["user"]
         turns = [*([("system", prompt)] if prompt else []), *zip(roles, texts, strict=True)]
-        is_flat = self._chat.format == "flat"
+        is_flat = self._as_messages.format == "flat"
         messages = [
             {"role": role, "content": text if is_flat else [{"type": "text", "text": text}]}
             for role, text in turns

@@ -54,7 +54,7 @@ class Embeddings(Query[Prepared]):
         return Prepared(model, sequences, body.encoding_format == "base64")
 
     async def answer(self, prepared: Prepared) -> Json:
-        usage = await self.driver.complete(prepared.sequences)
+        usage = await self.driver.complete([*prepared.sequences])
 
         def entry(index: int, sequence: PoolingSequence) -> Json:
             vector = sequence.vector.astype("<f4")

@@ -53,7 +53,7 @@ class Rerank(Query[Prepared]):
         return Prepared(model, sequences, documents, body.top_n or None)
 
     async def answer(self, prepared: Prepared) -> Json:
-        usage = await self.driver.complete(prepared.sequences)
+        usage = await self.driver.complete([*prepared.sequences])
         vectors = [each.vector for each in prepared.sequences]
         scores = await asyncio.to_thread(self.llm.pooler.scores, vectors, queries=1)
         ranked = sorted(range(len(scores)), key=scores.__getitem__, reverse=True)
