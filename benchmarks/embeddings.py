@@ -26,7 +26,7 @@ QUERIES = (
     "do I have to publish my source code?",
     "patent rights of contributors",
 )
-# They count for accuracy only.
+# They count for accuracy only, as do single words, whose errors do not average out.
 UNUSUAL = ["", ".", "a", "404", "😀", "東京は日本の首都です。", "x = f(y[0]) ** 2;", "the " * 300]
 
 
@@ -69,7 +69,8 @@ def measure_embedder(name: str, texts: list[str], options: argparse.Namespace) -
     def embed(texts: list[str]) -> list[list[float]]:
         return [each.outputs.embedding for each in llm.embed(texts, truncate_prompt_tokens=-1)]
 
-    ours, theirs = torch.tensor(embed(texts + UNUSUAL)), torch.tensor(peer.encode(texts + UNUSUAL))
+    checked = texts + UNUSUAL + sorted(set(WORDS))[::3]
+    ours, theirs = torch.tensor(embed(checked)), torch.tensor(peer.encode(checked))
     worst = torch.cosine_similarity(ours.double(), theirs.double()).min()
     return [*race(embed, peer.encode, texts, options.rounds), f"lowest cosine {worst:.5f}"]
 

@@ -126,7 +126,7 @@ def test_bad_options(bert_folder, options, message):
         ("config.json", {"is_decoder": True}, "is_decoder"),
         ("config.json", {"auto_map": {"AutoModel": "own.Model"}}, "its own code"),
         ("config.json", {"model_type": "mpnet"}, "'mpnet'.*bert, roberta"),
-        ("config.json", {"model_type": "qwen2", "architectures": ["Qwen2BiModel"]}, "Qwen2BiModel"),
+        ("config.json", {"model_type": "llama", "architectures": ["LlamaBiModel"]}, "LlamaBiModel"),
         (
             "sentence_bert_config.json",
             {"processing_kwargs": {"chat_template": {"max_length": 9}}},

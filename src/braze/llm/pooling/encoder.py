@@ -78,7 +78,8 @@ class _Norm(NamedTuple):
 
 
 class _Layer(NamedTuple):
-    qkv: Projection
+    query_key: Projection
+    value: Projection
     output: Projection
     attention_norm: _Norm
     up: Projection
@@ -145,9 +146,14 @@ class Encoder:
             return weights.read(f"embeddings.{name}.weight", rows, width).float()
 
         def layer(name: str) -> _Layer:
-            qkv = (f"{name}.attention.self.{part}" for part in ("query", "key", "value"))
+            query, key, value = (f"{name}.attention.self.{x}" for x in ("query", "key", "value"))
             return _Layer(
-                qkv=linear(width, width, *qkv),
+                query_key=linear(width, width, query, key),
+                # Kept as floats, like a router: a twelfth of the weights gave a third of the error.
+                value=Projection(
+                    weights.router(f"{value}.weight", width, width),
+                    weights.read(f"{value}.bias", width).float(),
+                ),
                 output=linear(width, width, f"{name}.attention.output.dense"),
                 attention_norm=norm(f"{name}.attention.output"),
                 up=linear(inner, width, f"{name}.intermediate.dense"),
@@ -183,7 +189,9 @@ class Encoder:
 
     def run_layer(self, index: int, batch: Packed) -> None:
         layer, hidden, config = self.layers[index], batch.hidden, self.config
-        qkv = layer.qkv(hidden, self._qkv[: len(hidden)])
+        qkv, first_value = self._qkv[: len(hidden)], layer.query_key.out_features
+        layer.query_key(hidden, qkv[:, :first_value])
+        layer.value(hidden, qkv[:, first_value:])
         heads = config.num_attention_heads, config.head_dim
         query, key, value = qkv.view(len(qkv), 3, *heads).unbind(1)
         query_starts = batch.starts
