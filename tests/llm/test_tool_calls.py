@@ -3,12 +3,17 @@
 import json
 
 import pytest
+from tokenizers.pre_tokenizers import ByteLevel
 
 from braze import SamplingParams, StructuredOutputsParams
 from braze.cli.talk import shown
 from braze.errors import ArgumentError, ArgumentTypeError, ContextLengthError
 from braze.llm import CallArguments, CallStart, ChatOptions, Content, Reasoning
 from braze.llm.engine.sequence import Prompt, Sequence
+from braze.llm.sources.gguf.header import read_header
+from braze.llm.text.gguf_vocabulary import tokenizer_files
+from braze.llm.text.tokenizer import Tokenizer
+from tests.llm.gguf_files import Gguf, tokenizer_keys
 from tests.llm.reply_formats import family, tool
 
 ASK = [{"role": "user", "content": "Go"}]
@@ -110,3 +115,15 @@ def test_the_terminal_shows_reasoning():
     assert "".join(shown(deltas, dims=False)) == "<think>\nab\n</think>\n\ncd"
     assert "".join(shown(deltas[:1], dims=False)) == "<think>\na\n</think>"
     assert "".join(shown(deltas, dims=True)) == "\x1b[2ma\x1b[22m\x1b[2mb\x1b[22m\n\ncd"
+
+
+def test_a_gguf_files_template_for_tools_and_harmonys_ends(tmp_path):
+    tokens = [*sorted(ByteLevel.alphabet()), "<|end|>", "<|channel|>", "<|return|>"]
+    keys = tokenizer_keys(
+        model="gpt2", pre="qwen2", tokens=tokens, merges=["a b"], eos_token_id=258
+    )
+    keys |= {"tokenizer.chat_template": "plain", "tokenizer.chat_template.tool_use": HERMES}
+    header = read_header(Gguf("llama", keys, {}).write(tmp_path / "model.gguf"))
+    tokenizer = Tokenizer(tokenizer_files(header, len(tokens)))
+    assert tokenizer.eos_ids == {258}
+    assert tokenizer.prepare_chat(ASK, ChatOptions(tools=TOOLS))[0] == "goGo"
