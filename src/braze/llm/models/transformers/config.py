@@ -26,14 +26,6 @@ _LENGTH_FIELDS = "max_position_embeddings", "max_seq_len", "seq_length", "max_ta
 _DEFAULT_LENGTH = 8192  # for models whose config sets no limit
 
 
-def describe(error: Exception) -> str:
-    """In one line, for the reason in a message of ours."""
-    text = " ".join(str(error).split())
-    return (
-        f"{text:.300}" if isinstance(error, BrazeError) else f"{type(error).__name__}: {text:.300}"
-    )
-
-
 @contextmanager
 def refusing(problem: str) -> Iterator[None]:
     """A model's code may raise anything. Whatever it does becomes a `ModelError`."""
@@ -42,7 +34,8 @@ def refusing(problem: str) -> Iterator[None]:
     except (BrazeError, MemoryError):
         raise
     except Exception as error:
-        raise ModelError(f"{problem} ({describe(error)})") from error
+        text = " ".join(str(error).split())
+        raise ModelError(f"{problem} ({type(error).__name__}: {text:.300})") from error
 
 
 class TransformersConfig:

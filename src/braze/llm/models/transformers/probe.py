@@ -18,7 +18,7 @@ from braze.llm.cache.storage import PagedCache, allocate_cache
 from braze.llm.layers.batch import Batch
 from braze.llm.models.transformers import trace
 from braze.llm.models.transformers.attention import IMPLEMENTATION, survey
-from braze.llm.models.transformers.config import describe, refusing
+from braze.llm.models.transformers.config import refusing
 from braze.llm.models.transformers.experts import expert_matrices
 from braze.llm.models.transformers.model import TransformersModel
 from braze.llm.models.transformers.own_cache import OwnCacheNetwork, State
@@ -97,7 +97,7 @@ class Probe:
         try:
             return self._paged(max(context, _LENGTHS[0]))
         except ModelError as error:
-            obstacle = describe(error)
+            obstacle = str(error).partition(" (")[0]  # The rest is about our stand-ins.
         network = self._own_cache()
         pace = " Prompts advance a token at a time." if network.token_by_token else ""
         warn_once(
