@@ -100,7 +100,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=names, default=list(names))
     parser.add_argument("--quantization", default="auto")
-    parser.add_argument("--texts", type=positive, default=200)
+    parser.add_argument("--texts", type=positive, default=125)
     parser.add_argument("--rounds", type=positive, default=5)
     options = parser.parse_args()
     torch.set_num_threads(cores())

@@ -57,7 +57,6 @@ def pool(modes: Sequence[Mode], rows: Floats, skipped: int) -> Floats:
     rows = rows[skipped:]
 
     def summary(mode: Mode) -> Floats:
-        result: Floats
         match mode:
             case "cls":
                 result = rows[0]
@@ -72,7 +71,7 @@ def pool(modes: Sequence[Mode], rows: Floats, skipped: int) -> Floats:
             case "weightedmean":
                 weights = np.arange(skipped + 1, skipped + 1 + len(rows), dtype=np.float32)
                 result = np.einsum("t,tw->w", weights, rows) / weights.sum()
-        return result
+        return np.asarray(result, np.float32)
 
     return np.concatenate([summary(mode) for mode in modes], dtype=np.float32)
 
