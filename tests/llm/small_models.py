@@ -67,6 +67,9 @@ _SMALL_WINDOWS = {
 }
 _SMALL_WINDOWS |= {"swa_qk_nope_head_dim": HEAD, "swa_v_head_dim": HEAD, "head_dim": 24}
 _SMALL_WINDOWS |= {"swa_q_lora_rank": 32, "swa_kv_lora_rank": 32}
+_ASSISTANT = {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
+_ASSISTANT |= {"hidden_size": HIDDEN, "intermediate_size": INNER, "num_hidden_layers": 2}
+_ASSISTANT |= {"vocab_size": CONFIG["vocab_size"]}
 _CHANGES = {
     "blt": {"encoder_hash_byte_group_vocab": 101, "patch_in_forward": False},
     "cohere_compass_text": {
@@ -87,13 +90,14 @@ _CHANGES = {
     },
     "falcon_h1": {"mamba_d_ssm": 2 * HIDDEN},
     "gemma3n_text": _SHARED_KEYS | {"activation_sparsity_pattern": [0.5, 0.0, 0.0, 0.0]},
+    "gemma4_assistant": {"text_config": _ASSISTANT},
     "gemma4_text": _SHARED_KEYS,
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"]},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "bamba": {"attn_layer_indices": [1]},
     "kolibri1_1": {"index_num_heads": 2},
-    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "lfm2": {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "longcat_flash": {"head_dim": 8},
     "mamba2": {"num_heads": 12},
@@ -101,6 +105,7 @@ _CHANGES = {
     "qwen4_exp_text": _INDEXER | {"indexer_budget": 16, "indexer_compress_ratio": 4},
     "recurrent_gemma": {"num_hidden_layers": 3},
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local", "local"]},
+    "xlstm": {"hidden_size": 128, "embedding_dim": 128, "num_heads": 2},  # It rounds widths up.
     "xmod": {"default_language": "en_XX"},
     "zamba": {"num_hidden_layers": 3, "layers_block_type": ["linear_attention", *["hybrid"] * 2]},
     "zaya": {"num_experts_per_tok": 1},
@@ -157,7 +162,10 @@ def write_small_model(folder, model_type, **changes):
     from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 
     kind = CONFIG_MAPPING[model_type]
-    fields = _fields(kind()) | _CHANGES.get(model_type, {}) | changes
+    fields = (
+        {} if model_type == "gemma4_assistant" else _fields(kind())
+    )  # Its defaults are invalid.
+    fields |= _CHANGES.get(model_type, {}) | changes
     config = kind(**copy.deepcopy(fields))
     with torch.device("meta"):
         count = AutoModelForCausalLM.from_config(copy.deepcopy(config)).num_parameters()
@@ -166,8 +174,9 @@ def write_small_model(folder, model_type, **changes):
     model = AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype="float32")
     randomize(model)
     model.save_pretrained(folder)
-    config.architectures = [type(model).__name__]
-    config.save_pretrained(folder)  # The model may have kept only its text part.
+    if type(model.config) is not kind:  # The model kept only its text part.
+        config.architectures = [type(model).__name__]
+        config.save_pretrained(folder)
     edit_json(folder / "config.json", model_type=model_type)
     byte_tokenizer().save(str(folder / "tokenizer.json"))
     return model

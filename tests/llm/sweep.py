@@ -31,7 +31,7 @@ PAGED, UNTRACED = "Paged", "Paged, with no launch graph"
 OWN, BY_TOKEN = "Own cache", "Own cache, a token at a time"
 REFUSED, FAILED = "Refused", "FAILED"
 # AutoModelForCausalLM cannot build these here, so their config alone must get them refused.
-NO_CHECKPOINT = "gemma3n", "gemma4_assistant", "musicgen", "musicgen_melody"
+NO_CHECKPOINT = "gemma3n", "musicgen", "musicgen_melody"
 
 
 def check(model_type):
@@ -93,7 +93,10 @@ def sweep(model_types):
 def table(results):
     groups = defaultdict(list)
     for model_type, (way, remark) in results.items():
-        label = f"{REFUSED}: {remark.partition(' (')[0]}" if way == REFUSED else way
+        reason, _, error = remark.partition(" (")
+        if reason.endswith(("built", "on text")):  # Then transformers' own words say more.
+            reason += f" ({error.partition(': ')[2].partition('.')[0]})"
+        label = f"{REFUSED}: {reason}" if way == REFUSED else way
         groups[label].append(f"**`{model_type}`**" if model_type in FAMILIES else f"`{model_type}`")
     agreeing = sum(way != REFUSED for way, _ in results.values())
     order = dict.fromkeys([PAGED, UNTRACED, OWN, BY_TOKEN, *sorted(groups)])

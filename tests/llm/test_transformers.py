@@ -127,6 +127,12 @@ def test_auto_refuses_a_field_that_transformers_would_ignore(tmp_path, model_typ
         LLM(tmp_path)
 
 
+def test_a_cache_that_miscounts_positions_after_padding_is_refused(tmp_path):
+    write_small_model(tmp_path, "roberta")
+    with pytest.raises(ModelError, match="does not give the logits"):
+        LLM(tmp_path, **OPTIONS)
+
+
 REMOTE = """
 from pathlib import Path
 from transformers import LlamaConfig, LlamaForCausalLM

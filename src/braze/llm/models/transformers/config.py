@@ -65,7 +65,7 @@ class TransformersConfig:
         self._check_architecture()
         limits = (getattr(text, name, None) for name in _LENGTH_FIELDS)
         limit = next((each for each in limits if isinstance(each, int) and each > 0), None)
-        self.longest_context = self._usable(limit) if limit else max_model_len or _DEFAULT_LENGTH
+        self.longest_context = limit or max_model_len or _DEFAULT_LENGTH
 
     def build(self) -> Any:
         """The model, with its parameters on the meta device and its buffers real."""
@@ -96,15 +96,6 @@ class TransformersConfig:
             for name in expert_matrices(module):
                 total += getattr(module, name).numel() * routed_share(module) * tokens
         return int(2 * total)
-
-    def _usable(self, limit: int) -> int:
-        """RoBERTa and its like count positions from after the padding's row of their table."""
-        tokens = self.skeleton.get_input_embeddings()
-        for table in self.skeleton.modules():
-            is_positions = isinstance(table, nn.Embedding) and table is not tokens
-            if is_positions and table.num_embeddings == limit and table.padding_idx is not None:
-                return limit - int(table.padding_idx) - 1
-        return limit
 
     def _check_architecture(self) -> None:
         """Weights that were trained for other code may well fit this class, and give nonsense."""

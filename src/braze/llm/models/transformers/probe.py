@@ -58,6 +58,12 @@ class Probe:
             )
             for n in _LENGTHS
         ]
+        # Some models count positions, or begin afresh, by these.
+        text = model.module.config.get_text_config(decoder=True)
+        for place, name in ((9, "pad_token_id"), (14, "eos_token_id")):
+            token = getattr(text, name, None)
+            if isinstance(token, int) and 0 <= token < vocabulary:
+                self._tokens[0][place] = token
         self._inputs: dict[nn.Module, list[Tensor]] = defaultdict(list)
         with refusing("its forward pass fails on text"), self._hooked(self._remember):
             self._expected = [model.plain(each) for each in self._tokens]
