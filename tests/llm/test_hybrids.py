@@ -1,6 +1,7 @@
 """The hybrids' released forms and refusals. tests/distributed takes each through the engine."""
 
 import json
+from itertools import pairwise
 
 import pytest
 import torch
@@ -9,11 +10,14 @@ from safetensors.torch import load_file, save_file
 from braze import LLM, SamplingParams, runtime
 from braze.errors import ModelError
 from braze.llm import models
+from braze.llm.cache import sizing
+from braze.llm.cache.spec import PAGE_SIZE
 from braze.llm.sources.source import Folder
 from tests.llm.adapters import peft_logits, write_adapter
 from tests.llm.checkpoints import edit_json, mean_kl, oracle_logits, prompt_of
 from tests.llm.families import write_family
-from tests.llm.families_hybrid import GRANITE_DENSE, HYBRIDS, remember, without
+from tests.llm.families_hybrid import GRANITE_DENSE, HYBRIDS, QWEN, remember, without
+from tests.llm.reply_formats import call, family
 from tests.llm.test_families import TOKENS, check
 
 
@@ -57,6 +61,36 @@ def test_a_model_with_no_attention(tmp_path, dictate):
     fields = without(GRANITE_DENSE, "layer_types") | {"use_cache": False}  # Theirs needs attention.
     cases = {"mamba": ("granitemoehybrid", fields, remember)}
     check(tmp_path, write_family(tmp_path, "mamba", cases), dictate)
+
+
+def test_a_chat_goes_on_from_where_qwens_template_drops_the_reasoning(tmp_path):
+    qwen = family("qwen3.5").oracle
+    fields = QWEN | {"vocab_size": len(qwen), "max_position_embeddings": 4096}
+    write_family(tmp_path, "qwen", {"qwen": ("qwen3_5_text", fields, remember)})
+    qwen.save_pretrained(tmp_path)
+    params = SamplingParams(max_tokens=70, seed=0, ignore_eos=True, logprobs=1)
+    thought = {"role": "assistant", "reasoning": "Let me see. " * 5}
+    answer = thought | {"content": "Noon."}
+    step = [
+        thought | {"content": "", "tool_calls": [call("clock", {}, "a")]},
+        {"role": "tool", "tool_call_id": "a", "content": "12:00"},
+    ]
+    asked = [{"role": "user", "content": "What is the time? " * 9}]
+    chats = [asked, [*asked, answer, *asked]]
+    chats += [chats[1] + step * count for count in range(1, 13)]
+    chats.append([*chats[-1], answer, *asked])
+
+    options = {"quantization": "none", "device": "cpu", "kv_cache_tokens": 4096}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sizing, "_WANTED_STATES", [8])
+        llm = LLM(tmp_path, **options)
+    results = [llm.chat(each, params)[0] for each in chats]
+    for before, after in pairwise(results):
+        pairs = list(zip(before.prompt_token_ids, after.prompt_token_ids, strict=False))
+        common = next((n for n, (x, y) in enumerate(pairs) if x != y), len(pairs))
+        assert common - after.num_cached_tokens <= PAGE_SIZE
+    assert common < len(results[1].prompt_token_ids)  # The last one dropped all those thoughts.
+    assert LLM(tmp_path, **options).chat(chats[-1], params) == results[-1:]
 
 
 def test_an_adapter_reaches_each_part_of_a_fused_projection(tmp_path):

@@ -13,13 +13,15 @@ from braze.runtime.arithmetic import cdiv, round_up
 _GENERATION_PROMPT_TOKENS = 16
 _TRAIL_TOKENS = 2 * PAGE_SIZE  # Or from an answer this near its end, as when it is trimmed.
 _SNAPSHOT_INTERVAL = 1024  # tokens
+_MOST_TURNS = 4096
 
 
 class SequenceCache:
     """One sequence's share of the cache. Only the manager changes it.
 
     `token_ids` is the sequence's own list, which grows. Sequences share pages only if they have
-    the same `salt` and `adapter_digest`. With a salt of None they share nothing.
+    the same `salt` and `adapter_digest`. With a salt of None they share nothing. A prompt that
+    `continues_turn` brings the results of tools, and no new message from the user.
     """
 
     def __init__(
@@ -29,13 +31,16 @@ class SequenceCache:
         images: tuple[Image, ...],
         salt: bytes | None,
         adapter_digest: bytes = b"",
+        continues_turn: bool = False,
     ) -> None:
         self.token_ids, self.max_length = token_ids, max_length
         self._images, self.salt, self._adapter_digest = images, salt, adapter_digest
+        self.continues_turn = continues_turn
         self.page_keys: list[bytes] = []
         # The page boundaries from which a later request is likely to go on.
         ends = len(token_ids) - 1, max(len(token_ids) - _GENERATION_PROMPT_TOKENS, 0)
-        self.checkpoints = {end - end % PAGE_SIZE for end in ends}
+        self.prompt_ends = frozenset(end - end % PAGE_SIZE for end in ends) - {0}
+        self.checkpoints = set(self.prompt_ends)
         self.clear()
 
     def clear(self) -> None:
@@ -76,7 +81,7 @@ class CacheManager:
 
     Windowed and recurrent layers can go on only from where their pages are still kept. So pages at
     a sequence's checkpoints and at its end outlast those that it merely passed, of which a long
-    answer has enough to push every other conversation out.
+    answer has enough to push every other conversation out. They count as used while it runs.
     """
 
     def __init__(
@@ -99,6 +104,8 @@ class CacheManager:
         self._shares_prefixes = paged and prefix_caching
         self._has_recurrent = any(each.is_recurrent for each in self.pools)
         self._keeps_all = all(each.keeps_all for each in self.pools)
+        # The `prompt_ends` of recent turns' first requests, by the key of the page before each.
+        self._turns: dict[bytes, frozenset[int]] = {}
         self.clear([])
 
     @property
@@ -139,6 +146,19 @@ class CacheManager:
             stops.append(self._pages_in_common(cache) * PAGE_SIZE)
         return min((each for each in stops if start < each < limit), default=limit)
 
+    def gains_by_waiting(
+        self, cache: SequenceCache, start: int, step: Iterable[tuple[SequenceCache, int]]
+    ) -> bool:
+        """Whether a step, with these caches and ends, leaves a snapshot for `cache` past `start`.
+
+        Unlike keys, a state cannot be read in the step that writes it.
+        """
+        return (self._has_recurrent and self._shares(cache)) and any(
+            cache.page_key(end // PAGE_SIZE - 1) == other.page_key(end // PAGE_SIZE - 1)
+            for other, end in step
+            if start < end < len(cache.token_ids) and not end % PAGE_SIZE and self._shares(other)
+        )
+
     def reserve(self, cache: SequenceCache, start: int, end: int, *, spare: int = 0) -> bool:
         """Hold what a step over `start:end` needs, if that leaves `spare` pages in each pool.
 
@@ -157,8 +177,7 @@ class CacheManager:
             self.admitted += 1
             cache.first_own_page = start // PAGE_SIZE
             if not self._keeps_all and self._shares(cache):
-                # Where two requests part, as after a system prompt, so may the next.
-                cache.checkpoints.add(self._pages_in_common(cache) * PAGE_SIZE)
+                self._add_checkpoints(cache)
         for number, (pool, shared, fresh) in enumerate(claims):
             pages = {index: pool.hold(page) for index, page in shared.items()}
             pages.update(zip(fresh, pool.take(len(fresh)), strict=True))
@@ -191,8 +210,10 @@ class CacheManager:
             first = retention.reads(end).start
             while table and (index := next(iter(table))) < first:
                 pool.release(table.pop(index))
-            if self._shares(cache):
+            if self._shares(cache) and not retention.keeps_all:
                 self._demote_passed(cache, retention, start, end)
+                if first > retention.reads(start).start:
+                    self._refresh_checkpoints(cache, retention)
 
     def truncate(self, cache: SequenceCache, length: int) -> None:
         """Cut back to `length` tokens, or further if the layers cannot go on from there.
@@ -227,6 +248,26 @@ class CacheManager:
                 missing = (n for n in range(count) if cache.page_key(n) not in pool.index.pages)
                 count = next(missing, count)
         return count
+
+    def _add_checkpoints(self, cache: SequenceCache) -> None:
+        # Where two requests part, as after a system prompt, so may the next.
+        common = self._pages_in_common(cache)
+        cache.checkpoints.add(common * PAGE_SIZE)
+        # Templates keep a turn's reasoning through its tool calls, and then drop all of it.
+        if cache.continues_turn:
+            turns = (self._turns.get(cache.page_key(n)) for n in reversed(range(common)))
+            cache.checkpoints.update(next(filter(None, turns), ()))
+            return
+        for end in cache.prompt_ends:
+            self._turns[cache.page_key(end // PAGE_SIZE - 1)] = cache.prompt_ends
+        while len(self._turns) > _MOST_TURNS:
+            del self._turns[next(iter(self._turns))]
+
+    def _refresh_checkpoints(self, cache: SequenceCache, retention: Retention) -> None:
+        index = self.pools[retention].index
+        for position in sorted(each for each in cache.checkpoints if each <= cache.length):
+            for page in retention.reads(position):
+                index.refresh(cache.page_key(page))
 
     def _demote_passed(
         self, cache: SequenceCache, retention: Retention, start: int, end: int

@@ -25,6 +25,11 @@ class PrefixIndex:
             self.idle[page] = None
         return is_published
 
+    def refresh(self, key: bytes) -> None:
+        """Make a page the last to be evicted, if it is idle."""
+        if (page := self.pages.get(key, -1)) in self.idle:
+            self.idle.move_to_end(page)
+
     def demote(self, key: bytes) -> bool:
         """Make a page the next to be evicted, if it is idle."""
         page = self.pages.get(key, -1)
