@@ -152,15 +152,22 @@ class Conversations:
         self.scheduler = Scheduler(CacheManager(pools, CacheSize(2**16, states)))
         self.tokenizer, self.memory = tokenizer, Memory(pools)
 
-    def ask(self, tokens, answer=1):
-        """The tokens that the prefix cache spared."""
+    def start(self, tokens, answer=1, count=1, continues_turn=False):
+        prompt = Prompt(None, tokens, continues_turn=continues_turn)
         params = SamplingParams(max_tokens=answer)
-        sequence = Sequence(Prompt(None, tokens), params, self.tokenizer, 2**16)
-        self.scheduler.add([sequence])
-        while self.scheduler.queued:
+        request = [Sequence(prompt, params, self.tokenizer, 2**16) for _ in range(count)]
+        self.scheduler.add(list(request))
+        return request
+
+    def finish(self, request):
+        """The tokens that the prefix cache spared each sequence."""
+        while not all(each.finish_reason for each in request):
             step = self.scheduler.schedule(offline=True)
             self.scheduler.complete(step, self.memory.run(step), seconds=0.1)
-        return sequence.cached_tokens
+        return [each.cached_tokens for each in request]
+
+    def ask(self, tokens, answer=1, continues_turn=False):
+        return self.finish(self.start(tokens, answer, continues_turn=continues_turn))[0]
 
 
 def words(count, seed):
@@ -185,6 +192,38 @@ def test_a_later_turn_computes_at_most_a_page_before_its_new_tokens(llm, pools, 
     )
     for kept in (whole, trimmed, without_reasoning):
         assert len(kept) - chats.ask(kept + words(3, 2)) <= PAGE_SIZE
+
+
+@HYBRIDS
+def test_a_turn_of_many_tool_calls_can_lose_its_reasoning(llm, pools):
+    chats, question = Conversations(llm.tokenizer, pools, states=8), words(290, 0)
+    history = question
+    for number in range(60):
+        hit = chats.ask(history, 40, continues_turn=number > 0)
+        assert not number or len(history) - hit <= 100 + PAGE_SIZE
+        history = history + [0] * 40 + words(100, number)
+    assert chats.ask(question[:-4] + words(50, 99)) == 256
+
+
+def test_a_long_answer_keeps_its_prompt_while_other_requests_pass(llm):
+    chats, question = Conversations(llm.tokenizer, [FULL, RECURRENT]), words(290, 0)
+    slow = chats.start(question, 900)
+    for seed in range(1, 20):
+        chats.ask(words(100, seed), 40)
+    chats.finish(slow)
+    assert chats.ask(question[:-4] + words(50, 99)) == 256
+
+
+def test_the_fewest_states_keep_both_the_prompt_and_the_answer(llm):
+    for kept, hit in ((286, 256), (490, 480)):
+        chats, question = Conversations(llm.tokenizer, [FULL, RECURRENT], states=4), words(290, 0)
+        chats.ask(question, 200)
+        assert chats.ask((question + [0] * 200)[:kept] + words(50, 99)) == hit
+
+
+def test_choices_wait_for_the_state_of_their_prompt(llm):
+    chats = Conversations(llm.tokenizer, [FULL, RECURRENT])
+    assert chats.finish(chats.start(words(100, 0), count=4)) == [0, 96, 96, 96]
 
 
 @HYBRIDS

@@ -52,12 +52,13 @@ class Prompts:
             conversation, options, limit=self._limit(truncate)
         )
         token_ids = self.checked(token_ids, truncate)
+        continues_turn = conversation[-1]["role"] == "tool"
         if vision is None or not pictures:
-            return Prompt(text, token_ids, reply=reply)
+            return Prompt(text, token_ids, (), reply, continues_turn)
         if most_pixels is not None:
             pictures = [shrunk(each, most_pixels // len(pictures)) for each in pictures]
         token_ids, images = vision.insert(token_ids, pictures, self._max_length)
-        return Prompt(text, token_ids, images, reply)
+        return Prompt(text, token_ids, images, reply, continues_turn)
 
     def checked(self, values: object, truncate: int | None = None, room: int = 1) -> list[int]:
         """Token ids that leave `room` tokens of the context for the output."""

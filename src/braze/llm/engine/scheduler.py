@@ -176,6 +176,9 @@ class Scheduler:
             ):
                 continue
             start = self._start(sequence)
+            ends = ((each.cache, chunk.end) for each, chunk in chunks.items())
+            if is_waiting and self.cache.gains_by_waiting(sequence.cache, start, ends):
+                continue
             tokens = budget - set_aside if sequence is first else budget
             tokens = min(tokens, self.pace.tokens(seconds, start))  # A later position costs more.
             # Leave a page for each one ahead, or the newcomer would be pre-empted at once.

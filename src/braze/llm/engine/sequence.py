@@ -26,6 +26,7 @@ class Prompt(NamedTuple):
     token_ids: list[int]
     images: tuple[Image, ...] = ()
     reply: Reply | None = None  # of a chat
+    continues_turn: bool = False  # It is a chat that ends with a tool's result.
 
 
 class Sequence:
@@ -66,7 +67,9 @@ class Sequence:
         # These are the scheduler's. A prefix-cache hit would skip logits that are wanted.
         salt = None if self.is_scoring else cache_salt
         digest = adapter.digest if adapter else b""
-        self.cache = SequenceCache(self.token_ids, self.max_length, prompt.images, salt, digest)
+        self.cache = SequenceCache(
+            self.token_ids, self.max_length, prompt.images, salt, digest, prompt.continues_turn
+        )
         self.cached_tokens: int | None = None  # what the prefix cache spared it when it first ran
         self.siblings: list[Sequence] = []  # its request's unfinished sequences, itself included
         self.last_step = 0
