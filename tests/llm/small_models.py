@@ -108,6 +108,8 @@ _CHANGES = {
     "xlstm": {"hidden_size": 128, "embedding_dim": 128, "num_heads": 2},  # It rounds widths up.
     "xmod": {"default_language": "en_XX"},
     "zamba": {"num_hidden_layers": 3, "layers_block_type": ["linear_attention", *["hybrid"] * 2]},
+    # Only its prompts clamp the step size at this, so transformers would disagree with itself.
+    "zamba2": {"time_step_min": 1e-9},
     "zaya": {"num_experts_per_tok": 1},
 }
 
