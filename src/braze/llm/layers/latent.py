@@ -49,7 +49,7 @@ class LatentAttention:
 
     def mix(self, hidden: torch.Tensor, batch: Batch, cache: PagedCache) -> torch.Tensor:
         def buffer(name: str, heads: int, size: int) -> torch.Tensor:
-            return self.buffers.get(name, heads * size)[: len(hidden)].unflatten(1, (heads, size))
+            return self.buffers.get(name, heads * size)[: len(hidden)].view(-1, heads, size)
 
         (entries,), rank, unrotated = (
             cache.tensors,
