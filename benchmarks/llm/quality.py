@@ -8,19 +8,41 @@ import numpy as np
 
 from benchmarks.harness import progress, version
 from benchmarks.llm.engines import CONTENDERS, Contender
-from benchmarks.llm.models import cached, checkpoint
+from benchmarks.llm.models import LARGE, cached, checkpoint
 from benchmarks.llm.worker import Worker
 from benchmarks.llm.workloads import text_tokens
 
-WINDOWS = 6
 WINDOW_TOKENS = 512
-SAMPLE = f"{WINDOWS}x{WINDOW_TOKENS}"
+
+
+def window_count(model: str) -> int:
+    return 2 if model in LARGE else 6
+
+
+def sample(model: str) -> str:
+    return f"{window_count(model)}x{WINDOW_TOKENS}"
 
 
 def windows(model: str) -> list[list[int]]:
     """The start of the text, cut into windows that each begin with an empty context."""
     tokens = text_tokens(model)
-    return [tokens[i * WINDOW_TOKENS : (i + 1) * WINDOW_TOKENS] for i in range(WINDOWS)]
+    return [tokens[i * WINDOW_TOKENS : (i + 1) * WINDOW_TOKENS] for i in range(window_count(model))]
+
+
+def widen_while_running(layer: object) -> None:
+    """The same arithmetic as in a float32 model, in half the memory."""
+    stored = [(weight, weight.data) for weight in layer.parameters()]
+
+    def widen(*_: object) -> None:
+        for weight, data in stored:
+            weight.data = data.float()
+
+    def narrow(*_: object) -> None:
+        for weight, data in stored:
+            weight.data = data
+
+    layer.register_forward_pre_hook(widen)
+    layer.register_forward_hook(narrow)
 
 
 class Oracle:
@@ -28,9 +50,12 @@ class Oracle:
         import transformers
 
         transformers.logging.disable_progress_bar()
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(
-            checkpoint(model), dtype="float32"
-        )
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint(model))
+        decoder = self.model.model
+        for module in (decoder.embed_tokens, decoder.norm, self.model.lm_head):
+            module.float()
+        for layer in decoder.layers:
+            widen_while_running(layer)
 
     def save_logits(self, texts: list[list[int]], file: Path) -> None:
         import torch
@@ -38,7 +63,7 @@ class Oracle:
         shape = (len(texts), WINDOW_TOKENS, self.model.config.vocab_size)
         saved = np.lib.format.open_memmap(file, "w+", np.float32, shape)
         for index, tokens in enumerate(texts):
-            with torch.inference_mode():
+            with torch.no_grad():
                 saved[index] = self.model(torch.tensor([tokens])).logits[0].numpy()
         saved.flush()
 
@@ -67,7 +92,8 @@ def engine_kl(engine: object, texts: list[list[int]], reference: Path, path: str
 
 
 def mean_kl(model: str, contender: Contender, path: str) -> float:
-    file = cached(model, f"reference-{SAMPLE}.npy", functools.partial(write_reference, model))
+    name = f"reference-{sample(model)}.npy"
+    file = cached(model, name, functools.partial(write_reference, model))
     with contender.start(model) as worker:
         return worker.call(engine_kl, windows(model), file, path)
 
@@ -75,7 +101,7 @@ def mean_kl(model: str, contender: Contender, path: str) -> float:
 def peer_kl(model: str, name: str, path: str) -> float:
     """A peer's KL changes only with its version, so it is measured once."""
     contender = CONTENDERS[name]
-    key = f"kl-{SAMPLE}-{name}-{version(contender.package)}-{path}.txt"
+    key = f"kl-{sample(model)}-{name}-{version(contender.package)}-{path}.txt"
     file = cached(model, key, lambda file: file.write_text(repr(mean_kl(model, contender, path))))
     return float(file.read_text())
 
