@@ -73,6 +73,9 @@ def speed_plan(model: str, arguments: argparse.Namespace) -> dict[str, list[str]
 def measure(part: str, model: str, arguments: argparse.Namespace) -> dict:
     if part == "speed":
         return speed.measure(model, speed_plan(model, arguments), arguments.rounds)
+    if part == "quality" and model in LARGE and model != WIDE:
+        names = [name for name in arguments.engines if name in ("braze-int8", "llama-q8")]
+        return quality.measure(model, names, [each for each in arguments.paths if each != "decode"])
     if model in LARGE:
         return {}
     if part == "quality":

@@ -18,10 +18,12 @@ TRAINED = {
     "135m": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "360m": "HuggingFaceTB/SmolLM2-360M-Instruct",
     "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
+    "3b": "HuggingFaceTB/SmolLM3-3B",
 }
 REPOSITORIES = TRAINED | {"1.7b": "HuggingFaceTB/SmolLM2-1.7B-Instruct"}  # for same_file.py
 WIDE = "wide"
-LARGE = (WIDE, "granite")  # Only Braze and llama.cpp run these, and only prefill and decode.
+# Only Braze and llama.cpp run these, and only prefill and decode.
+LARGE = (WIDE, "granite", "3b")
 TITLES = {name: repository.split("/")[1] for name, repository in TRAINED.items()} | {
     WIDE: "Llama-3-8B's widths, 8 layers, random weights"
 }
@@ -68,12 +70,12 @@ def checkpoint(model: str) -> Path:
         return cached(model, "checkpoint", write_wide_checkpoint)
     if model not in REPOSITORIES:  # families.py has made it.
         return CACHE / model / "checkpoint"
-    files = ["*.json", "*.txt", "model.safetensors"]
+    files = ["*.json", "*.txt", "model*.safetensors"]
     try:
         folder = Path(
             snapshot_download(REPOSITORIES[model], allow_patterns=files, local_files_only=True)
         )
-        if (folder / "model.safetensors").exists():
+        if any(folder.glob("model*.safetensors")):
             return folder
     except LocalEntryNotFoundError:
         pass

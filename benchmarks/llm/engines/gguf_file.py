@@ -1,4 +1,4 @@
-"""Writes a bfloat16 Llama or Granite MoE checkpoint as GGUF, for llama.cpp to quantise."""
+"""Writes a bfloat16 Llama, SmolLM3 or Granite MoE checkpoint as GGUF, for llama.cpp to quantise."""
 
 import json
 import sys
@@ -11,11 +11,18 @@ from safetensors.torch import load_file
 
 from benchmarks.llm.models import checkpoint, head_size, read_config
 
+# By model_type: llama.cpp's architecture, and its name for how the tokenizer splits text.
+FAMILIES = {
+    "llama": (gguf.MODEL_ARCH.LLAMA, "smollm"),
+    "smollm3": (gguf.MODEL_ARCH.SMOLLM3, "smaug-bpe"),
+    "granitemoe": (gguf.MODEL_ARCH.GRANITE_MOE, "refact"),
+}
+
 
 def write_gguf(model: str, path: Path) -> None:
     config = read_config(model)
     is_mixture = config["model_type"] == "granitemoe"
-    architecture = gguf.MODEL_ARCH.GRANITE_MOE if is_mixture else gguf.MODEL_ARCH.LLAMA
+    architecture, splitting = FAMILIES[config["model_type"]]
     writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(config["max_position_embeddings"])
@@ -27,7 +34,7 @@ def write_gguf(model: str, path: Path) -> None:
     writer.add_rope_dimension_count(head_size(config))
     writer.add_rope_freq_base(config["rope_theta"])
     writer.add_vocab_size(config["vocab_size"])
-    add_tokenizer(writer, checkpoint(model), config, "refact" if is_mixture else "smollm")
+    add_tokenizer(writer, checkpoint(model), config, splitting)
     if is_mixture:
         writer.add_expert_count(config["num_local_experts"])
         writer.add_expert_used_count(config["num_experts_per_tok"])
@@ -73,7 +80,8 @@ def add_tokenizer(writer: gguf.GGUFWriter, folder: Path, config: dict, splitting
 
 def tensors(model: str) -> Iterator[tuple[str, torch.Tensor]]:
     """Granite stores its experts' gates and what those multiply as one; llama.cpp has two."""
-    for name, tensor in load_file(checkpoint(model) / "model.safetensors").items():
+    files = sorted(checkpoint(model).glob("model*.safetensors"))
+    for name, tensor in (each for file in files for each in load_file(file).items()):
         if name.endswith("input_linear.weight"):
             gate, up = tensor.chunk(2, dim=1)
             yield f"blk.{name.split('.')[2]}.ffn_gate_exps.weight", gate
