@@ -98,6 +98,16 @@ def test_the_example_takes_one_operator_and_leaves_the_rest(example):
         ops.rms_norm(X.to("meta"))
 
 
+@pytest.mark.parametrize(("features", "backend"), [((), "cpu"), (("allowed",), "masks")])
+def test_a_plugin_gets_no_field_that_it_has_not_claimed(install, features, backend):
+    kernels = "{calls.Sample: lambda call, outs: outs[0].zero_()}"
+    install("masks", f"{HEADER}plugin = Plugin('', 'cpu', {kernels}, features={features})")
+    zeros, allowed = torch.zeros(5), torch.full((5, 5), 2, dtype=torch.int32)
+    arguments = X, zeros, zeros.int(), zeros + 1, zeros, zeros
+    assert backend_of(ops.sample, *arguments) == "masks"
+    assert backend_of(lambda: ops.sample(*arguments, allowed=allowed)) == backend
+
+
 def test_a_plugins_kernel_replays_in_a_graph(example):
     x = X.clone()
     with runtime.record() as graph:

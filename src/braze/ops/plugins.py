@@ -1,6 +1,6 @@
 """All that a plugin's author imports, and the loading of the plugins that are installed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
@@ -34,19 +34,23 @@ __all__ = [
 
 _GROUP = "braze.backends"
 _RESERVED = ("auto", "cpu", "triton", "reference")
+# A kernel that overlooked one of these fields would give a wrong result and no error.
+_FEATURES = ("allowed", "down_bias", "expert_scales", "gate_up_bias", "sinks")
 
 
 @dataclass(frozen=True)
 class Plugin:
     """Kernels for some operators on one type of device. The usual backend runs the rest.
 
-    `kernels[type(call)](call, outs)` writes the results of a call that `accepts` is true of.
+    `kernels[type(call)](call, outs)` writes the results of a call that `accepts` is true of. A call
+    that sets a field such as `sinks`, or has "latents", comes only if `features` lists that.
     """
 
     description: str
     device_type: str
     kernels: calls.Launchers
     accepts: Callable[[calls.Call], bool] = lambda _: True
+    features: Collection[str] = ()
 
     def __post_init__(self) -> None:
         for kind, kernel in self.kernels.items():
@@ -71,7 +75,12 @@ class Overlay(NamedTuple):
         return device.type == self.plugin.device_type
 
     def takes(self, call: calls.Call) -> bool:
-        return type(call) in self.plugin.kernels and self.plugin.accepts(call)
+        if type(call) not in self.plugin.kernels:
+            return False
+        features = [name for name in _FEATURES if getattr(call, name, None) is not None]
+        if isinstance(call, calls.PagedAttention) and call.value_cache is None:
+            features.append("latents")
+        return set(features).issubset(self.plugin.features) and self.plugin.accepts(call)
 
     def run(self, call: calls.Call, outs: Sequence[Tensor]) -> None:
         if outs and not outs[0].numel():
