@@ -88,6 +88,13 @@ class Gguf:
         return path
 
 
+def contents(path):
+    reader = gguf.GGUFReader(path)
+    keys = {key: x.contents() for key, x in reader.fields.items() if not key.startswith("GGUF.")}
+    tensors = {each.name: np.array(each.data) for each in reader.tensors}
+    return Gguf(keys.pop("general.architecture"), keys, tensors)
+
+
 def byte_vocabulary():
     ids = byte_tokenizer().get_vocab()
     padding = [f"[PAD{token}]" for token in range(len(ids), CONFIG["vocab_size"])]

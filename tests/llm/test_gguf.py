@@ -12,9 +12,11 @@ import torch
 from braze import LLM, SamplingParams, ops
 from braze.errors import ArgumentError, BrazeWarning, MissingFileError, ModelError
 from braze.llm import models
+from braze.llm.sources.gguf.architectures import ARCHITECTURES
 from braze.llm.sources.gguf.types import MIXES, TENSOR_TYPES
 from braze.llm.sources.hub import locate
 from braze.llm.sources.source import open_source
+from tests.llm import converted
 from tests.llm.checkpoints import mean_kl, oracle_logits, random_tokens
 from tests.llm.families import WINDOW, asking, image_part, picture
 from tests.llm.gguf_files import FAMILIES, Type, family, interleave, small_llama
@@ -38,7 +40,10 @@ def config_of(path):
 
 
 def test_every_family_is_covered():
-    assert {kind for kind, _ in FAMILIES.values()} <= set(models.FAMILIES)
+    cases = {**FAMILIES, **converted.CASES}
+    tested = {models.FAMILIES.get(kind) for kind, *_ in cases.values()} - {None}
+    assert tested == set(models.FAMILIES.values())
+    assert {name.partition(",")[0] for name in cases} - {"mistral", "mixtral"} == set(ARCHITECTURES)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -187,13 +192,15 @@ def test_other_spellings_of_settings(tmp_path):
         ("llama.attention.causal", False, "causal is False"),
         ("llama.attention.scale", 0.5, "attention.scale is 0.5"),
         ("llama.attention.rope_pattern", [True, False], "rope_pattern is an array of 2"),
+        ("prism.hadamard.version", 1, "prism.hadamard.version"),
+        ("llama.nextn_predict_layers", 2, "nextn_predict_layers is 2"),
         ("llama.not_invented_yet", 1, "not_invented_yet is 1"),
         ("llama.rope.dimension_count", 8, "dimension_count is 8"),
         ("llama.rope.scaling.type", "longrope", "longrope"),
         ("llama.attention.head_count_kv", [2, 1], "head_count_kv must be an integer"),
         ("llama.attention.head_count_kv", 3, r"attn_k.weight has shape \[32, 96\]"),
         ("llama.attention.head_count", 0, "head_count is 0"),
-        ("llama.attention.key_length", 2**20, "96 rows"),
+        ("llama.attention.key_length", 2**20, "columns for 6 heads of 1048576"),
         ("llama.embedding_length", 2**20, "token_embd.weight has shape"),
         ("llama.block_count", 1, "block_count is 1"),
         ("llama.block_count", 2**30, "tensors for 2 layers"),

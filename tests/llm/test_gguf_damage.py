@@ -36,7 +36,8 @@ def read_all(path):
     tokenizer = Tokenizer(tokenizer_files(source.header, config.vocab_size))
     tokenizer.decode(tokenizer.encode("a b é"))
     checkpoint = source.checkpoint(())
-    for name, tensor in checkpoint._tensors.items():
+    for name, parts in checkpoint._weights.items():
+        [tensor] = parts.values()
         if len(tensor.shape) <= 2 and "q_proj" not in name and "k_proj" not in name:
             checkpoint.read(name, tensor.shape, [range(size) for size in tensor.shape])
 

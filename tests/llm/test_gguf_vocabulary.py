@@ -85,6 +85,11 @@ WORDS = {
     "llama-bpe": "It|'S| | helloWorld| |123|45|,\n\n| é|/\n|/x| $|1",
     "qwen2": "It|'S| | helloWorld| |1|2|3|4|5|,\n\n| é|/\n|/x| $|1",
     "tekken": "It|'S| | hello|World| |1|2|3|4|5|,\n\n| é|/\n/|x| $|1",
+    "qwen35": "It|'S| | helloWorld| |1|2|3|4|5|,\n\n| é|/\n|/x| $|1",
+    "glm4": "It|'S| | helloWorld| |123|45|,\n\n| é|/\n|/x| $|1",
+    "lfm2": "It|'S| | helloWorld| |123|45|,\n\n| é|/\n|/x| $|1",
+    "gpt-4o": "It'S| | hello|World| |123|45|,\n\n| é|/\n/|x| $|1",
+    "deepseek-v3": "It|'S| | helloWorld| |123|45|,\n\n| é|/\n|/x| $|1",
     "deepseek-coder": "It|'|S| | helloWorld| |1|2|3|4|5|,|\n|\n| é|/|\n|/|x| $|1",
 }
 
@@ -137,6 +142,30 @@ def test_the_ends_of_an_answer_and_padding(load):
     assert tokenizer.eos_ids == {257, 258, 259, 260}
     assert tokenizer.encode("".join(added))[:7] == [*range(256, 262), BYTES.index("[")]
     assert tokenizer.decode(list(range(256, 263))) == "</s>"
+
+
+def test_harmony_ends_at_a_return_or_a_call_and_not_after_its_reasoning(load):
+    added = ["<|channel|>", "<|end|>", "<|return|>", "<|call|>"]
+    kinds = [NORMAL] * 256 + [CONTROL] * 4
+    keys = {"model": "gpt2", "pre": "gpt-4o", "merges": ["not here"]}
+    assert load(**keys, tokens=BYTES + added, token_type=kinds).eos_ids == {258, 259}
+
+
+def test_gemma_4_follows_its_merges_and_always_starts_with_its_bos(load):
+    tokens = ["<bos>", "<turn|>", "<|tool_response>", "<0xC3>", "<0xA9>"]
+    tokens += ["a", "b", "▁", "▁a", "ab"]
+    tokenizer = load(
+        model="gemma4",
+        tokens=tokens,
+        token_type=[CONTROL, CONTROL, USER_DEFINED, BYTE, BYTE, *[NORMAL] * 5],
+        scores=[0.0] * 8 + [9.0, 1.0],
+        merges=["a b", "▁ a"],
+        bos_token_id=0,
+        add_bos_token=False,
+    )
+    ids = tokenizer.encode("a ab aé")
+    assert (ids, tokenizer.decode(ids)) == ([0, 5, 7, 9, 8, 3, 4], "a ab aé")
+    assert tokenizer.eos_ids == {1, 2}
 
 
 def test_messages_stay_text_as_with_a_folder(load):

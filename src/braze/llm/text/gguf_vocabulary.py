@@ -25,6 +25,7 @@ _ENDING_KEYS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 _ENDINGS = (
     *("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>"),
     *("<end_of_turn>", "<turn|>", "<end_of_utterance>", "<\uff5cend▁of▁sentence\uff5c>"),
+    *("<|return|>", "<|call|>", "<|tool_response>"),
     *("<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"),
 )
 # Where the file does not call these control tokens they are text, as `</s>` is in HTML.
@@ -67,12 +68,12 @@ class _Vocabulary:
     def __init__(self, header: Header) -> None:
         self._header = header
         model = header.get(_KEY + "model", str)
-        if model not in ("gpt2", "llama"):
+        if model not in ("gpt2", "llama", "gemma4"):
             raise header.error(
-                f"unknown tokenizer {model!r:.80}. Braze reads gpt2 (byte-level BPE) and llama "
-                "(SentencePiece)"
+                f"unknown tokenizer {model!r:.80}. Braze reads gpt2 (byte-level BPE), llama "
+                "(SentencePiece) and gemma4"
             )
-        self._is_sentencepiece = model == "llama"
+        self._model = model
         texts = header.strings(_KEY + "tokens")
         self.texts = [text or f"[EMPTY_{token}]" for token, text in enumerate(texts)]
         self._ids = {text: token for token, text in enumerate(self.texts)}
@@ -92,7 +93,7 @@ class _Vocabulary:
                 self.kinds[token] = _CONTROL
 
     def named_id(self, name: str) -> int | None:
-        default = _SENTENCEPIECE_IDS.get(name, -1) if self._is_sentencepiece else -1
+        default = _SENTENCEPIECE_IDS.get(name, -1) if self._model == "llama" else -1
         token = self._header.get(f"{_KEY}{name}_token_id", int, default)
         return token if 0 <= token < len(self.texts) else None  # Converters write -1 for none.
 
@@ -106,7 +107,7 @@ class _Vocabulary:
         while base and self.kinds[base - 1] in (*_ADDED, _UNUSED):
             base -= 1
         words = dict(zip(self.texts[:base], range(base), strict=True))
-        fields = self._sentencepiece(words) if self._is_sentencepiece else self._byte_level(words)
+        fields = self._byte_level(words) if self._model == "gpt2" else self._sentencepiece(words)
         fields["model"] |= {"type": "BPE", "vocab": words}
         fields["added_tokens"] = [
             self._added_token(token)
@@ -141,9 +142,6 @@ class _Vocabulary:
             )
         if (scheme := header.get(_KEY + "metaspace.prepend_scheme", str, "never")) != "never":
             raise header.error(f"Braze cannot obey {_KEY}metaspace.prepend_scheme {scheme!r:.80}")
-        # Of a merge that is listed twice, the first counts.
-        listed = (each.partition(" ") for each in dict.fromkeys(header.strings(_KEY + "merges")))
-        merges = [(a, b) for a, _, b in listed if a in words and b in words and a + b in words]
         flags = dict.fromkeys(("add_prefix_space", "trim_offsets", "use_regex"), False)
         to_bytes = {"type": "ByteLevel", **flags}
         steps = [*(_split(each, "Isolated") for each in splitting.patterns), to_bytes]
@@ -152,18 +150,20 @@ class _Vocabulary:
             steps.append(_split(f"[{re.escape(''.join(absent))}]", "Removed"))
         return {
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
-            "model": {"merges": merges, "ignore_merges": splitting.whole_words},
+            "model": {"merges": self._listed_merges(words), "ignore_merges": splitting.whole_words},
             "post_processor": self._framing(splitting.adds_bos),
             "decoder": to_bytes,
         }
 
     def _sentencepiece(self, words: dict[str, int]) -> dict[str, Any]:
+        """Gemma 4's differs in listing its merges, and in always wanting its BOS."""
+        is_gemma = self._model == "gemma4"
         normalizers: list[Any] = [
             {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
         ]
         decoders: list[Any] = [{"type": "Replace", "pattern": {"String": _SPACE}, "content": " "}]
         decoders += [{"type": "ByteFallback"}, {"type": "Fuse"}]
-        if self._header.get(_KEY + "add_space_prefix", bool, True):
+        if self._header.get(_KEY + "add_space_prefix", bool, not is_gemma):
             normalizers.append({"type": "Prepend", "prepend": _SPACE})
             decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
         unknown = self.named_id("unknown")
@@ -171,13 +171,18 @@ class _Vocabulary:
         return {
             "normalizer": {"type": "Sequence", "normalizers": normalizers},
             "model": {
-                "merges": self._merges_by_score(words),
+                "merges": self._listed_merges(words) if is_gemma else self._merges_by_score(words),
                 "byte_fallback": True,
                 "unk_token": self.texts[unknown or 0] if has_unknown else None,
             },
-            "post_processor": self._framing(adds_bos=True),
+            "post_processor": self._framing(adds_bos=True, insists=is_gemma),
             "decoder": {"type": "Sequence", "decoders": decoders},
         }
+
+    def _listed_merges(self, words: dict[str, int]) -> list[tuple[str, str]]:
+        """Of a merge that is listed twice, the first counts."""
+        pairs = (x.partition(" ") for x in dict.fromkeys(self._header.strings(_KEY + "merges")))
+        return [(a, b) for a, _, b in pairs if a in words and b in words and a + b in words]
 
     def _merges_by_score(self, words: dict[str, int]) -> list[tuple[str, str]]:
         """SentencePiece joins the neighbours that make the token with the highest score."""
@@ -197,12 +202,12 @@ class _Vocabulary:
             if (left := text[:cut]) in words and (right := text[cut:]) in words
         ]
 
-    def _framing(self, adds_bos: bool) -> dict[str, Any]:
+    def _framing(self, adds_bos: bool, insists: bool = False) -> dict[str, Any]:
         """The tokens that are put around a raw prompt."""
         around: dict[str, list[Any]] = {"bos": [], "eos": []}
         tokens = {}
         for name, default in (("bos", adds_bos), ("eos", False)):
-            if self._header.get(f"{_KEY}add_{name}_token", bool, default):
+            if self._header.get(f"{_KEY}add_{name}_token", bool, default) or (default and insists):
                 if (token := self.named_id(name)) is None:
                     raise self._header.error(f"{_KEY}{name}_token_id is needed, and names no token")
                 around[name] = [{"SpecialToken": {"id": name, "type_id": 0}}]

@@ -1,63 +1,55 @@
-"""The architectures that Braze reads from GGUF, and transformers' names for their tensors."""
+"""The architectures that Braze reads from GGUF, and which weight each of a file's tensors is."""
 
 import re
 from typing import NamedTuple
 
 from braze.errors import ModelError
-from braze.llm.sources.gguf.header import Header
+from braze.llm.sources.gguf import tensor_names as names
+from braze.llm.sources.gguf.header import Header, StoredTensor
 
-EMBEDDING, HEAD, ROPE_DIVISORS = "token_embd.weight", "output.weight", "rope_freqs.weight"
-
-_OUTSIDE_LAYERS = {
-    EMBEDDING: "model.embed_tokens.weight",
-    HEAD: "lm_head.weight",
-    "output_norm.weight": "model.norm.weight",
-}
 _LAYER = re.compile(r"blk\.(0|[1-9]\d{0,5})\.(.+)", re.ASCII)
 _IMAGE_ENCODER = ("v.", "mm.")  # Ollama keeps it in the model's file.
-
-
-def _named(suffix: str, **names: str) -> dict[str, str]:
-    return {f"{stored}.{suffix}": f"{plain}.{suffix}" for stored, plain in names.items()}
-
-
-_QKV = {f"attn_{part}": f"self_attn.{part}_proj" for part in "qkv"}
-_ATTENTION = _QKV | {"attn_output": "self_attn.o_proj"}
-_MLP = {f"ffn_{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")}
-_SHARED = _named(
-    "weight", **_ATTENTION, **_MLP, attn_norm="input_layernorm", ffn_norm="post_attention_layernorm"
-)
-_BIASES = _named("bias", **_ATTENTION, **_MLP)
-_HEAD_NORMS = _named("weight", attn_q_norm="self_attn.q_norm", attn_k_norm="self_attn.k_norm")
-_GEMMA_NORMS = _named(
-    "weight",
-    post_attention_norm="post_attention_layernorm",
-    ffn_norm="pre_feedforward_layernorm",
-    post_ffw_norm="post_feedforward_layernorm",
-)
-_EXPERTS = _named("weight", ffn_gate_inp="mlp.gate") | {
-    f"ffn_{part}_exps.weight": f"mlp.experts.{part}_proj"
-    for part in ("gate", "up", "gate_up", "down")
+_IN_CONFIG = (names.ROPE_DIVISORS, *names.LONGROPE_FACTORS.values())
+# Pairs that newer files store as one: their names, and the key that counts the second's rows.
+_MERGED = {
+    "attn_qkv_gate.weight": ("attn_qkv.weight", "attn_gate.weight", "ssm.inner_size"),
+    "ssm_beta_alpha.weight": ("ssm_beta.weight", "ssm_alpha.weight", "ssm.time_step_rank"),
 }
+
+Parts = dict[str, StoredTensor]
+"""The tensors that hold a weight's rows, in turn, by the file's names for them."""
 
 
 class Architecture(NamedTuple):
     model_type: str
     layer_tensors: dict[str, str]
+    other_tensors: dict[str, str] = names.OUTSIDE_LAYERS
     # Rows of queries and keys are ordered so that neighbours rotate together, not a head's halves.
     interleaves_rope: bool = False
     norm_offset: float = 0.0  # What the converter added to the norms' weights.
 
 
 ARCHITECTURES = {
-    "llama": Architecture("llama", _SHARED | _BIASES | _EXPERTS, interleaves_rope=True),
-    "qwen2": Architecture("qwen2", _SHARED | _named("bias", **_QKV)),
-    # Without images, M-RoPE is plain rotary embedding.
-    "qwen2vl": Architecture("qwen2", _SHARED | _named("bias", **_QKV)),
-    "qwen3": Architecture("qwen3", _SHARED | _BIASES | _HEAD_NORMS),
-    "qwen3moe": Architecture("qwen3_moe", _SHARED | _BIASES | _HEAD_NORMS | _EXPERTS),
-    "gemma3": Architecture("gemma3_text", _SHARED | _HEAD_NORMS | _GEMMA_NORMS, norm_offset=1.0),
-    "granitemoe": Architecture("granitemoe", _SHARED | _BIASES | _EXPERTS, interleaves_rope=True),
+    "llama": Architecture("llama", names.MIXTURE, interleaves_rope=True),
+    "mistral3": Architecture("ministral3", names.DENSE, interleaves_rope=True),
+    "smollm3": Architecture("smollm3", names.DENSE, interleaves_rope=True),
+    "qwen2": Architecture("qwen2", names.QWEN2),
+    "qwen2vl": Architecture("qwen2", names.QWEN2),  # Without images, M-RoPE is plain rope.
+    "qwen3": Architecture("qwen3", names.QWEN3),
+    "qwen3moe": Architecture("qwen3_moe", names.QWEN3_MOE),
+    "qwen35": Architecture("qwen3_5_text", names.QWEN35, norm_offset=1.0),
+    "qwen35moe": Architecture("qwen3_5_moe_text", names.QWEN35_MOE, norm_offset=1.0),
+    "gemma3": Architecture("gemma3_text", names.GEMMA3, norm_offset=1.0),
+    "gemma4": Architecture("gemma4_text", names.GEMMA4, names.GEMMA4_OUTSIDE_LAYERS),
+    "granite": Architecture("granite", names.DENSE, interleaves_rope=True),
+    "granitemoe": Architecture("granitemoe", names.MIXTURE, interleaves_rope=True),
+    "granitehybrid": Architecture("granitemoehybrid", names.GRANITE_HYBRID, interleaves_rope=True),
+    "gpt-oss": Architecture("gpt_oss", names.GPT_OSS),
+    "phi3": Architecture("phi3", names.PHI3),
+    "lfm2": Architecture("lfm2", names.LFM2, names.LFM2_OUTSIDE_LAYERS),
+    "olmo2": Architecture("olmo3", names.OLMO),
+    "glm4moe": Architecture("glm4_moe", names.GLM4_MOE),
+    "deepseek2": Architecture("deepseek_v3", names.DEEPSEEK),
 }
 
 
@@ -77,23 +69,53 @@ def check_architecture(file: str, name: str) -> None:
         )
 
 
-def stored_names(header: Header) -> dict[str, str]:
-    """The file's name of each weight, by transformers' name. A weight with no place is an error."""
-    layer_tensors = architecture_of(header).layer_tensors
+def layer_count(header: Header) -> int:
+    """Without the layers for multi-token prediction, which follow the model's own."""
     name = header.get("general.architecture", str)
-    count = header.get(f"{name}.block_count", int)
-    names, layers = {}, set()
-    for stored in header.tensors:
-        if stored in _OUTSIDE_LAYERS:
-            names[_OUTSIDE_LAYERS[stored]] = stored
-        elif (found := _LAYER.fullmatch(stored)) and found[2] in layer_tensors:
-            names[f"model.layers.{found[1]}.{layer_tensors[found[2]]}"] = stored
-            layers.add(int(found[1]))
-        elif stored != ROPE_DIVISORS and not stored.startswith(_IMAGE_ENCODER):
+    blocks = header.get(f"{name}.block_count", int)
+    drafts = header.get(f"{name}.nextn_predict_layers", int, 0)
+    if drafts and not 0 < drafts < blocks:
+        raise header.error(f"{name}.nextn_predict_layers is {drafts}, of {blocks} blocks")
+    return blocks - drafts
+
+
+def stored_weights(header: Header) -> dict[str, Parts]:
+    """Each weight, by the family's name. A tensor with no place is an error."""
+    architecture, name = architecture_of(header), header.get("general.architecture", str)
+    blocks, count = header.get(f"{name}.block_count", int), layer_count(header)
+    weights: dict[str, Parts] = {}
+    layers: dict[int, Parts] = {}
+    for stored, tensor in header.tensors.items():
+        found = _LAYER.fullmatch(stored)
+        if found and count <= int(found[1]) < blocks:
+            continue
+        if stored in architecture.other_tensors:
+            weights[architecture.other_tensors[stored]] = {stored: tensor}
+        elif found and found[2] in architecture.layer_tensors:
+            layers.setdefault(int(found[1]), {})[found[2]] = tensor
+        elif found and found[2] in _MERGED and _MERGED[found[2]][1] in architecture.layer_tensors:
+            first, second, key = _MERGED[found[2]]
+            pair = _cut(header, stored, header.get(f"{name}.{key}", int))
+            layers.setdefault(int(found[1]), {}).update(zip((first, second), pair, strict=True))
+        elif stored not in _IN_CONFIG and not stored.startswith(_IMAGE_ENCODER):
             raise header.error(f"Braze's {name} has no place for the tensor {stored!r:.80}")
     if len(layers) != count or max(layers, default=-1) != count - 1:
         raise header.error(
-            f"{name}.block_count is {count}, but there are tensors for {len(layers)} layers, "
+            f"{name}.block_count is {blocks}, but there are tensors for {len(layers)} layers, "
             f"up to blk.{max(layers, default=0)}"
         )
-    return names
+    for layer, tensors in layers.items():
+        for stored, plain in architecture.layer_tensors.items():
+            if stored in tensors:
+                parts = weights.setdefault(f"model.layers.{layer}.{plain}", {})
+                parts[f"blk.{layer}.{stored}"] = tensors[stored]
+    return weights
+
+
+def _cut(header: Header, name: str, last_rows: int) -> tuple[StoredTensor, StoredTensor]:
+    tensor = header.tensors[name]
+    if len(tensor.shape) != 2 or not 0 < last_rows < tensor.shape[0]:
+        raise header.error(f"{name} has shape {list(tensor.shape)}, not over {last_rows} rows")
+    rows, columns = tensor.shape
+    first = tensor._replace(shape=(rows - last_rows, columns))
+    return first, tensor._replace(offset=tensor.offset + first.nbytes, shape=(last_rows, columns))

@@ -36,5 +36,4 @@ class GgufFile:
         return checked_defaults(given, self.path)
 
     def checkpoint(self, ignored: tuple[str, ...]) -> Checkpoint:
-        """None of a file's tensors has a name that a family ignores."""
-        return GgufCheckpoint(self.header, self.config_fields()["head_dim"])
+        return GgufCheckpoint(self.header, self.config_fields(), ignored)

@@ -10,6 +10,7 @@ from braze.llm.sources.gguf.header import StoredTensor
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _WIDENED_AT_ONCE = 1 << 20  # weights
+_READ_AT_ONCE = 1 << 23
 
 
 def read_rows(tensor: StoredTensor, runs: Sequence[range]) -> torch.Tensor:
@@ -29,13 +30,29 @@ def read_rows(tensor: StoredTensor, runs: Sequence[range]) -> torch.Tensor:
     return data.view(-1, row_bytes)
 
 
+def read_columns(
+    tensor: StoredTensor, runs: Sequence[range], columns: Sequence[range]
+) -> torch.Tensor:
+    """Like `read_rows`, but only `columns`, which are whole blocks. The rest is never all held."""
+    if list(columns) == [range(tensor.shape[-1])]:
+        return read_rows(tensor, runs)
+    cuts = [slice(tensor.type.nbytes(run.start), tensor.type.nbytes(run.stop)) for run in columns]
+    first, *rest = runs
+    step = max(_READ_AT_ONCE // math.prod(tensor.shape[1:]), 1)
+    pieces = (
+        read_rows(tensor, [first[at : at + step], *rest]) for at in range(0, len(first), step)
+    )
+    return torch.cat([torch.cat([piece[:, cut] for cut in cuts], 1) for piece in pieces])
+
+
 def as_floats(tensor: StoredTensor, rows: torch.Tensor) -> torch.Tensor:
     """The values in what `read_rows` gave."""
     if not tensor.type.is_quantized:
         return rows.view(_FLOATS[tensor.type.name])
     import gguf
 
-    kind, width = gguf.GGMLQuantizationType[tensor.type.name], tensor.shape[-1]
+    kind = gguf.GGMLQuantizationType[tensor.type.name]
+    width = rows.shape[1] // tensor.type.block_bytes * tensor.type.block_weights
     values = torch.empty(len(rows), width, dtype=torch.float32)
     step = max(_WIDENED_AT_ONCE // width, 1)
     for blocks, target in zip(torch.split(rows, step), torch.split(values, step), strict=True):
