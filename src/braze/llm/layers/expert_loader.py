@@ -46,11 +46,15 @@ class StoredExperts:
         return [experts.gate_up, experts.down]
 
     def biases(self, read: Callable[..., torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """Those of interleaved stacks. Tensor ranks sum their results, so one adds the second."""
-        gate_up = read(f"{self.names[0]}_bias", self.count, self.inner.times(2)).float()
-        down = read(f"{self.names[1]}_bias", self.count, self.hidden).float()
-        halves = torch.cat((gate_up[:, ::2], gate_up[:, 1::2]), 1)
-        return halves, down if self.inner.own.start == 0 else None
+        """Tensor ranks sum their results, so only one adds the second."""
+        *names, last = (f"{name}_bias" for name in self.names)
+        if self.interleaved:
+            both = read(names[0], self.count, self.inner.times(2))
+            halves = [both[:, ::2], both[:, 1::2]]
+        else:
+            halves = [read(name, self.count, self.inner) for name in names]
+        down = read(last, self.count, self.hidden).float()
+        return torch.cat(halves, 1).float(), down if self.inner.own.start == 0 else None
 
     def _gates_and_ups(self, read: ReadMatrix) -> list[Matrix]:
         """Each expert's gate and then its up, in any number of pieces."""

@@ -215,11 +215,18 @@ class WeightLoader:
         """For `head_linear`, from MLA's `kv_b_proj`: queries to latents, and latents to values."""
         rows = heads.times(key_size + value_size)
 
-        def pack() -> list[ops.PackedWeight]:
-            matrix, format = self._matrix(f"{name}.weight", rows, rank), self.format.table_format
+        def read(name: str, *dimensions: Dimension) -> tuple[torch.Tensor, str]:
+            matrix, format = self._matrix(name, *dimensions), self.format.table_format
             if not isinstance(matrix, torch.Tensor):  # Codes cannot be transposed.
                 matrix, format = matrix.dequantize().bfloat16(), "none"
-            keys, values = matrix.view(heads.size, -1, rank).tensor_split((key_size,), dim=1)
+            return matrix.view(heads.size, -1, matrix.shape[1]), format
+
+        def pack() -> list[ops.PackedWeight]:
+            if f"{name}.keys.weight" in self.checkpoint:  # GGUF holds the two maps themselves.
+                shapes = {"keys": (rank, key_size), "values": (value_size, rank)}
+                return [pack_heads(*read(f"{name}.{x}.weight", heads, *shapes[x])) for x in shapes]
+            matrix, format = read(f"{name}.weight", rows, rank)
+            keys, values = matrix.tensor_split((key_size,), dim=1)
             return [pack_heads(each, format) for each in (keys.mT, values)]
 
         absorb, expand = self._packed.get((name, rows, key_size, rank), pack)

@@ -125,6 +125,8 @@ class _ScanMixer(_ConvolvedMixer):
 class GatedDeltaNet(_ScanMixer):
     """`input` gives queries, keys and values, then the norm's gate, beta and dt."""
 
+    tiled: bool = False  # `output` takes the first head of each group, then the second, and so on.
+
     def mix(self, hidden: torch.Tensor, batch: Batch, cache: RecurrentCache) -> torch.Tensor:
         (keys, values), rows, heads = self._widths, len(hidden), self.heads.size
         widths = 2 * keys + values, values, heads, heads
@@ -135,8 +137,14 @@ class GatedDeltaNet(_ScanMixer):
         value, gate, out = _runs_of(self.value_size, value, gate, scanned)
         states = cache.tensors[1], batch.query_starts, cache.sources, cache.targets
         ops.gated_delta_rule(query, key, value, beta, dt, *self.decay, *states, out=out)
-        _norm_then_gate(out, gate, *self.gated_norm, self.value_size, out=out)
-        return scanned
+        if not self.tiled:
+            _norm_then_gate(out, gate, *self.gated_norm, self.value_size, out=out)
+            return scanned
+        tiles, groups = self._buffer("tiled heads", rows, values), self.groups.size
+        out, gate = (torch.unflatten(each, 1, (groups, -1)) for each in (out, gate))
+        by_group = torch.unflatten(tiles, 1, (-1, groups, self.value_size)).transpose(1, 2)
+        _norm_then_gate(out, gate, *self.gated_norm, self.value_size, out=by_group)
+        return tiles
 
 
 @dataclass(frozen=True, slots=True)

@@ -57,13 +57,15 @@ class GptOss(Decoder[GptOssConfig]):
             f"{layer}.mlp.router.weight", config.num_experts, config.hidden_size
         )
         bias = weights.read(f"{layer}.mlp.router.bias", config.num_experts).float()
+        interleaved = f"{layer}.mlp.experts.gate_proj" not in weights.checkpoint  # GGUF parts them.
+        stacks = ("gate_up", "down") if interleaved else ("gate", "up", "down")
         return weights.mixture(
             index,
-            [f"{layer}.mlp.experts.{name}_proj" for name in ("gate_up", "down")],
+            [f"{layer}.mlp.experts.{name}_proj" for name in stacks],
             config.expert_width,
             self.load_norm(weights, f"{layer}.post_attention_layernorm"),
             Router(matrix, config.num_experts_per_tok, bias=bias),
             ops.ClampedSwiglu(config.swiglu_alpha, config.swiglu_limit),
-            interleaved=True,
+            interleaved=interleaved,
             bias=True,
         )

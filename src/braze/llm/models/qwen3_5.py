@@ -5,9 +5,10 @@ from typing import ClassVar, Literal, Self, TypeVar
 from pydantic import PositiveInt, model_validator
 
 from braze import ops
+from braze.errors import ArgumentError
 from braze.llm.layers.blocks import Mixer
 from braze.llm.layers.loader import WeightLoader
-from braze.llm.layers.projection import Rows, fused
+from braze.llm.layers.projection import Rows, Split, fused
 from braze.llm.layers.recurrent import Convolution, Decay, GatedDeltaNet
 from braze.llm.models.decoder import Decoder
 from braze.llm.sources.config import LayeredConfig, ModelConfig
@@ -74,11 +75,14 @@ class Qwen35(Decoder[Config]):
         qkv, taps = fused(keys, keys, values), config.linear_conv_kernel_dim
         parts: dict[str, Rows] = {"qkv": qkv, "z": values, "b": heads, "a": heads}
         inputs = {f"{name}.in_proj_{part}": rows for part, rows in parts.items()}
+        tiled = f"{name}.tiled_out_proj.weight" in weights.checkpoint  # as in GGUF
+        if tiled:
+            _check_tiles(heads, groups, value_size, weights.checkpoint.column_multiple)
         return GatedDeltaNet(
             norm=self.load_norm(weights, f"{layer}.input_layernorm"),
             input=weights.projection(inputs, hidden),
             conv=Convolution.load(weights, f"{name}.conv1d", qkv, taps, config.hidden_act),
-            output=weights.output(f"{name}.out_proj", hidden, values),
+            output=weights.output(f"{name}.{'tiled_' * tiled}out_proj", hidden, values),
             buffers=self.buffers,
             heads=heads,
             groups=groups,
@@ -86,4 +90,17 @@ class Qwen35(Decoder[Config]):
             value_size=value_size,
             decay=Decay.load(weights, name, heads),
             gated_norm=weights.norm(f"{name}.norm", value_size, config.rms_norm_eps),
+            tiled=tiled,
+        )
+
+
+def _check_tiles(heads: Split, groups: Split, size: int, block: int) -> None:
+    """A tensor rank takes its keys' columns from each tile, and they must be whole blocks."""
+    if heads.size == heads.whole:
+        return
+    shares_keys = heads.size * groups.whole != groups.size * heads.whole
+    if shares_keys or any(n * size % block for n in (groups.own.start, groups.size, groups.whole)):
+        raise ArgumentError(
+            f"this file's {groups.whole} key heads, with values of {size} in blocks of {block}, "
+            "cannot be shared out at this tensor_parallel_size; use another, or pipeline stages"
         )
