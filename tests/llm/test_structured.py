@@ -8,13 +8,11 @@ from contextlib import suppress
 from functools import cache
 from itertools import count
 
-import jsonschema
 import pytest
 
 from braze import LLM, BrazeError, SamplingParams, StructuredOutputsParams
 from braze.errors import ArgumentError, GrammarError
 from braze.llm.sampling.grammar import Grammar, Grammars, GrammarState
-from braze.llm.sampling.schema import enforceable
 from tests.llm.checkpoints import BOS, EOS, edit_json, oracle_logits, prompt_of, write_checkpoint
 from tests.llm.gguf_files import small_llama
 from tests.llm.schemas import SCHEMAS, array, integer, record, string, validate
@@ -316,14 +314,6 @@ def test_dates_are_those_of_the_calendar(accepts):
             assert accepts(text, json=string(format="date")) == exists, text
 
 
-def test_a_loose_schema_keeps_what_can_be_enforced():
-    schema = record(a=array(string(format="iri"), uniqueItems=True))
-    loose = enforceable(schema, "a tool", strict=False)
-    assert loose["properties"]["a"] == array(string())
-    assert schema["properties"]["a"]["uniqueItems"]
-    jsonschema.validate({"a": ["b", "b"]}, loose)
-
-
 def nested(depth):
     return array(nested(depth - 1)) if depth else {}
 
@@ -359,8 +349,9 @@ def chain(length):
         ({"choice": ["\ud800"]}, "Unicode"),
         ({"regex": "a", "json_object": True}, "json_object and regex"),
         ({"json_object": False}, "have none"),
+        ({"structural_tag": "{}"}, "does not support structural_tag"),
     ],
-    ids=range(22),
+    ids=range(23),
 )  # fmt: skip
 def test_a_huge_or_bad_form_is_refused(llm, form, message):
     with pytest.raises(BrazeError, match=message):

@@ -7,8 +7,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from braze import LLM, BrazeError, SamplingParams, ops
-from braze.errors import ArgumentError, ContextLengthError
+from braze import LLM, BrazeError, PoolingParams, SamplingParams, ops
+from braze.errors import ArgumentError, BrazeWarning, ContextLengthError
 from braze.llm.limits import MAX_STEP_SCORES
 from tests.llm.checkpoints import BOS, EOS, oracle_logits, prompt_of, random_tokens
 
@@ -154,6 +154,8 @@ def test_params_can_be_assigned_and_a_request_keeps_its_own(llm):
         params.temprature = 1
     with pytest.raises(BrazeError, match="guided_decoding; use structured_outputs"):
         SamplingParams(guided_decoding=None)
+    with pytest.raises(BrazeError, match="PoolingParams does not support step_tag_id"):
+        PoolingParams(step_tag_id=1)
 
 
 def test_a_seed_repeats_a_run_but_not_a_request(folder, llm):
@@ -179,6 +181,12 @@ def test_a_seed_repeats_a_run_but_not_a_request(folder, llm):
 def test_an_option_that_would_be_ignored_is_refused(folder, options):
     with pytest.raises(BrazeError, match=next(iter(options))):
         LLM(folder, **options)
+
+
+def test_asking_for_float32_does_not_silently_give_int8(folder, monkeypatch):
+    monkeypatch.setattr("braze.errors._warned", set())
+    with pytest.warns(BrazeWarning, match='int8; quantization="none"'):
+        LLM(folder, dtype="float32", device="cpu").close()
 
 
 def test_an_error_in_a_batch_names_its_prompt(llm):

@@ -134,6 +134,12 @@ class LLM:
             files = ModelFiles(model, self.device, capacity, sizes, enable_expert_parallel, options)
             loaded = files.load()
         self.engine, self.max_model_len, self.weight_bytes, vision, self.quantization = loaded
+        wants_floats = dtype in ("float", "float32", torch.float32) and quantization is None
+        if wants_floats and self.quantization in ("int8", "int4"):
+            warn_once(
+                f"dtype is float32, but the weights are quantised to {self.quantization}; "
+                'quantization="none" keeps them as they are stored'
+            )
         self.tokenizer, self.config = files.tokenizer, files.config
         self._pooler = files.pooling.pooler if files.pooling else None
         self.sampling_defaults = files.sampling_defaults if generation_config == "auto" else {}

@@ -1,10 +1,11 @@
 """One completion in progress."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
-from braze.errors import CompletionError, GrammarError, NumericalError
+from braze.errors import ArgumentError, CompletionError, GrammarError, NumericalError
 from braze.llm.cache.manager import SequenceCache
 from braze.llm.deltas import Content, Delta
 from braze.llm.engine.plan import Admission, Chunk, ChunkResult, Task
@@ -63,6 +64,8 @@ class Sequence:
         )
         self.finish_reason: FinishReason | None = None
         self.error: CompletionError | None = None  # why `finish_reason` is "error"
+        # Called in each step that brings it a result, and on any thread once it is cancelled.
+        self.on_change: Callable[[], object] = lambda: None
 
         # These are the scheduler's. A prefix-cache hit would skip logits that are wanted.
         salt = None if self.is_scoring else cache_salt
@@ -146,6 +149,7 @@ class Sequence:
         """Take in the result of a chunk that stopped at `end`, in one process and on many."""
         if self.finish_reason:
             return
+        self.on_change()
         if not result.is_finite:
             self.error = NumericalError(
                 f"the model's logits are not finite after {end} tokens: its weights are damaged, "
@@ -189,7 +193,10 @@ class Sequence:
         stopped = stopped or self._detokenizer.stopped_by is not None
         if reader := self._reader:
             final = stopped or full or failure is not None
-            reader.update(self._detokenizer, self.generated, final=final)
+            try:
+                reader.update(self._detokenizer, self.generated, final=final)
+            except ArgumentError as error:  # It reads a tool's schema as arguments come.
+                failure, stopped, full = GrammarError(str(error)), False, False
         if stopped:
             self.finish_reason = "tool_calls" if reader and reader.has_whole_calls else "stop"
         elif full:
@@ -211,6 +218,7 @@ class Sequence:
     def cancel(self) -> None:
         """Any thread may call this. The scheduler frees the pages at its next step."""
         self.finish_reason = self.finish_reason or "abort"
+        self.on_change()
 
     def deltas(self, cursor: int = 0) -> tuple[list[Delta], int]:
         """What is known of the reply from `cursor` on, and the cursor for the next call."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 from braze.errors import ArgumentError, ArgumentTypeError
+from braze.llm.arguments import check_keywords
 
 
 @dataclass(kw_only=True)
@@ -30,6 +31,10 @@ class PoolingParams:
     truncation_side: Literal["left", "right"] | None = None
     prompt_name: str | None = None
     add_special_tokens: bool = True
+
+    def __new__(cls, **values: object) -> Self:
+        check_keywords(cls, values)
+        return super().__new__(cls)
 
     def __post_init__(self) -> None:
         for names, kind, words in (

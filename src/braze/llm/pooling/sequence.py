@@ -74,6 +74,7 @@ class PoolingSequence(Sequence):
                 "the range of float16"
             )
         self.finish_reason = "error" if self.error else "stop"
+        self.on_change()
 
 
 class PoolingScheduler(Scheduler):

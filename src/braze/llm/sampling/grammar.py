@@ -143,7 +143,7 @@ class Grammars:
         from llguidance import LLMatcher, LLParserLimits
 
         tokenizer, control_tokens = self.index()
-        if reason := trial.failure(source, tokenizer.vocab_size, control_tokens):
+        if reason := trial.failure([source], tokenizer.vocab_size, control_tokens):
             raise GrammarError(f"the grammar cannot be enforced: {reason}")
         is_list = source.lstrip().startswith("{")
         fields = json.loads(source) if is_list else {"grammars": [{"lark_grammar": source}]}

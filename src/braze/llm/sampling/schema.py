@@ -69,17 +69,11 @@ Schema = dict[str, Any]
 
 
 def enforceable(
-    schema: object,
-    name: str,
-    *,
-    strict: bool = True,
-    whitespace: str = WHITESPACE,
-    closed: bool = False,
+    schema: object, name: str, *, whitespace: str = WHITESPACE, closed: bool = False
 ) -> Schema:
     """A copy for llguidance. Whatever that lets a model write is valid under `schema`.
 
-    Errors call it `name`. Unless `strict`, what cannot be enforced is left out, and not refused.
-    `closed` allows no other keys in an object that lists its `properties`.
+    Errors call it `name`. `closed` allows no other keys in an object that lists its `properties`.
     """
     if not isinstance(schema, dict | bool):
         raise ArgumentTypeError(f"{name} must be a JSON object, not {schema!r:.80}")
@@ -95,16 +89,13 @@ def enforceable(
         problems = [*_unenforceable(node), *_uncompilable(node, compile_error)]
         if isinstance(node.get("$ref"), str) and not has_ids and _dangles(root, node["$ref"]):
             problems.append(("$ref", f"is {node['$ref']!r:.80}, which is not within the schema"))
-        for keyword, reason in problems:
-            if strict:
-                raise ArgumentError(f"{name} cannot be enforced: {keyword!r} at {path} {reason}")
-            node.pop(keyword, None)
-            if keyword in _SCHEMA_MAPS:  # Or its keys would count as additional ones.
-                node.pop("additionalProperties", None)
+        if problems:
+            keyword, reason = problems[0]
+            raise ArgumentError(f"{name} cannot be enforced: {keyword!r} at {path} {reason}")
         _rewrite(node, closed)
         if isinstance(node.get("oneOf"), list) and not has_ids:
             _relax_tagged_union(root, node)
-    options: dict[str, object] = {"whitespace_flexible": False, "lenient": not strict}
+    options: dict[str, object] = {"whitespace_flexible": False}
     if whitespace:
         options["whitespace_pattern"] = whitespace
     # Behind a \u escape, a listed key could come again with another type. And a model that

@@ -4,9 +4,10 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from braze.errors import ArgumentError, ArgumentTypeError
+from braze.llm.arguments import check_keywords
 from braze.llm.sampling import schema
 
 _KINDS = ("json", "json_object", "regex", "choice", "grammar")
@@ -29,7 +30,12 @@ class StructuredOutputsParams:
     disable_any_whitespace: bool = False
     disable_additional_properties: bool = False
     whitespace_pattern: str | None = None
+    disable_fallback: bool = False  # No effect: there is no other backend to fall back on.
     source: str = field(init=False, repr=False)
+
+    def __new__(cls, **values: object) -> Self:
+        check_keywords(cls, values)
+        return super().__new__(cls)
 
     def __post_init__(self) -> None:
         for name in ("regex", "grammar", "whitespace_pattern"):

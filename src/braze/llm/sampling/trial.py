@@ -9,8 +9,7 @@ import json
 import subprocess
 import sys
 import threading
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 CPU_SECONDS = 3
 _WALL_SECONDS = 30  # for Windows, which has no limit on CPU time
@@ -32,12 +31,19 @@ class Tokens:
         raise NotImplementedError("only forcing tokenises text")
 
 
-def failure(source: str, vocab_size: int, control_tokens: Mapping[int, str]) -> str | None:
-    """Why `source` is not safe to compile here. A mistake in it shows when it is compiled."""
+def _is_small(source: str) -> bool:
     references = source.count("$ref") + source.count(r"\u00")  # An escape could spell one.
-    if len(source) <= _SMALL_CHARACTERS and references <= _SMALL_REFERENCES:
+    return len(source) <= _SMALL_CHARACTERS and references <= _SMALL_REFERENCES
+
+
+def failure(
+    sources: Iterable[str], vocab_size: int, control_tokens: Mapping[int, str]
+) -> str | None:
+    """Why `sources` are not safe to compile here. A mistake in one shows when it is compiled."""
+    large = [each for each in sources if not _is_small(each)]
+    if not large:
         return None
-    job = json.dumps([list(map(str, sys.path)), source, vocab_size, list(control_tokens.items())])
+    job = json.dumps([list(map(str, sys.path)), large, vocab_size, list(control_tokens.items())])
     command = sys.executable, "-P", __file__
     try:
         trial = subprocess.run(
@@ -58,14 +64,14 @@ def failure(source: str, vocab_size: int, control_tokens: Mapping[int, str]) -> 
 
 
 def _main() -> None:
-    sys.path[:], source, vocab_size, control_tokens = json.load(sys.stdin.buffer)
+    sys.path[:], sources, vocab_size, control_tokens = json.load(sys.stdin.buffer)
     from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
     tokens = [b""] * vocab_size  # A grammar can name only the control tokens.
     for token_id, text in control_tokens:
         tokens[token_id] = text.encode()
     wrapper = TokenizerWrapper(Tokens(tokens, dict(control_tokens), None))
-    arguments: Any = LLTokenizer(wrapper, slices=[]), source
+    tokenizer = LLTokenizer(wrapper, slices=[])
     if sys.platform != "win32":
         import resource
 
@@ -76,9 +82,10 @@ def _main() -> None:
             hard = resource.getrlimit(kind)[1]
             resource.setrlimit(kind, (most if hard < 0 else min(most, hard),) * 2)
     threading.stack_size(_STACK_BYTES)
-    thread = threading.Thread(target=LLMatcher, args=arguments)
-    thread.start()
-    thread.join()
+    for source in sources:
+        thread = threading.Thread(target=LLMatcher, args=(tokenizer, source))
+        thread.start()
+        thread.join()
 
 
 if __name__ == "__main__":
