@@ -24,6 +24,21 @@ def server(bert_folder):
         yield server
 
 
+def test_a_query_that_is_repeated_at_length_holds_up_no_small_request(server, monkeypatch):
+    to_score, threads = server.llm.pooler.to_score, []
+
+    def watched(*arguments):
+        threads.append(threading.current_thread().name.split("_")[0])
+        return to_score(*arguments)
+
+    monkeypatch.setattr(server.llm.pooler, "to_score", watched)
+    for count in (2, 100):
+        assert (
+            server.send(RERANK, {"query": "a" + " " * 1000, "documents": ["b"] * count})[0] == 200
+        )
+    assert threads == ["braze-small", "braze-large"]
+
+
 @pytest.mark.parametrize("encoding", [{}, {"encoding_format": "float"}])  # The default is base64.
 def test_openais_client_gets_what_embed_gives(server, bert, encoding):
     def create(given, **fields):

@@ -11,6 +11,7 @@ from braze.server import limits
 from braze.server.encoding import Json
 from braze.server.pooling import PoolingBody
 from braze.server.service import Query
+from braze.server.workers import move_to
 
 
 def _unwrap(given: Any) -> Any:
@@ -44,6 +45,8 @@ class Rerank(Query[Prepared]):
 
     def prepare(self, fields: Json, key_index: int | None) -> Prepared:
         body = Body.parse(fields)
+        if len(body.query) * len(body.documents) > limits.SMALL_BODY_BYTES:
+            move_to("large")  # A reranker's input repeats the query for each document.
         model, pooler = self.catalog.card(body.model)["id"], self.llm.pooler
         inputs = pooler.to_score(
             [body.query], body.documents, body.params(), body.max_tokens_per_doc
