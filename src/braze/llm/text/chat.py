@@ -10,11 +10,11 @@ from braze.llm.text.abilities import Abilities
 from braze.llm.text.chat_options import ChatOptions, Tool
 from braze.llm.text.chat_template import ChatTemplate, Messages
 from braze.llm.text.control_tokens import ControlTokens
-from braze.llm.text.history import NO_PARAMETERS, History
+from braze.llm.text.history import History
 from braze.llm.text.replies import formats
 from braze.llm.text.replies.markers import Markers
 from braze.llm.text.replies.reply import Reply, Start
-from braze.llm.text.replies.tool_schema import ToolSchema
+from braze.llm.text.replies.tool_schema import read_tools
 from braze.llm.text.tokenizer_files import TokenizerFiles
 
 _SWITCHES = ("enable_thinking", "thinking")
@@ -163,18 +163,10 @@ class Chat:
                 raise ArgumentError("this model cannot call a tool once its answer has begun")
             return reply
         functions = [tool["function"] for tool in options.tools or ()]
-        schemas = {
-            each["name"]: ToolSchema(
-                each["name"],
-                each.get("parameters") or NO_PARAMETERS,
-                strict=bool(each.get("strict")),
-            )
-            for each in functions
-        }
         is_named = options.must_call and options.tool_choice != "required"
         return replace(
             reply,
-            tools=schemas,
+            tools=read_tools(functions, options.checked_schemas),
             choosable=options.choosable(),
             must_call=options.must_call,
             may_call_several=options.parallel_tool_calls and not is_named,

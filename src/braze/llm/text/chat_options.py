@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self, TypedDict
 
 from braze.errors import ArgumentError, ArgumentTypeError
@@ -41,6 +41,8 @@ class ChatOptions:
     reasoning_effort: str | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    # The schemas that have passed `read_tools`, so that a batch of chats checks each only once.
+    checked_schemas: set[str] = field(default_factory=set, init=False, repr=False, compare=False)
 
     @classmethod
     def of(cls, keywords: ChatKeywords) -> Self:

@@ -14,10 +14,10 @@ from braze.llm.text.control_tokens import ControlTokens
 from braze.llm.text.masking import Joined, Own
 from braze.llm.text.replies import formats
 from braze.llm.text.replies.formats import NAME, CallFormat
+from braze.llm.text.replies.tool_schema import NO_PARAMETERS
 
 _SHORT_ID = re.compile("[A-Za-z0-9]{9}")
 _RESULT_OPEN, _RESULT_CLOSE = "<tool_response>", "</tool_response>"
-NO_PARAMETERS = {"type": "object", "properties": {}}
 
 
 class History:

@@ -45,6 +45,7 @@ class ArgumentGrammar:
     def arguments(self) -> str:
         objects = self._closed()["anyOf"]
         is_intricate = any(key in each for each in objects for key in (*_COUNTING_KEYWORDS, "enum"))
+        is_intricate |= any(len(each.get("required", ())) > _BITS for each in objects)
         if self._syntax is JSON and is_intricate:
             return self._as_json(self._closed())
         try:

@@ -2,11 +2,14 @@
 
 import json
 import re
+import time
+from collections.abc import Iterable, Mapping
 from functools import cache, cached_property
 from itertools import product
 from typing import TYPE_CHECKING, Any
 
 from braze.errors import ArgumentError
+from braze.llm.sampling import trial
 from braze.llm.sampling.schema import FORMATS, Schema, check_size, enforceable, resolve, subschemas
 
 if TYPE_CHECKING:
@@ -23,10 +26,39 @@ _UNMERGED = ("pattern", "format", "multipleOf", "items", "prefixItems", "additio
 _LOOKAROUND = re.compile(r"\(\?<?[=!]")
 _LOCAL_REFERENCE = re.compile(r'("\$ref": "#)(?=["/])')
 _MAX_STEPS = 100_000
+_MAX_REFERENCE_LEVELS = 1_000  # Each takes llguidance up to 5 kB of a thread's 8 MB of stack.
+NO_PARAMETERS = {"type": "object", "properties": {}}
+
+
+def read_tools(
+    functions: Iterable[Mapping[str, Any]], checked: set[str]
+) -> dict[str, "ToolSchema"]:
+    """Each one's schema, by name. `checked` has those known to compile, and gains the others."""
+    tools = {
+        each["name"]: ToolSchema(
+            each["name"], each.get("parameters") or NO_PARAMETERS, strict=bool(each.get("strict"))
+        )
+        for each in functions
+    }
+    sources = ((_grammar(each.as_json(each.root)), each) for each in tools.values())
+    unchecked = {source: each for source, each in sources if source not in checked}
+    if reason := trial.failure(unchecked, 256, {}):
+        raise ArgumentError(f"the grammar of the tools cannot be enforced: {reason}")
+    deadline = time.thread_time() + trial.CPU_SECONDS
+    for source, each in unchecked.items():
+        if time.thread_time() > deadline:
+            raise ArgumentError(f"compiling the tools' schemas takes over {trial.CPU_SECONDS} s")
+        if reason := _fault(source):
+            raise each.error(reason)
+    checked.update(unchecked)
+    return tools
 
 
 class ToolSchema:
-    """A branch is a schema with one `type`, and no `$ref`, `allOf`, `anyOf` or `oneOf`."""
+    """Made by `read_tools`, which sees that it is well formed and safe to compile.
+
+    A branch is a schema with one `type`, and no `$ref`, `allOf`, `anyOf` or `oneOf`.
+    """
 
     def __init__(self, tool: str, parameters: object, *, strict: bool) -> None:
         self._name = f"the schema of the tool {tool!r}"
@@ -36,8 +68,8 @@ class ToolSchema:
         self.root.pop("$id", None)
         self._steps = 0
         self._branches: dict[str, list[Schema]] = {}
-        if reason := _fault(self.as_json(self.root)):
-            raise self.error(reason)
+        if _reference_levels(self.root) > _MAX_REFERENCE_LEVELS:
+            raise self.error(f"its '$ref's could nest over {_MAX_REFERENCE_LEVELS:,} levels deep")
 
     def error(self, reason: str) -> ArgumentError:
         return ArgumentError(f"{self._name} cannot be enforced: {reason}")
@@ -160,6 +192,20 @@ class ToolSchema:
         return both
 
 
+def _reference_levels(root: Schema) -> int:
+    """A bound on llguidance's recursion. `admits` may enter a chain where no trial has."""
+    deepest: dict[str, int] = {}
+    level: list[Any] = [root]
+    depth = 0
+    while level:
+        depth += 1
+        objects = [each for each in level if isinstance(each, dict)]
+        deepest |= {each["$ref"]: depth for each in objects if isinstance(each.get("$ref"), str)}
+        groups = (*map(dict.values, objects), *(each for each in level if isinstance(each, list)))
+        level = [each for group in groups for each in group]
+    return sum(deepest.values())
+
+
 def _member(node: Schema, name: str) -> object:
     return node.get("properties", {}).get(name, node.get("additionalProperties", True))
 
@@ -178,10 +224,10 @@ def _grammar(schema: str) -> str:
     return f'{{"grammars": [{{"json_schema": {schema}}}]}}'
 
 
-def _fault(schema: str) -> str:
+def _fault(source: str) -> str:
     from llguidance import LLMatcher
 
-    is_error, messages = LLMatcher.validate_grammar_with_warnings(_grammar(schema), _bytes())
+    is_error, messages = LLMatcher.validate_grammar_with_warnings(source, _bytes())
     return " ".join(messages[0].split())[:300] if is_error else ""
 
 
