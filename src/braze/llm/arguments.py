@@ -1,8 +1,7 @@
 """Checks of `LLM`'s arguments, and what becomes of those that only vLLM needs."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import fields
 from typing import Any
 
 from braze.errors import ArgumentError, ArgumentTypeError, BrazeError
@@ -58,14 +57,6 @@ def check_vllm_options(options: Mapping[str, object]) -> None:
                 raise ArgumentError(f"this value of {name} is not supported: {advice}")
         elif name not in _WITHOUT_EFFECT:
             raise ArgumentTypeError(f"LLM does not support the argument {name}")
-
-
-def check_keywords(kind: type, names: Iterable[str]) -> None:
-    """Refuse those that the dataclass `kind` lacks, as its peer in vLLM may not."""
-    known = {each.name for each in fields(kind) if each.init}
-    for name in names:
-        if name not in known:
-            raise ArgumentTypeError(f"{kind.__name__} does not support {name}")
 
 
 def check_flag(name: str, value: object) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 from braze.errors import ArgumentError, ArgumentTypeError
-from braze.llm.arguments import check_keywords
+from braze.llm.sampling.keywords import check_keywords
 
 
 @dataclass(kw_only=True)

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from braze.errors import ArgumentError, ArgumentTypeError
-from braze.llm.arguments import check_keywords
 from braze.llm.sampling import schema
+from braze.llm.sampling.keywords import check_keywords
 
 _KINDS = ("json", "json_object", "regex", "choice", "grammar")
 _INLINE_SCHEMA = re.compile(r"%json\s*(?=\{)")
