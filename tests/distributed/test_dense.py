@@ -1,15 +1,16 @@
-"""Gemma 4 on pipeline stages, and an adapter of fused weights on tensor ranks."""
+"""Gemma 4 on pipeline stages and replicas, and an adapter of fused weights on tensor ranks."""
 
 import pytest
 import torch
 
-from braze import LLM
+from braze import LLM, SamplingParams
 from braze.errors import ArgumentError
+from braze.llm.limits import MAX_STEP_TOKENS
 from tests.distributed.answers import EXACT, TOLERANCE
 from tests.llm.adapters import peft_logits, write_adapter
-from tests.llm.checkpoints import oracle_logits, random_tokens
+from tests.llm.checkpoints import oracle_logits, prompt_of, random_tokens
 from tests.llm.families import write_family
-from tests.llm.families_dense import DENSE
+from tests.llm.families_dense import DENSE, GEMMA4, GEMMA4_EXPERTS, PER_LAYER, adjust_gemma4
 
 TOKENS = random_tokens(41)
 
@@ -26,6 +27,20 @@ def assert_close(actual, expected):
 def test_gemma4_on_two_stages(tmp_path, on_ranks):
     expected = oracle_logits(write_family(tmp_path, "gemma4, experts", DENSE), TOKENS)
     assert_close(on_ranks(2, logits, tmp_path, {"pipeline_parallel_size": 2})[0], expected)
+
+
+def long_answer(folder, layout):
+    with LLM(folder, **EXACT, **layout) as llm:
+        params = SamplingParams(max_tokens=4, temperature=0, ignore_eos=True)
+        results = llm.generate([prompt_of(MAX_STEP_TOKENS + 9), prompt_of(5)], params)
+        return [each.outputs[0].token_ids for each in results]
+
+
+def test_a_replica_with_no_logits_to_give_still_lends_its_experts(tmp_path, on_ranks):
+    fields = GEMMA4 | PER_LAYER | GEMMA4_EXPERTS
+    write_family(tmp_path, "both", {"both": ("gemma4_text", fields, adjust_gemma4)})
+    layout = {"data_parallel_size": 2, "enable_expert_parallel": True}
+    assert on_ranks(2, long_answer, tmp_path, layout)[0] == long_answer(tmp_path, {})
 
 
 def refusal(folder):

@@ -1,7 +1,5 @@
 """Every family against transformers, through all that the engine may do to a sequence."""
 
-import importlib
-import importlib.util
 import warnings
 
 import pytest
@@ -14,12 +12,11 @@ from braze.llm.limits import MAX_STEP_TOKENS
 from tests.distributed.answers import EXACT
 from tests.llm.checkpoints import CONFIG, oracle_logits, prompt_of, random_tokens
 from tests.llm.families import FAMILIES, write_family
+from tests.llm.families_dense import DENSE
+from tests.llm.families_experts import EXPERT_FAMILIES
+from tests.llm.families_hybrid import HYBRIDS
 
-CASES = dict(FAMILIES)
-for module, table in (("dense", "DENSE"), ("experts", "EXPERT_FAMILIES"), ("hybrid", "HYBRIDS")):
-    if importlib.util.find_spec(f"tests.llm.families_{module}"):
-        CASES |= getattr(importlib.import_module(f"tests.llm.families_{module}"), table)
-
+CASES = FAMILIES | DENSE | EXPERT_FAMILIES | HYBRIDS
 LONG = random_tokens(MAX_STEP_TOKENS + 18)
 PARAMS = SamplingParams(
     max_tokens=36, temperature=0, ignore_eos=True, logprobs=CONFIG["vocab_size"]

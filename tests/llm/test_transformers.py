@@ -219,5 +219,5 @@ def test_gguf_little_memory_and_an_absent_extra_are_refused(tmp_path, folder, mo
         LLM(folder, **OPTIONS)
     monkeypatch.delitem(sys.modules, "braze.llm.engine.transformers_loader")
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(ModelError, match=r"braze\[transformers\]"):
+    with pytest.raises(ModelError, match=r"\.\[transformers\]"):
         LLM(folder, **OPTIONS)

@@ -156,7 +156,10 @@ class ModelFiles:
                 from braze.llm.engine.transformers_loader import load_transformers
                 from braze.llm.models.transformers.config import TransformersConfig
             except ImportError as error:
-                raise ModelError(f"it needs pip install 'braze[transformers]' ({error})") from None
+                raise ModelError(
+                    "it needs the transformers extra: in a clone, "
+                    f"pip install '.[transformers]' ({error})"
+                ) from None
             config = TransformersConfig(
                 folder, self.options.trust_remote_code, capacity.max_model_len
             )

@@ -101,6 +101,8 @@ class Gemma4(Decoder[Gemma4Config]):
                 # The other tokens are done: later layers attend to them only through the cache.
                 hidden = self._keep("kept hidden", hidden, rows)
                 if not len(rows):
+                    for later in self.layers[index - self._indices.start :]:
+                        later.mlp(hidden)  # Other replicas may need its experts.
                     break
                 mixed, batch = self._keep("kept mixed", mixed, rows), batch.only_outputs()
                 inputs = self._keep("layer embeddings", inputs, rows) if per_layer else hidden

@@ -94,12 +94,8 @@ class Gemma4Config(LocalGlobalConfig):
         return self.cached_layers[-1]
 
     @property
-    def stacked_weights(self) -> int:
-        return self.num_experts * self._expert_weights
-
-    @property
-    def _expert_weights(self) -> int:
-        return self.enable_moe_block * 3 * self.hidden_size * self.moe_intermediate_size
+    def routed_experts(self) -> tuple[int, int]:
+        return (self.num_experts, self.moe_intermediate_size) if self.enable_moe_block else (0, 0)
 
     def slides(self, layer: int) -> bool:
         return (layer + 1) % 6 != 0
@@ -142,4 +138,4 @@ class Gemma4Config(LocalGlobalConfig):
 
     def mlp_weights(self, layer: int) -> int:
         columns = 3 * self.mlp_width(layer) + 3 * self.hidden_size_per_layer_input
-        return self.hidden_size * columns + self.top_k_experts * self._expert_weights
+        return self.hidden_size * (columns + 3 * self.top_k_experts * self.routed_experts[1])

@@ -32,8 +32,8 @@ class MixtureConfig(ModelConfig):
         return self.intermediate_size
 
     @property
-    def stacked_weights(self) -> int:
-        return 3 * self.num_experts * self.hidden_size * self.expert_width
+    def routed_experts(self) -> tuple[int, int]:
+        return (self.num_experts, self.expert_width) if self.num_experts else (0, 0)
 
     def mlp_weights(self, layer: int) -> int:
         chosen = 3 * self.num_experts_per_tok * self.expert_width

@@ -144,7 +144,7 @@ class ParallelMixture:
     mixture: Mixture
     reducer: Reducer | None  # over the ranks with the other columns
     replicas: Replicas | None
-    is_last_layer: bool  # There, only the rows of a step's outputs are left.
+    has_only_outputs: bool  # In the last layers, no other rows of a step are left.
 
     @property
     def weight_bytes(self) -> int:
@@ -171,7 +171,7 @@ class ParallelMixture:
 
     def _apply_pooled(self, replicas: Replicas, hidden: torch.Tensor) -> torch.Tensor:
         """Gather all replicas' tokens, apply this rank's experts, and return our tokens' sums."""
-        counts = [outputs if self.is_last_layer else tokens for tokens, outputs in replicas.rows]
+        counts = [outputs if self.has_only_outputs else tokens for tokens, outputs in replicas.rows]
         first, pooled = sum(counts[: replicas.own]), replicas.pooled[: sum(counts)]
         own = pooled[first : first + len(hidden)]
         if len(own) < len(pooled):

@@ -6,7 +6,6 @@ from itertools import pairwise
 
 from braze import settings
 from braze.errors import ArgumentError
-from braze.llm.models.mixture import MixtureConfig
 from braze.llm.sources.config import ModelConfig
 from braze.runtime.arithmetic import cdiv
 
@@ -47,20 +46,20 @@ def plan_layout(
     config: ModelConfig, tensor: int, pipeline: int, data: int, split_experts: bool | None
 ) -> Layout:
     """Refuse what cannot work. By default, replicas of a mixture share out its experts."""
-    mixture = config if isinstance(config, MixtureConfig) and config.num_experts else None
-    if split_experts and (mixture is None or data == 1):
-        lack = "a mixture of experts" if mixture is None else "a data_parallel_size above 1"
+    experts, width = config.routed_experts
+    if split_experts and (not experts or data == 1):
+        lack = "a data_parallel_size above 1" if experts else "a mixture of experts"
         raise ArgumentError(f"enable_expert_parallel needs {lack}")
-    splits_experts = mixture is not None and data > 1 and split_experts is not False
-    narrowest = min(config.intermediate_size, mixture.expert_width if mixture else math.inf)
+    splits_experts = experts > 0 and data > 1 and split_experts is not False
+    narrowest = min(config.intermediate_size, width or math.inf)
     limits = [
         ("tensor", tensor, config.num_attention_heads, "attention heads"),
         ("tensor", tensor, narrowest, "columns in an MLP"),
         ("tensor", tensor, config.vocab_size, "tokens"),
         ("pipeline", pipeline, config.num_hidden_layers, "layers"),
     ]
-    if mixture is not None and splits_experts:
-        limits.append(("data", data, mixture.num_experts, "experts to share out"))
+    if splits_experts:
+        limits.append(("data", data, experts, "experts to share out"))
     for kind, size, most, things in limits:
         if size > most:
             raise ArgumentError(

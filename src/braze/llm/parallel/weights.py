@@ -39,7 +39,7 @@ class ShardLoader(WeightLoader):
         super().__init__(checkpoint, quantization, mesh.device, packed)
         self._shard, self._reducer = mesh.shard, mesh.tensor_reducer
         self._uses_tables = self._shard.is_first, self._shard.is_last
-        self._last_layer = config.num_hidden_layers - 1
+        self._last_cached_layer = config.last_cached_layer
         self.replicas = None
         if mesh.expert_reducer is not None:
             shape = 2, self._shard.layout.data * MAX_STEP_TOKENS, config.hidden_size
@@ -99,16 +99,16 @@ class ShardLoader(WeightLoader):
         return Split(split(count, self._shard.layout.data)[self._shard.replica], count)
 
     def _place(self, layer: int, mixture: Mixture) -> Routed:
-        is_last = layer == self._last_layer
+        only_outputs = layer >= self._last_cached_layer
         if self.replicas is None:
             return (
                 mixture
                 if self._reducer is None
-                else ParallelMixture(mixture, self._reducer, None, is_last)
+                else ParallelMixture(mixture, self._reducer, None, only_outputs)
             )
         first = self._held_experts(mixture.router.weight.out_features).own.start
         pooled = replace(mixture, first_expert=first, most_rows=len(self.replicas.pooled))
-        block = ParallelMixture(pooled, self._reducer, self.replicas, is_last)
+        block = ParallelMixture(pooled, self._reducer, self.replicas, only_outputs)
         self.replicas.mixtures.append(block)
         return block
 

@@ -178,9 +178,15 @@ class ModelConfig(BaseModel):
         return 1.0
 
     @property
+    def routed_experts(self) -> tuple[int, int]:
+        """How many a mixture has, and the width of each. Zeros for a dense model."""
+        return 0, 0
+
+    @property
     def stacked_weights(self) -> int:
         """How many weights of a layer's experts are packed as one."""
-        return 0
+        count, width = self.routed_experts
+        return 3 * count * self.hidden_size * width
 
     def window(self, layer: int) -> int | None:
         """How many of the latest tokens a layer attends to, if not all."""
