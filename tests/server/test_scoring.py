@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from braze.server import limits
+from braze.server.job import Job
 from tests.llm.checkpoints import BOS, byte_tokenizer, random_tokens
 from tests.server.serving import HELLO, TEXT, assert_refused, wait_for
 
@@ -29,6 +30,14 @@ def test_a_batch_is_scored_as_lm_eval_asks(server, offline, max_tokens):
         tops = [max(top.values()) for top in scores.top_logprobs[1:count]]
         assert tops == pytest.approx(best, abs=1e-4)
         assert choice.finish_reason == "length"
+
+
+def test_prompts_that_wait_or_have_ended_cost_a_step_nothing(server, monkeypatch):
+    has_ended, looks = Job._has_ended, []
+    monkeypatch.setattr(Job, "_has_ended", lambda job, n: looks.append(n) or has_ended(job, n))
+    reply = server.complete([[5, 6]] * 512, max_tokens=2)
+    assert reply.usage.completion_tokens == 1024
+    assert len(looks) <= 2 * 1024
 
 
 def test_echo_streams_and_its_offsets_point_into_the_text(server):

@@ -2,7 +2,9 @@
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Callable
+from functools import partial
 
 from braze.llm import Sequence
 from braze.server import limits
@@ -25,7 +27,13 @@ class Job:
         self.batch_tokens = sum(map(batch_tokens, self.sequences)) if is_batch else 0
         check_batch(len(self.sequences), self.batch_tokens)
         self._first_choices = [sequences[0] for sequences in prompts]
-        self._unfinished = dict(enumerate(self.sequences))
+        self._unfinished = set(range(len(self.sequences)))
+        # Most of a batch is waiting or has ended, and costs a step nothing.
+        self._changed: deque[int] = deque()
+        self._begun: dict[int, Sequence] = {}  # those of the unfinished that have changed
+        self._ended_generated = self._ended_scored = 0  # the tokens of those that have ended
+        for choice, sequence in enumerate(self.sequences):
+            sequence.on_change = partial(self._changed.append, choice)
         self._inbox: asyncio.Queue[list[Event] | ApiError] = asyncio.Queue()
 
     @property
@@ -36,14 +44,22 @@ class Job:
         """On the engine's thread, between steps."""
         events: list[Event] = []
         is_due = is_due or not self.generated
-        self.generated = sum(sequence.generated for sequence in self.sequences)
-        self.answer_tokens = self.generated + self._scored_tokens()
-        for choice, sequence in list(self._unfinished.items()):
+        while self._changed:
+            if (choice := self._changed.popleft()) in self._unfinished:
+                self._begun[choice] = self.sequences[choice]
+        begun = self._begun.values()
+        self.generated = self._ended_generated + sum(each.generated for each in begun)
+        scored = self._ended_scored + sum(len(each.prompt_logprobs) for each in begun)
+        self.answer_tokens = self.generated + scored
+        for choice, sequence in list(self._begun.items()):
             has_ended = self._has_ended(choice)  # Read once: any thread may cancel.
             if has_ended or is_due:
                 events += self._news(choice, has_ended=has_ended)
             if has_ended:
-                del self._unfinished[choice]
+                self._unfinished.remove(choice)
+                del self._begun[choice]
+                self._ended_generated += sequence.generated
+                self._ended_scored += len(sequence.prompt_logprobs)
             if sequence.error is not None:
                 self.error = self.error or ApiError.of(sequence.error)
         if self.is_done:
@@ -76,11 +92,6 @@ class Job:
         while not isinstance(events[-1], Usage):
             events += await self.next_events()
         return events
-
-    def _scored_tokens(self) -> int:
-        if self.sequences[0].params.prompt_logprobs is None:
-            return 0
-        return sum(len(sequence.prompt_logprobs) for sequence in self._first_choices)
 
     def _has_ended(self, choice: int) -> bool:
         return self.sequences[choice].finish_reason is not None

@@ -19,6 +19,7 @@ Pool = Literal["small", "large", "grammars", "images"]
 # From the quickest work to the slowest. None is Python's default. Parsed, a body can take many
 # times its size, so large ones take turns.
 _THREADS: dict[Pool, int | None] = {"small": None, "large": 1, "grammars": 4, "images": 1}
+_STACK_BYTES = 16 << 20
 _this_thread = threading.local()
 
 
@@ -39,6 +40,9 @@ def move_to(pool: Pool) -> None:
 
 class Workers:
     def __init__(self) -> None:
+        # A grammar that has passed its trial fits this. Under `ulimit -s unlimited`, a thread
+        # would get only 2 MB.
+        threading.stack_size(_STACK_BYTES)
         self._pools = {
             pool: ThreadPoolExecutor(count, f"braze-{pool}", setattr, (_this_thread, "pool", pool))
             for pool, count in _THREADS.items()
