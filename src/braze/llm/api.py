@@ -55,7 +55,8 @@ class LLM:
         trust_remote_code: Fetch and run the Python code that comes with the model, if it needs it.
         seed: Requests with no seed of their own draw one from this, in the order they are made.
         generation_config: "auto" takes sampling defaults from the model's files; "vllm" does not.
-        max_model_len: The most tokens in a prompt and its output. By default, the model's limit.
+        max_model_len: The most tokens in a prompt and its output. By default, the model's limit;
+            with LongRoPE, its original one.
         kv_cache_tokens: The tokens that the KV cache holds, over all sequences.
         enable_prefix_caching: Reuse the keys and values of prompts that start alike.
         tensor_parallel_size: How many ranks split each layer.
