@@ -46,6 +46,12 @@ def test_a_deepseek_from_before_the_latent_maps_were_stored_apart(recorded, tmp_
     check(file.write(tmp_path / "model.gguf"), recorded / "deepseek2.npy")
 
 
+def test_olmos_attention_factor_under_its_first_name(recorded, tmp_path):
+    file, prefix = contents(recorded / "olmo2.gguf"), "olmo2.rope.scaling."
+    file.metadata[f"{prefix}attn_factor"] = file.metadata.pop(f"{prefix}yarn_attn_factor")
+    check(file.write(tmp_path / "model.gguf"), recorded / "olmo2.npy")
+
+
 @pytest.mark.parametrize(
     ("name", "key", "value", "reason"),
     [

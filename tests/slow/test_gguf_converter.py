@@ -18,6 +18,7 @@ from tests.llm.converted import CASES, logits
 
 SOURCE = os.environ.get("LLAMA_CPP_SOURCE")
 pytestmark = pytest.mark.skipif(not SOURCE, reason="LLAMA_CPP_SOURCE is not set")
+SEPARATOR = "\n__ggml_vocab_test__\n"
 REFUSED_ON_RANKS = ("qwen35, Q8_0", "qwen35moe, Q8_0")  # A block spans the heads of two ranks.
 
 
@@ -59,6 +60,6 @@ def test_a_real_vocabulary_gives_llama_cpps_ids(name):
     path = Path(SOURCE, "models", f"ggml-vocab-{name}.gguf")
     files = tokenizer_files(read_header(path), embedding_rows=1 << 20)
     tokenizer = tokenizers.Tokenizer.from_str(files.tokenizer_json)
-    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)
     expected = [list(map(int, x.split())) for x in Path(f"{path}.out").read_text().splitlines()]
     assert [tokenizer.encode(each, add_special_tokens=False).ids for each in texts] == expected

@@ -111,7 +111,8 @@ def _olmo(keys: Keys, fields: Fields) -> Fields:
     """OLMo 2 is Olmo 3 with no window."""
     full = fields["rope_parameters"]
     if full.get("rope_type") == "yarn":
-        full["attention_factor"] = keys.get("rope.scaling.yarn_attn_factor", float, 0.0) or None
+        factor = keys.get("rope.scaling.attn_factor", float, 0.0)  # as the first converter named it
+        full["attention_factor"] = keys.get("rope.scaling.yarn_attn_factor", float, factor) or None
     sliding = {"rope_theta": keys.get("rope.freq_base_swa", float, full["rope_theta"])}
     ropes = {"full_attention": full, "sliding_attention": sliding}
     return _windows(keys, 4) | {"rope_parameters": ropes}
