@@ -20,6 +20,7 @@ from transformers.models.auto.modeling_auto import (
 
 from braze.errors import BrazeError, ModelError
 from braze.llm.models.transformers.experts import expert_matrices, routed_share
+from braze.llm.models.transformers.hub_kernels import no_hub_kernels
 from braze.llm.sources.files import read_json
 
 _LENGTH_FIELDS = "max_position_embeddings", "max_seq_len", "seq_length", "max_target_positions"
@@ -67,6 +68,7 @@ class TransformersConfig:
         limit = next((each for each in limits if isinstance(each, int) and each > 0), None)
         self.longest_context = limit or max_model_len or _DEFAULT_LENGTH
 
+    @no_hub_kernels()
     def build(self) -> Any:
         """The model, with its parameters on the meta device and its buffers real."""
         kind: Any = transformers.AutoModelForCausalLM

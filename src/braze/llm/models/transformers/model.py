@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from braze.llm.models.transformers.hub_kernels import no_hub_kernels
 from braze.llm.models.transformers.kernels import Kernels
 
 _CACHE_NAMES = "cache", "past_key_values", "cache_params", "state"
@@ -31,7 +32,7 @@ class TransformersModel:
         """The logits of `rows`, or of all, and the cache that the model gives back."""
         if rows is not None and self._selects_rows:
             inputs["logits_to_keep"], rows = rows, None
-        with Kernels():
+        with Kernels(), no_hub_kernels():
             output = self.module(input_ids=token_ids[None].long(), **inputs)
         logits = output.logits[0] if rows is None else output.logits[0, rows]
         return logits.float(), getattr(output, self.cache_name, None)
