@@ -4,7 +4,6 @@ import datetime
 import json
 import re
 import sys
-from contextlib import suppress
 from functools import cache
 from itertools import count
 
@@ -12,7 +11,7 @@ import pytest
 
 from braze import LLM, BrazeError, SamplingParams, StructuredOutputsParams
 from braze.errors import ArgumentError, GrammarError
-from braze.llm.sampling.grammar import Grammar, Grammars, GrammarState
+from braze.llm.sampling.grammar import Grammar, Grammars
 from tests.llm.checkpoints import BOS, EOS, edit_json, oracle_logits, prompt_of, write_checkpoint
 from tests.llm.gguf_files import small_llama
 from tests.llm.schemas import SCHEMAS, array, integer, record, string, validate
@@ -213,19 +212,6 @@ def test_completions_that_fill_their_shared_lexer_go_on(llm, monkeypatch):
     llm._finish(request.sequences)
     assert request.output().outputs == expected
     assert grammar.start is not first
-
-
-@pytest.mark.parametrize(("seconds", "survived"), [(0.019, 99), (0.13, 9)])
-def test_a_servers_grammar_may_not_keep_slowing_the_steps(llm, monkeypatch, seconds, survived):
-    grammars, tokens = Grammars(lambda: llm.tokenizer.vocabulary(261)), []
-    grammars.limits_time = True
-    state = GrammarState(grammars.compile("start: /a+/"))
-    monkeypatch.setattr("time.thread_time", count(step=seconds).__next__)
-    with suppress(GrammarError):
-        while len(tokens) < 99:
-            state.advance(tokens + ids(llm, "a"), 0)
-            tokens += ids(llm, "a")
-    assert len(tokens) == survived
 
 
 def test_a_grammar_is_compiled_once_a_tenant_and_reads_each_token_once(llm, monkeypatch):

@@ -141,3 +141,10 @@ def test_past_the_budget_for_answers_only_the_largest_fails(server, monkeypatch,
         assert failure.value.code == "answer_budget_full"
         assert small.result().usage.completion_tokens == 200
     wait_for(lambda: not server.sequences())
+
+
+def test_a_grammar_that_finds_no_room_is_refused(server, monkeypatch):
+    monkeypatch.setattr("braze.llm.sampling.grammar._SHARED_BYTES", 0)
+    shaped = SMALL | {"structured_outputs": {"regex": "no room for this"}}
+    assert assert_refused(server.send(TEXT, shaped), 429, "room")["code"] == "grammar_budget_full"
+    assert server.send(TEXT, SMALL)[0] == 200

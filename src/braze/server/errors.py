@@ -13,6 +13,7 @@ _STATUSES: dict[type, tuple[int, str | None]] = {
     errors.NumericalError: (500, "numerical_error"),
     errors.DeviceError: (500, None),
     errors.OutOfMemoryError: (503, "out_of_memory"),
+    errors.BusyError: (429, "grammar_budget_full"),
     errors.RankError: (503, "engine_failed"),
     errors.StateError: (503, "engine_failed"),
 }

@@ -4,19 +4,22 @@ import itertools
 import operator
 import random
 from collections.abc import Generator, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any, Self
 
-from braze.errors import ArgumentError, ArgumentTypeError
+from braze.errors import ArgumentError, ArgumentTypeError, BusyError
 from braze.llm.deltas import Content, Delta
 from braze.llm.engine.loop import Engine
 from braze.llm.engine.sequence import Prompt, Sequence
 from braze.llm.outputs import RequestOutput
+from braze.llm.sampling.allowance import TimeAllowance
 from braze.llm.sampling.constraints import Constraints
 from braze.llm.sampling.grammar import Grammars
 from braze.llm.sampling.params import SamplingParams
 from braze.llm.sources.adapter import Adapter
+from braze.llm.text.replies.tool_schema import SLOW_SECONDS
 from braze.llm.text.tokenizer import Tokenizer
 
 _CACHED_CONSTRAINTS = 16
@@ -79,25 +82,38 @@ class Requests:
         """`params` become the request's own."""
         for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
             checked_token_ids(getattr(params, name) or (), self._vocab_size, name)
+        is_shared = self.grammars.is_shared
+        for tool in prompt.reply.tools.values() if prompt.reply and is_shared else ():
+            if tool.is_slow:
+                raise tool.error(f"compiling it takes over {SLOW_SECONDS} s")
         grammar, constraints = self._grammar(prompt, params), None
         if grammar or params.allowed_token_ids or params.bad_words or params.min_tokens:
             ends = prompt.reply.end_ids if prompt.reply else ()
             lists = params.allowed_token_ids, params.bad_words, params.stop_token_ids, ends
-            constraints = self._constraints(
+            constraints = self._constraints_in_room(
                 cache_salt,
                 grammar,
                 *(tuple(each or ()) for each in lists),
                 params.min_tokens,
                 params.ignore_eos,
             )
+            if constraints.grammar and constraints.grammar.start is None:
+                constraints.grammar.matcher()  # It compiles again here, and not between steps.
         if params.seed is None and self._seeds is not None:
             params.seed = self._seeds.getrandbits(64)
         new = partial(Sequence, prompt, params, self._tokenizer, self._max_length, adapter=adapter)
+        allowance = TimeAllowance() if is_shared else None
         sequences = [
-            new(index=index, cache_salt=cache_salt, constraints=constraints)
+            new(index=index, cache_salt=cache_salt, constraints=constraints, allowance=allowance)
             for index in range(params.n)
         ]
         return Request(prompt, sequences, next(self._numbers))
+
+    def _constraints_in_room(self, *options: Any) -> Constraints:
+        with suppress(BusyError):
+            return self._constraints(*options)
+        self._constraints.cache_clear()  # Grammars that no request uses make way.
+        return self._constraints(*options)
 
     def _grammar(self, prompt: Prompt, params: SamplingParams) -> str | None:
         answer = None if params.structured_outputs is None else params.structured_outputs.source

@@ -48,7 +48,7 @@ class Scheduler:
 
     def add(self, request: list[Sequence]) -> None:
         for sequence in request:
-            sequence.siblings = request
+            sequence.siblings, sequence.allowance = request, request[0].allowance
         if request:
             self.requests.append(request)
 
@@ -109,6 +109,7 @@ class Scheduler:
     def retire(self, sequence: Sequence) -> None:
         """Safe to repeat: a sequence may be cancelled while a step with it is in flight."""
         self.cache.truncate(sequence.cache, 0)
+        sequence.release()
         request, sequence.siblings = sequence.siblings, []
         if request:
             request.remove(sequence)

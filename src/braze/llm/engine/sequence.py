@@ -1,5 +1,7 @@
 """One completion in progress."""
 
+import math
+import time
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,6 +13,7 @@ from braze.llm.deltas import Content, Delta
 from braze.llm.engine.plan import Admission, Chunk, ChunkResult, Task
 from braze.llm.images import Image, ImageGrid
 from braze.llm.outputs import CompletionOutput, FinishReason
+from braze.llm.sampling.allowance import SPENT, TimeAllowance
 from braze.llm.sampling.constraints import Constraints
 from braze.llm.sampling.logprobs import Logprobs
 from braze.llm.sampling.params import SamplingParams
@@ -48,6 +51,7 @@ class Sequence:
         cache_salt: bytes = b"",
         adapter: Adapter | None = None,
         constraints: Constraints | None = None,
+        allowance: TimeAllowance | None = None,
         prompt_logits: torch.Tensor | None = None,
     ) -> None:
         self.params, self.index, self.adapter = params, index, adapter
@@ -85,7 +89,7 @@ class Sequence:
         self._eos_ids = frozenset() if params.ignore_eos else eos_ids
         parsed = reply if reply and not reply.is_plain else None
         self._reader = parsed and ReplyReader(parsed, keeps_special=keeps_special)
-        self._constraints = constraints
+        self._constraints, self.allowance = constraints, allowance
         self._grammar = None if constraints is None else constraints.new_state()
         self._allowed = None if constraints is None else constraints.first_mask  # next tokens
         self._detokenizer = Detokenizer(
@@ -182,7 +186,11 @@ class Sequence:
         stopped = tokens[-1] in self._eos_ids or tokens[-1] in self._stop_ids
         full = len(tokens) >= self.max_length
         shown = tokens[:-1] if stopped and not self.params.include_stop_str_in_output else tokens
-        failure = None
+        allowance = self.allowance if self._grammar or self._reader else None
+        if allowance and allowance.is_spent:
+            self.error, self.finish_reason = GrammarError(SPENT), "error"
+            return
+        failure, began = None, time.thread_time() if allowance else 0.0
         if self._constraints is not None and not stopped:
             try:
                 stopped = self._constrain(self._constraints)
@@ -197,6 +205,8 @@ class Sequence:
                 reader.update(self._detokenizer, self.generated, final=final)
             except ArgumentError as error:  # It reads a tool's schema as arguments come.
                 failure, stopped, full = GrammarError(str(error)), False, False
+        if allowance:
+            allowance.charge(self, began)
         if stopped:
             self.finish_reason = "tool_calls" if reader and reader.has_whole_calls else "stop"
         elif full:
@@ -204,12 +214,17 @@ class Sequence:
         elif failure is not None:
             self.error, self.finish_reason = failure, "error"
         if self.finish_reason:
-            self._grammar = self._allowed = None
+            self.release()
+
+    def release(self) -> None:
+        """Once it has finished. A grammar counts against the memory for all while it is held."""
+        self._constraints = self._grammar = self._allowed = None
 
     def _constrain(self, constraints: Constraints) -> bool:
         """Make the mask for the next token. Returns whether the grammar is complete instead."""
         if self._grammar is not None:
-            self._grammar.advance(self.token_ids, self.prompt_length)
+            seconds = self.allowance.seconds if self.allowance else math.inf
+            self._grammar.advance(self.token_ids, self.prompt_length, seconds)
             if self._grammar.is_complete:
                 return True
         self._allowed = constraints.mask(self.token_ids, self.prompt_length, self._grammar)

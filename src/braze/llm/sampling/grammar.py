@@ -1,23 +1,31 @@
 """Grammars, compiled by llguidance for one vocabulary. Only this file runs its matchers."""
 
 import json
+import math
 import os
+import re
+import threading
 import time
 import weakref
 from collections.abc import Callable, Collection, Sequence
-from functools import partial
+from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
-from braze.errors import GrammarError
+from braze.errors import BusyError, GrammarError
 from braze.llm.sampling import trial
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-_LEXER_STATES = 50_000  # of one grammar, at 1 to 2 kB each
+_LEXER_STATES, _STATE_BYTES = 50_000, 2048  # of one grammar
+_FIRST_LEXER_STATES = 5_000  # A server sets aside room for the rest only once these are used.
+_SHARED_BYTES = 4 << 30  # for all of a server's grammars
+# llguidance does not tell a grammar's size. One that compiles within these limits takes little.
+_SMALL_LIMITS, _SMALL_BYTES = {"max_grammar_size": 10_000, "initial_lexer_fuel": 100_000}, 4 << 20
+_PAST_A_LIMIT = re.compile("too big|too large|too many|fuel|lexer error", re.IGNORECASE)
+_BYTES_PER_CHARACTER = 150  # of a long source, where its trial cannot measure
+_LARGE_BYTES = 32 << 20  # Such a grammar is slow to compile again, so it starts with a whole lexer.
 _STEP_ITEMS = 1_000_000  # Its default fails on an object with a few hundred optional properties.
-# A mask usually takes under a millisecond. In an ambiguous grammar, each takes longer.
-_SECONDS_PER_TOKEN, _SPARE_SECONDS = 0.02, 1.0
 # Forcing would allow one tokenisation of fixed text, which `bad_words` may ban. It would also call
 # back into Python, where Ctrl-C becomes a panic. One grammar of a list turns it off for all.
 _NO_FORCING = {"name": "no_forcing", "lark_grammar": '%llguidance {"no_forcing": true}\nstart: ""'}
@@ -45,20 +53,51 @@ class Grammar:
     and the next `matcher` compiles the grammar again.
     """
 
-    def __init__(self, compile: "Callable[[], LLMatcher]", limits_time: bool) -> None:
-        self._compile, self.limits_time = compile, limits_time
-        start = compile()
+    def __init__(self, owner: "Grammars", source: str, tried_bytes: int | None) -> None:
+        self._owner, self._source = owner, source
+        self._limits = _SMALL_LIMITS if tried_bytes is None else {}
+        self._bytes = max(tried_bytes or 0, _SMALL_BYTES, _BYTES_PER_CHARACTER * len(source))
+        starts_small = owner.is_shared and self._bytes < _LARGE_BYTES
+        self._set_aside(_FIRST_LEXER_STATES if starts_small else _LEXER_STATES)
+        start = self._compile()
         self.first_mask = start.compute_bitmask()
+        if starts_small and start.is_error() and _PAST_A_LIMIT.search(start.get_error()):
+            self._set_aside(_LEXER_STATES)
+            start = self._compile()
+            self.first_mask = start.compute_bitmask()
         self.may_be_empty = start.is_accepting()
         if start.is_error():
+            owner.reserve(self, 0)  # A traceback may keep this object.
             raise GrammarError(f"the grammar cannot be enforced: {_reason(start)}")
         self.start: LLMatcher | None = start
         _grammars.add(self)
 
     def matcher(self) -> "LLMatcher":
-        if self.start is None:
-            self.start = self._compile()
-        return self.start.deep_copy()
+        start = self.start  # Another thread may change it.
+        if start is None:
+            with suppress(BusyError):  # An empty lexer of the same size may well do.
+                self._set_aside(_LEXER_STATES)
+            start = self.start = self._compile()
+        return start.deep_copy()
+
+    def _set_aside(self, states: int) -> None:
+        self._owner.reserve(self, self._bytes + states * _STATE_BYTES)
+        self._states = states
+
+    def _compile(self) -> "LLMatcher":
+        from llguidance import LLMatcher, LLParserLimits
+
+        limits = LLParserLimits(
+            step_max_items=_STEP_ITEMS,
+            max_lexer_states=self._states,
+            verbose_errors=False,
+            max_grammar_size=self._limits.get("max_grammar_size"),
+            initial_lexer_fuel=self._limits.get("initial_lexer_fuel"),
+        )
+        tokenizer, began = self._owner.index()[0], time.thread_time()
+        matcher = LLMatcher(tokenizer, self._source, log_level=0, limits=limits)
+        self.compile_seconds = time.thread_time() - began
+        return matcher
 
 
 class GrammarState:
@@ -72,22 +111,19 @@ class GrammarState:
         self._grammar = grammar
         self._matcher: LLMatcher | None = None
         self._origin: LLMatcher | None = None  # of which that is a copy
-        self._consumed, self._spare_seconds = 0, _SPARE_SECONDS
+        self._consumed = 0
         self.mask = grammar.first_mask  # a bit for each token, set if it may come next
         self.is_complete = False  # Nothing more can follow.
 
-    def advance(self, token_ids: Sequence[int], start: int) -> None:
-        """Catch up with the output, `token_ids[start:]`."""
-        is_timed = self._grammar.limits_time
-        began = time.thread_time() if is_timed else 0.0
-        failure = self._follow(token_ids, start)
-        if failure and self._grammar.start is None:  # Other completions may have filled the lexer.
-            failure = self._follow(token_ids, start)
-        if is_timed:
-            spare = self._spare_seconds + _SECONDS_PER_TOKEN - (time.thread_time() - began)
-            self._spare_seconds = min(spare, _SPARE_SECONDS)
-            if spare < 0:
-                failure = f"it keeps taking over {_SECONDS_PER_TOKEN} s a token"
+    def advance(self, token_ids: Sequence[int], start: int, seconds: float = math.inf) -> None:
+        """Catch up with the output, `token_ids[start:]`. Compiling again may take `seconds`."""
+        grammar = self._grammar
+        for _ in range(2):  # Other completions may have filled the lexer.
+            if grammar.start is None and grammar.compile_seconds > seconds:
+                failure = "its lexer is full, and compiling it again would stall other requests"
+                break
+            if not (failure := self._follow(token_ids, start) or "") or grammar.start is not None:
+                break
         if failure:
             count = len(token_ids) - start
             raise GrammarError(f"the grammar failed after {count} tokens: {failure}")
@@ -121,8 +157,23 @@ class Grammars:
     def __init__(self, vocabulary: Callable[[], Vocabulary]) -> None:
         self._vocabulary = vocabulary
         self._index: tuple[LLTokenizer, dict[int, str]] | None = None
-        # Off unless asked for, since ranks that each follow a grammar must all end it alike.
-        self.limits_time = False
+        # Whether clients need protecting from one another. Offline, a batch may be of any size,
+        # and ranks that each follow a grammar must all end it alike.
+        self.is_shared = False
+        self._reserved: weakref.WeakKeyDictionary[Grammar, int] = weakref.WeakKeyDictionary()
+        self._reserving = threading.Lock()
+
+    def reserve(self, grammar: Grammar, size: int) -> None:
+        """Count `size` bytes for `grammar`, for as long as anything refers to it."""
+        if not self.is_shared:
+            return
+        with self._reserving:
+            if sum(self._reserved.values()) - self._reserved.get(grammar, 0) + size > _SHARED_BYTES:
+                raise BusyError(
+                    f"there is no room for another grammar: those in use may take "
+                    f"{_SHARED_BYTES >> 20:,} MiB together; try again shortly"
+                )
+            self._reserved[grammar] = size
 
     def index(self) -> "tuple[LLTokenizer, dict[int, str]]":
         """The vocabulary as llguidance's trie, and the text of each control token."""
@@ -140,19 +191,25 @@ class Grammars:
 
     def compile(self, source: str) -> Grammar:
         """`source` is Lark, or llguidance's JSON list of grammars. Other threads run meanwhile."""
-        from llguidance import LLMatcher, LLParserLimits
-
+        if trial.is_small(source):
+            try:
+                return Grammar(self, _without_forcing(source), None)
+            except GrammarError as error:
+                if not _PAST_A_LIMIT.search(str(error)):
+                    raise
         tokenizer, control_tokens = self.index()
-        if reason := trial.failure([source], tokenizer.vocab_size, control_tokens):
-            raise GrammarError(f"the grammar cannot be enforced: {reason}")
-        is_list = source.lstrip().startswith("{")
-        fields = json.loads(source) if is_list else {"grammars": [{"lark_grammar": source}]}
-        fields["grammars"].append(_NO_FORCING)
-        limits = LLParserLimits(
-            step_max_items=_STEP_ITEMS, max_lexer_states=_LEXER_STATES, verbose_errors=False
-        )
-        compile = partial(LLMatcher, tokenizer, json.dumps(fields), log_level=0, limits=limits)
-        return Grammar(compile, self.limits_time)
+        try:
+            size = trial.run([source], tokenizer.vocab_size, control_tokens)
+        except trial.Failure as reason:
+            raise GrammarError(f"the grammar cannot be enforced: {reason}") from None
+        return Grammar(self, _without_forcing(source), size)
+
+
+def _without_forcing(source: str) -> str:
+    is_list = source.lstrip().startswith("{")
+    fields = json.loads(source) if is_list else {"grammars": [{"lark_grammar": source}]}
+    fields["grammars"].append(_NO_FORCING)
+    return json.dumps(fields)
 
 
 def _reason(matcher: "LLMatcher") -> str:

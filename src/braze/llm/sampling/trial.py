@@ -9,11 +9,13 @@ import json
 import subprocess
 import sys
 import threading
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
 
 CPU_SECONDS = 3
 _WALL_SECONDS = 30  # for Windows, which has no limit on CPU time
-_MEMORY_BYTES = 2 << 30
+_MEMORY_BYTES = 256 << 20
+_ADDRESS_BYTES = 1 << 30  # Ends it early. Much address space is reserved and never used.
 _STACK_BYTES = (1 if sys.platform == "win32" else 4) << 20  # half of what a thread usually has
 _SMALL_CHARACTERS, _SMALL_REFERENCES = 4096, 8
 
@@ -31,36 +33,46 @@ class Tokens:
         raise NotImplementedError("only forcing tokenises text")
 
 
-def _is_small(source: str) -> bool:
+class Failure(Exception):  # noqa: N818
+    """Why a grammar is not safe to compile here."""
+
+
+def is_small(source: str) -> bool:
+    """Whether it needs no trial."""
     references = source.count("$ref") + source.count(r"\u00")  # An escape could spell one.
     return len(source) <= _SMALL_CHARACTERS and references <= _SMALL_REFERENCES
 
 
-def failure(
-    sources: Iterable[str], vocab_size: int, control_tokens: Mapping[int, str]
-) -> str | None:
-    """Why `sources` are not safe to compile here. A mistake in one shows when it is compiled."""
-    large = [each for each in sources if not _is_small(each)]
-    if not large:
-        return None
-    job = json.dumps([list(map(str, sys.path)), large, vocab_size, list(control_tokens.items())])
+def run(sources: list[str], vocab_size: int, control_tokens: Mapping[int, str]) -> int:
+    """The most bytes that compiling one took, or 0 off Linux. Its mistakes do not show here."""
+    if not sources:
+        return 0
+    job = json.dumps([list(map(str, sys.path)), sources, vocab_size, list(control_tokens.items())])
     command = sys.executable, "-P", __file__
     try:
         trial = subprocess.run(
             command, input=job.encode(), capture_output=True, timeout=_WALL_SECONDS, check=False
         )
     except subprocess.TimeoutExpired:
-        return f"compiling it takes over {_WALL_SECONDS} s"
+        raise Failure(f"compiling it takes over {_WALL_SECONDS} s") from None
     except OSError as error:
-        return f"the process that checks it did not start: {error}"
+        raise Failure(f"the process that checks it did not start: {error}") from None
     if trial.returncode == 1:
-        return f"the process that checks it failed: {trial.stderr.decode(errors='replace')[-200:]}"
-    if trial.returncode:
-        return (
-            f"it is too large: compiling it takes over {CPU_SECONDS} s or {_MEMORY_BYTES >> 30} "
-            "GiB, or its rules or '$ref's form too long a chain"
+        reason = trial.stderr.decode(errors="replace")[-200:]
+        raise Failure(f"the process that checks it failed: {reason}")
+    if trial.returncode or (size := int(trial.stdout.split()[-1])) > _MEMORY_BYTES:
+        raise Failure(
+            f"it is too large: compiling it takes over {CPU_SECONDS} s or {_MEMORY_BYTES >> 20} "
+            "MiB, or its rules or '$ref's form too long a chain"
         )
-    return None
+    return size
+
+
+def _memory(field: str) -> int:
+    """`getrusage` would count the parent's peak too."""
+    if sys.platform != "linux":
+        return 0
+    return int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0]) << 10
 
 
 def _main() -> None:
@@ -77,15 +89,17 @@ def _main() -> None:
 
         limits = {resource.RLIMIT_CPU: CPU_SECONDS, resource.RLIMIT_CORE: 0}
         if sys.platform == "linux":
-            limits[resource.RLIMIT_AS] = _MEMORY_BYTES
+            limits[resource.RLIMIT_AS] = _ADDRESS_BYTES
         for kind, most in limits.items():
             hard = resource.getrlimit(kind)[1]
             resource.setrlimit(kind, (most if hard < 0 else min(most, hard),) * 2)
     threading.stack_size(_STACK_BYTES)
+    before = _memory("VmRSS")
     for source in sources:
         thread = threading.Thread(target=LLMatcher, args=(tokenizer, source))
         thread.start()
         thread.join()
+    sys.stdout.write(f"\n{_memory('VmHWM') - before}")
 
 
 if __name__ == "__main__":

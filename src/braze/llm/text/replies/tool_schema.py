@@ -27,13 +27,14 @@ _LOOKAROUND = re.compile(r"\(\?<?[=!]")
 _LOCAL_REFERENCE = re.compile(r'("\$ref": "#)(?=["/])')
 _MAX_STEPS = 100_000
 _MAX_REFERENCE_LEVELS = 1_000  # Each takes llguidance up to 5 kB of a thread's 8 MB of stack.
+SLOW_SECONDS = 0.5  # to compile one tool, which usually takes a millisecond
 NO_PARAMETERS = {"type": "object", "properties": {}}
 
 
 def read_tools(
     functions: Iterable[Mapping[str, Any]], checked: set[str]
 ) -> dict[str, "ToolSchema"]:
-    """Each one's schema, by name. `checked` has those known to compile, and gains the others."""
+    """Each one's schema, by name. `checked` has and gains those known to compile quickly."""
     tools = {
         each["name"]: ToolSchema(
             each["name"], each.get("parameters") or NO_PARAMETERS, strict=bool(each.get("strict"))
@@ -42,15 +43,18 @@ def read_tools(
     }
     sources = ((_grammar(each.as_json(each.root)), each) for each in tools.values())
     unchecked = {source: each for source, each in sources if source not in checked}
-    if reason := trial.failure(unchecked, 256, {}):
-        raise ArgumentError(f"the grammar of the tools cannot be enforced: {reason}")
+    try:
+        trial.run([each for each in unchecked if not trial.is_small(each)], 256, {})
+    except trial.Failure as error:
+        raise ArgumentError(f"the grammar of the tools cannot be enforced: {error}") from None
     deadline = time.thread_time() + trial.CPU_SECONDS
     for source, each in unchecked.items():
-        if time.thread_time() > deadline:
+        if (began := time.thread_time()) > deadline:
             raise ArgumentError(f"compiling the tools' schemas takes over {trial.CPU_SECONDS} s")
         if reason := _fault(source):
             raise each.error(reason)
-    checked.update(unchecked)
+        each.is_slow = time.thread_time() - began > SLOW_SECONDS
+    checked.update(source for source, each in unchecked.items() if not each.is_slow)
     return tools
 
 
@@ -66,6 +70,7 @@ class ToolSchema:
         self.root = enforceable(parameters if strict else self._relaxed(parameters), self._name)
         self._options = self.root.pop("x-guidance")
         self.root.pop("$id", None)
+        self.is_slow = False  # `admits_at` compiles a part of it again, between steps.
         self._steps = 0
         self._branches: dict[str, list[Schema]] = {}
         if _reference_levels(self.root) > _MAX_REFERENCE_LEVELS:
