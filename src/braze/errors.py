@@ -40,6 +40,10 @@ class OutOfMemoryError(BrazeError, MemoryError):
     """Something needs more memory than is free."""
 
 
+class BusyError(OutOfMemoryError):
+    """Other requests hold the memory that this one needs. It may fit once they have ended."""
+
+
 class CompletionError(BrazeError):
     """One completion failed.
 

@@ -323,12 +323,12 @@ class LLM:
     def prepare_grammars(self) -> None:
         """For a server, so that no client's grammar stalls the others.
 
-        It indexes the vocabulary now, which holds the GIL. And from here on, a completion whose
-        grammar keeps slowing the steps fails.
+        It indexes the vocabulary now, which holds the GIL. And from here on, a request whose
+        grammar keeps slowing the steps fails, and all grammars share a budget of memory.
         """
         if self._pooler is not None:
             return
-        self._requests.grammars.limits_time = True
+        self._requests.grammars.is_shared = True
         self._requests.grammars.index()
 
     def load_adapter(self, request: LoRARequest | None) -> Adapter | None:
