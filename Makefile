@@ -18,6 +18,7 @@ test: $(VENV)/.dev
 
 test-slow: $(VENV)/.dev
 	$(INSTALL) --editable ".[clients]"
+	$(BIN)/python -m pytest -m slow
 	$(BIN)/python -m pytest tests/slow
 
 gpu: $(VENV)/.dev

@@ -19,6 +19,7 @@ def pytest_configure(config):
     # Not a fixture: collection already imports modules that read settings.
     aliases = {alias for name in Settings.model_fields for alias in Settings.about(name).aliases}
     environment = pytest.MonkeyPatch()
+    inherited_cache = os.environ.get("BRAZE_CACHE_DIR")
     for variable in list(os.environ):
         if variable.startswith("BRAZE_") or variable in aliases:
             environment.delenv(variable)
@@ -26,9 +27,12 @@ def pytest_configure(config):
         environment.setenv("TRITON_INTERPRET", "1")
     # A shell starts its background jobs with Ctrl-C ignored, and their children inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    cache = tempfile.TemporaryDirectory(prefix="braze-kernels-")
-    environment.setenv("BRAZE_CACHE_DIR", cache.name)
-    config.add_cleanup(cache.cleanup)
+    if hasattr(config, "workerinput"):  # pytest-xdist's workers compile each kernel once in all.
+        environment.setenv("BRAZE_CACHE_DIR", inherited_cache)
+    else:
+        cache = tempfile.TemporaryDirectory(prefix="braze-kernels-")
+        environment.setenv("BRAZE_CACHE_DIR", cache.name)
+        config.add_cleanup(cache.cleanup)
     config.add_cleanup(environment.undo)
 
 

@@ -94,7 +94,10 @@ def test_foreign_codes_multiply_exactly_at_their_extremes(monkeypatch, name, for
         assert ops.linear(x[:7], weight).equal(ops.linear(x, weight)[:7])
 
 
-@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=() if n in ("avx2", "neon") else pytest.mark.slow) for n in TARGETS],
+)
 def test_every_kernel_compiles(monkeypatch, name):
     listings = {}
 

@@ -7,6 +7,7 @@ from tests.distributed.test_layouts import run
 from tests.llm.test_expert_families import write
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "changes", "layout"),
     [("gpt_oss", {}, (2, 1, 2)), ("deepseek_v3", {"first_k_dense_replace": 0}, (1, 2, 2))],

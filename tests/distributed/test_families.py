@@ -1,6 +1,7 @@
 """Every family against transformers, through all that the engine may do to a sequence."""
 
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -10,13 +11,16 @@ from braze.llm import models
 from braze.llm.cache.spec import PAGE_SIZE
 from braze.llm.limits import MAX_STEP_TOKENS
 from tests.distributed.answers import EXACT
-from tests.llm.checkpoints import CONFIG, oracle_logits, prompt_of, random_tokens
+from tests.llm.checkpoints import CONFIG, prompt_of, random_tokens
 from tests.llm.families import FAMILIES, write_family
 from tests.llm.families_dense import DENSE
 from tests.llm.families_experts import EXPERT_FAMILIES
 from tests.llm.families_hybrid import HYBRIDS
+from tests.llm.small_models import expected_logits
 
 CASES = FAMILIES | DENSE | EXPERT_FAMILIES | HYBRIDS
+# These split a layer in a way of their own. The rest take two ranks in `make test-slow`.
+OWN_SPLITS = {"phi3", "olmo3", "gpt_oss", "deepseek_v3", "qwen3_5", "lfm2", "granitemoehybrid"}
 LONG = random_tokens(MAX_STEP_TOKENS + 18)
 PARAMS = SamplingParams(
     max_tokens=36, temperature=0, ignore_eos=True, logprobs=CONFIG["vocab_size"]
@@ -54,14 +58,20 @@ def test_every_family_has_a_case():
     assert {model_type for model_type, *_ in CASES.values()} == set(models.FAMILIES)
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_logits_match_transformers_in_one_process_and_on_two_ranks(tmp_path, on_ranks, name):
+@pytest.mark.parametrize(
+    ("name", "ranks"),
+    [(name, 1) for name in CASES]
+    + [pytest.param(n, 2, marks=() if n in OWN_SPLITS else pytest.mark.slow) for n in CASES],
+)
+def test_logits_match_transformers(tmp_path, on_ranks, name, ranks):
     oracle = write_family(tmp_path, name, CASES)
-    expected = oracle_logits(oracle, LONG)
-    for seen in (observe(tmp_path, 1), on_ranks(2, observe, tmp_path, 2)[0]):
-        torch.testing.assert_close(torch.tensor(seen["logits"]), expected, atol=TOLERANCE, rtol=0)
-        for tokens, logprobs in seen["answers"]:
-            wanted = oracle_logits(oracle, tokens[:-1])[-len(logprobs) :].log_softmax(-1)
-            torch.testing.assert_close(torch.tensor(logprobs), wanted, atol=TOLERANCE, rtol=0)
-        assert seen["repeated"] <= PAGE_SIZE
-        assert seen["was preempted"] or not seen["keeps all keys"]
+    oracle.set_attn_implementation("eager")
+    # With latents, it is not the keys that are rounded.
+    wanted = partial(expected_logits, oracle, half_keys=CASES[name][0] != "deepseek_v3")
+    seen = observe(tmp_path, 1) if ranks == 1 else on_ranks(ranks, observe, tmp_path, ranks)[0]
+    torch.testing.assert_close(torch.tensor(seen["logits"]), wanted(LONG), atol=TOLERANCE, rtol=0)
+    for tokens, logprobs in seen["answers"]:
+        rows = wanted(tokens[:-1])[-len(logprobs) :].log_softmax(-1)
+        torch.testing.assert_close(torch.tensor(logprobs), rows, atol=TOLERANCE, rtol=0)
+    assert seen["repeated"] <= PAGE_SIZE
+    assert seen["was preempted"] or not seen["keeps all keys"]

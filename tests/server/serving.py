@@ -106,8 +106,9 @@ def load(folder, **options):
 
 
 @contextmanager
-def serving(folder, *, max_model_len=None, kv_cache_tokens=None, **options):
-    with load(folder, max_model_len=max_model_len, kv_cache_tokens=kv_cache_tokens) as llm:
+def serving(folder, **options):
+    sizes = "max_model_len", "kv_cache_tokens", "data_parallel_size"
+    with load(folder, **{name: options.pop(name) for name in sizes if name in options}) as llm:
         with serving_model(llm, **options) as server:
             yield server
 
