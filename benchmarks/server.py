@@ -185,7 +185,7 @@ def pressure(model: str, _rounds: int) -> list[list[str]]:
 def memory(model: str, _rounds: int) -> list[list[str]]:
     """Each prompt fills a page, so the prefix cache turns over all the while."""
     rows, done = [], 0
-    with serving(model) as server:
+    with serving(model, "--kv-cache-tokens", 8192) as server:
         while done < REQUESTS:
             prompts = passages(model, 10, 33, done)
             ask_all(server, prompts, 2, stream=done % 20 == 0)
