@@ -89,7 +89,7 @@ class Maker:
         gguf, conversion = map(importlib.import_module, ("gguf", "conversion"))
         [architecture] = json.loads((folder / "config.json").read_text())["architectures"]
         kind = conversion.get_model_class(architecture)
-        kind.set_vocab = write_no_vocabulary
+        kind.set_vocab, kind.no_mtp = write_no_vocabulary, True
         kind(folder, gguf.LlamaFileType.MOSTLY_Q8_0, path, eager=True).write()
 
 

@@ -116,6 +116,7 @@ def test_batching_preemption_and_prefix_hits_change_no_bit(run, alone):
     assert roomy["second turn"].num_cached_tokens == 64
 
 
+@pytest.mark.slow
 def test_both_run_on_two_tensor_ranks(hybrid, run):
     seen = run(quantization="int6", tensor_parallel_size=2, kv_cache_tokens=544)
     divergence, error = largest_errors(hybrid[1], seen)

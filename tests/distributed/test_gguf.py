@@ -15,6 +15,7 @@ def recorded(tmp_path_factory):
     return unpack(tmp_path_factory.mktemp("recorded"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["qwen35", "gpt-oss", "granitehybrid", "deepseek2"])
 def test_two_ranks_agree_with_transformers(on_ranks, recorded, name):
     actual, _ = on_ranks(2, logits, recorded / f"{name}.gguf", OPTIONS)[0]

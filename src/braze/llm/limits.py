@@ -2,4 +2,4 @@
 
 MAX_STEP_TOKENS = 512
 MAX_STEP_SEQUENCES = 64
-MAX_STEP_SCORES = 128  # prompt tokens in a step that keeps a row of logits for each
+MAX_STEP_SCORES = 128  # of a step's prompt tokens that each keep a row of logits

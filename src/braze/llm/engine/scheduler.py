@@ -78,8 +78,6 @@ class Scheduler:
         chunks: dict[Sequence, Chunk] = {}
         if prompts:
             budget = MAX_STEP_TOKENS - min(len(decoding), share)
-            if any(each.is_scoring for each in prompts):
-                budget = min(budget, MAX_STEP_SCORES)
             room = max(MAX_STEP_SEQUENCES - len(decoding), MAX_STEP_SEQUENCES // 4)
             self._prefill(prompts, chunks, budget, min(max(share, 2), room), offline=offline)
         most = min(len(chunks) + share, MAX_STEP_SEQUENCES)
@@ -165,6 +163,7 @@ class Scheduler:
         set_aside = min(sum(left[each] for each in shorter), half)
 
         refused: list[Sequence] = []
+        scores = MAX_STEP_SCORES
         for sequence in dict.fromkeys((first, *shorter, *others)):
             if not budget or seconds <= 0 or len(chunks) == places:
                 break
@@ -182,11 +181,16 @@ class Scheduler:
                 continue
             tokens = budget - set_aside if sequence is first else budget
             tokens = min(tokens, self.pace.tokens(seconds, start))  # A later position costs more.
+            if sequence.is_scoring:
+                shares = sequence is first and any(each.is_scoring for each in shorter)
+                if not (tokens := min(tokens, scores // 2 if shares else scores)):
+                    continue
             # Leave a page for each one ahead, or the newcomer would be pre-empted at once.
             if not self._reserve(sequence, tokens, chunks, prompts[sequence] if is_waiting else 0):
                 refused.append(sequence)
                 continue
             budget -= len(chunks[sequence].token_ids)
+            scores -= sequence.is_scoring * len(chunks[sequence].token_ids)
             if sequence is not first:
                 seconds -= self.pace.seconds(len(chunks[sequence].token_ids), start)
 
