@@ -83,6 +83,8 @@ class Maker:
             shutil.copyfile(checkpoint("135m") / name, folder / name)
         if family == "gpt_oss":
             store_experts_as_mxfp4(folder)
+        if family == "granitemoehybrid":  # The converter knows only the released names of layers.
+            update_config(folder, layer_types=CONFIGS[family]["layer_types"])
 
     def gguf(self, source: Path, folder: Path, path: Path) -> None:
         sys.path[:0] = [str(source), str(source / "gguf-py")]
@@ -104,7 +106,7 @@ def store_experts_as_mxfp4(folder: Path) -> None:
     import torch
     from safetensors.torch import load_file, save_file
 
-    weights, config = folder / "model.safetensors", folder / "config.json"
+    weights = folder / "model.safetensors"
     tensors = load_file(weights)
     for name in [each for each in tensors if ".experts." in each and each.endswith("_proj")]:
         experts, inputs, outputs = tensors.pop(name).shape
@@ -113,8 +115,12 @@ def store_experts_as_mxfp4(folder: Path) -> None:
         tensors[f"{name}_scales"] = torch.randint(119, 121, blocks, dtype=torch.uint8)
     weights.unlink()
     save_file(tensors, weights)
-    scheme = {"quantization_config": {"quant_method": "mxfp4"}}
-    config.write_text(json.dumps(json.loads(config.read_text()) | scheme))
+    update_config(folder, quantization_config={"quant_method": "mxfp4"})
+
+
+def update_config(folder: Path, **fields: object) -> None:
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
 
 
 def make_files(family: str, source: Path) -> None:
