@@ -1,4 +1,4 @@
-"""Making `trellis.modules.sparse` import this package."""
+"""Making imports of other projects' sparse packages give Braze's."""
 
 import importlib
 import os
@@ -11,19 +11,24 @@ from types import ModuleType
 from braze.errors import StateError
 from braze.sparse.switches import check_variables
 
-_THEIRS = "trellis.modules.sparse"
-_OURS = "braze.sparse"
+# Their package, with its submodules: ours, and the project's name. Ours is imported on first use.
+_REPLACEMENTS = {
+    "trellis.modules.sparse": ("braze.sparse", "TRELLIS"),
+}
 
 
 def install() -> None:
-    """From now on, `trellis.modules.sparse` is this package. Call it before importing TRELLIS.
+    """From now on, the packages that Braze replaces are Braze's. Call it before importing them.
 
     TRELLIS's dense layers need flash-attn unless `ATTN_BACKEND` says otherwise, so where neither
     is present, that variable is set to "sdpa".
     """
     check_variables()
-    if sys.modules.get(_THEIRS, sys.modules[_OURS]) is not sys.modules[_OURS]:
-        raise StateError(f"{_THEIRS} is already imported; call install() before importing TRELLIS")
+    for theirs, (ours, project) in _REPLACEMENTS.items():
+        if sys.modules.get(theirs) not in (None, sys.modules.get(ours)):
+            raise StateError(
+                f"{theirs} is already imported; call install() before importing {project}"
+            )
     if not any(isinstance(finder, _Redirect) for finder in sys.meta_path):
         sys.meta_path.insert(0, _Redirect())
     if not os.environ.get("ATTN_BACKEND") and not _has_flash_attn():
@@ -38,12 +43,12 @@ class _Redirect(MetaPathFinder, Loader):
     """Gives our modules themselves, not copies, so that each class exists once."""
 
     def find_spec(self, fullname: str, *_: object, **__: object) -> ModuleSpec | None:
-        is_theirs = f"{fullname}.".startswith(f"{_THEIRS}.")
-        return ModuleSpec(fullname, self) if is_theirs and find_spec(_ours(fullname)) else None
+        for theirs, (ours, _project) in _REPLACEMENTS.items():
+            if f"{fullname}.".startswith(f"{theirs}."):
+                name = ours + fullname.removeprefix(theirs)
+                return ModuleSpec(fullname, self, loader_state=name) if find_spec(name) else None
+        return None
 
     def exec_module(self, module: ModuleType) -> None:
-        sys.modules[module.__name__] = importlib.import_module(_ours(module.__name__))
-
-
-def _ours(name: str) -> str:
-    return _OURS + name.removeprefix(_THEIRS)
+        assert module.__spec__ is not None
+        sys.modules[module.__name__] = importlib.import_module(module.__spec__.loader_state)
