@@ -1,5 +1,6 @@
 """Keeps the tests apart from the user's settings and kernel cache, and from each other."""
 
+import gc
 import os
 import signal
 import tempfile
@@ -27,6 +28,8 @@ def pytest_configure(config):
         environment.setenv("TRITON_INTERPRET", "1")
     # A shell starts its background jobs with Ctrl-C ignored, and their children inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    if config.getoption("numprocesses", None):  # An idle thread that spins slows the other workers.
+        environment.setenv("OMP_WAIT_POLICY", "passive")
     if hasattr(config, "workerinput"):  # pytest-xdist's workers compile each kernel once in all.
         environment.setenv("BRAZE_CACHE_DIR", inherited_cache)
     else:
@@ -34,6 +37,13 @@ def pytest_configure(config):
         environment.setenv("BRAZE_CACHE_DIR", cache.name)
         config.add_cleanup(cache.cleanup)
     config.add_cleanup(environment.undo)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _freeze_imports():
+    """Each first load of a model collects garbage, and would walk all of transformers to do so."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
