@@ -41,9 +41,14 @@ def use(monkeypatch, target):
 
 
 RUNNABLE = [target if target.runs_here() else target.emulated() for target in TARGETS.values()]
+# Targets that only add to another are left to `make test-slow` and to test_instructions.py.
+DISTINCT = [
+    pytest.param(each, marks=pytest.mark.slow if name in ("avx512-vnni", "neon-i8mm") else ())
+    for name, each in zip(TARGETS, RUNNABLE, strict=True)
+]
 
 
-@pytest.mark.parametrize("target", RUNNABLE, ids=lambda target: target.name)
+@pytest.mark.parametrize("target", DISTINCT, ids=lambda target: target.name)
 def test_layouts_and_tiles_give_right_results(monkeypatch, target):
     use(monkeypatch, target)
     assert [str(case) for case in SHAPED_BY_TARGET if not run_case(case, "cpu").passed] == []
@@ -56,7 +61,7 @@ def test_layouts_and_tiles_give_right_results(monkeypatch, target):
     assert abs((actual * exact).sum() / exact.square().sum() - 1) < 0.001
 
 
-@pytest.mark.parametrize("target", RUNNABLE, ids=lambda target: target.name)
+@pytest.mark.parametrize("target", DISTINCT, ids=lambda target: target.name)
 def test_the_largest_products_do_not_overflow(monkeypatch, target):
     """Inputs parallel to the weights reach the Cauchy-Schwarz bound that int16 sums rely on."""
     use(monkeypatch, target)

@@ -7,101 +7,10 @@ import torch
 from llvmlite import ir
 
 from braze import settings
-from braze.backends.cpu.language.values import (
-    Value,
-    call_intrinsic,
-    constant,
-    intrinsic,
-    maximum,
-    minimum,
-    where,
-)
+from braze.backends.cpu.instructions import Bfloat16Dot, ByteDot, PairDot
+from braze.backends.cpu.language.values import Value, call_intrinsic, constant, intrinsic, where
 from braze.errors import SettingError, warn_once
 from braze.runtime.processor import processor
-
-
-@dataclass(frozen=True)
-class ByteDot:
-    """A dot product of bytes, four to each 32-bit lane, with inputs signed.
-
-    Weights are stored plus `weight_offset`, since x86 wants one side unsigned. With no `intrinsic`
-    the same arithmetic is written out, for any processor.
-    """
-
-    intrinsic: str | None
-    weight_offset: int
-
-    @property
-    def narrow(self) -> bool:
-        """Whether sums are held as two int16 a lane, which the quantiser must keep in range."""
-        return False
-
-    @property
-    def widening(self) -> "ByteDot":
-        """The same dot product, with sums that are held as int32."""
-        return self
-
-    def step(self, sums: Value, weights: Value, inputs: Value) -> Value:
-        """Add four products to each lane. All three are int32 vectors, read as bytes or halves."""
-        if self.intrinsic is None:
-            return sums + self._products(weights, inputs, 4)
-        operands = weights.view(torch.int8), inputs.view(torch.int8)
-        return intrinsic(self.intrinsic, torch.int32, sums.lanes, sums, *operands).pinned()
-
-    def total(self, sums: Value) -> Value:
-        """Each lane's sum as one int32."""
-        return sums
-
-    def _products(self, weights: Value, inputs: Value, group: int) -> Value:
-        weight_bytes = weights.view(torch.uint8 if self.weight_offset else torch.int8)
-        products = weight_bytes.to(torch.int32) * inputs.view(torch.int8).to(torch.int32)
-        while group > 1:
-            products, group = products[::2] + products[1::2], group // 2
-        return products
-
-
-@dataclass(frozen=True)
-class PairDot(ByteDot):
-    """x86 before VNNI: `pmaddubsw` adds pairs of products into int16, saturating.
-
-    Widening after every step would halve the speed, so the int16 sums run on, and wrap freely.
-    """
-
-    widen: str | None = None
-
-    @property
-    def narrow(self) -> bool:
-        return True
-
-    @property
-    def widening(self) -> ByteDot:
-        return _WideningDot(self.intrinsic, self.weight_offset, self)
-
-    def step(self, sums: Value, weights: Value, inputs: Value) -> Value:
-        if self.intrinsic is None:
-            exact = self._products(weights, inputs, 2)
-            pairs = minimum(maximum(exact, -(2**15)), 2**15 - 1).to(torch.int16)
-            return (sums.view(torch.int16) + pairs).view(torch.int32)
-        operands = weights.view(torch.int8), inputs.view(torch.int8)
-        pairs = intrinsic(self.intrinsic, torch.int16, 2 * sums.lanes, *operands)
-        return (sums.view(torch.int16) + pairs).view(torch.int32).pinned()
-
-    def total(self, sums: Value) -> Value:
-        if self.widen is None:
-            return (sums >> 16) + (sums << 16 >> 16)
-        ones = constant(1, torch.int16, 2 * sums.lanes)
-        return intrinsic(self.widen, torch.int32, sums.lanes, sums.view(torch.int16), ones)
-
-
-@dataclass(frozen=True)
-class _WideningDot(ByteDot):
-    """A `PairDot` that widens after every step. Pairs of products must still fit int16."""
-
-    pairs: PairDot
-
-    def step(self, sums: Value, weights: Value, inputs: Value) -> Value:
-        pairs = self.pairs.step(constant(0, torch.int32, sums.lanes), weights, inputs)
-        return (sums + self.pairs.total(pairs)).pinned()
 
 
 @dataclass(frozen=True)
@@ -115,6 +24,7 @@ class Target:
     registers: int
     dot: ByteDot
     byte_lookup: str | None
+    bfloat16_dot: Bfloat16Dot | None = None
 
     def __hash__(self) -> int:
         return hash(self.name)  # Hashed at every launch.
@@ -155,6 +65,7 @@ class Target:
             features=host.features,
             dot=type(self.dot)(None, self.dot.weight_offset),
             byte_lookup=None,
+            bfloat16_dot=self.bfloat16_dot and Bfloat16Dot(None),
         )
 
     def lookup(self, table: tuple[int, ...], codes: Value) -> Value:
@@ -207,6 +118,12 @@ _AVX512_VNNI = replace(
     features=(*_AVX512.features, "avx512vnni"),
     dot=ByteDot("llvm.x86.avx512.vpdpbusd.512", 128),
 )
+_AVX512_BF16 = replace(
+    _AVX512_VNNI,
+    name="avx512-bf16",
+    features=(*_AVX512_VNNI.features, "avx512bf16"),
+    bfloat16_dot=Bfloat16Dot("llvm.x86.avx512bf16.dpbf16ps.512"),
+)
 _NEON = Target(
     name="neon",
     architecture="aarch64",
@@ -216,11 +133,18 @@ _NEON = Target(
     dot=ByteDot("llvm.aarch64.neon.sdot.v4i32.v16i8", 0),
     byte_lookup="llvm.aarch64.neon.tbl1.v16i8",
 )
+_NEON_I8MM = replace(
+    _NEON,
+    name="neon-i8mm",
+    features=(*_NEON.features, "i8mm", "bf16"),
+    bfloat16_dot=Bfloat16Dot("llvm.aarch64.neon.bfdot.v4f32.v8bf16"),
+)
 _GENERIC = Target(
     "generic", None, (), lanes=4, registers=16, dot=ByteDot(None, 0), byte_lookup=None
 )
 
-TARGETS = {each.name: each for each in (_AVX512_VNNI, _AVX512, _AVX2_VNNI, _AVX2, _NEON, _GENERIC)}
+_X86 = _AVX512_BF16, _AVX512_VNNI, _AVX512, _AVX2_VNNI, _AVX2
+TARGETS = {each.name: each for each in (*_X86, _NEON_I8MM, _NEON, _GENERIC)}
 """Every target, the fastest first."""
 
 

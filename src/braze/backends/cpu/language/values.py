@@ -17,7 +17,22 @@ from braze.backends.cpu.language.tracing import builder, current
 Number: TypeAlias = "Value | float"
 Int: TypeAlias = "Value | int"
 
+
+class _BfloatType(ir.Type):  # type: ignore[misc]
+    """llvmlite lacks it. Only instructions that read or write bfloat16 take it."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _BfloatType)
+
+    def __hash__(self) -> int:
+        return hash(_BfloatType)
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
 _FLOAT_TYPES = {
+    torch.bfloat16: _BfloatType(),
     torch.float16: ir.HalfType(),
     torch.float32: ir.FloatType(),
     torch.float64: ir.DoubleType(),

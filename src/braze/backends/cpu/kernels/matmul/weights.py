@@ -13,13 +13,14 @@ from braze.backends.base.quantized import row_parts, row_pieces
 from braze.backends.base.rotation import column_balance
 from braze.backends.base.weights import Facts
 from braze.backends.cpu.compiler import toolchain
-from braze.backends.cpu.kernels.matmul import rotated, staging
+from braze.backends.cpu.kernels.matmul import staging
 from braze.backends.cpu.kernels.matmul.codes import QuantizedScheme
 from braze.backends.cpu.kernels.matmul.float8 import Float8Scheme
 from braze.backends.cpu.kernels.matmul.floats import FloatScheme
 from braze.backends.cpu.kernels.matmul.grouped import GroupedScheme
 from braze.backends.cpu.kernels.matmul.panels import Columns, PackedPanels
 from braze.backends.cpu.kernels.matmul.rotated import RotatedScheme
+from braze.backends.cpu.kernels.matmul.rotated_layout import has_short_runs, packs_short_runs
 from braze.backends.cpu.kernels.matmul.scheme import Scheme
 from braze.backends.cpu.kernels.matmul.staging import ColumnMap
 from braze.backends.cpu.language import Array, Kernel, Value
@@ -129,7 +130,7 @@ def pack_weight(weight: Tensor, format: WeightFormat, gated: bool) -> PanelWeigh
         return pack_quantized(quantize(weight, format), gated, weight.dtype)
     facts = Facts.of(weight, format, gated, weight.dtype)
     mapping = ColumnMap(column_balance(weight, format) if format.rotated else None)
-    scheme = _scheme(facts, mapping, format.rotated and rotated.packs_short_runs(format))
+    scheme = _scheme(facts, mapping, format.rotated and packs_short_runs(format))
     packed = _allocate(facts, scheme, mapping)
     inverse = None if mapping.balance is None else mapping.balance.reciprocal()
     pack_panels(weight, inverse, packed.data, target=scheme.target, scheme=scheme, halves=1 + gated)
@@ -141,7 +142,7 @@ def pack_quantized(matrix: QuantizedMatrix, gated: bool, dtype: torch.dtype) -> 
     format = matrix.format
     facts = Facts.of(matrix, format, gated, dtype)
     mapping = ColumnMap(*(x if x is None else x.clone() for x in (matrix.balance, matrix.order)))
-    is_narrow = format.rotated and current_target().dot.narrow and rotated.has_short_runs(matrix)
+    is_narrow = format.rotated and current_target().dot.narrow and has_short_runs(matrix)
     scheme = _scheme(facts, mapping, is_narrow, matrix.scales.dtype != format.scale_dtype)
     assert isinstance(scheme, QuantizedScheme)
     packed = _allocate(facts, scheme, mapping)
@@ -175,7 +176,7 @@ def _kernels(target: str) -> str:
 
 
 def _scheme(
-    facts: Facts, mapping: ColumnMap, has_short_runs: bool, has_wide_scales: bool = False
+    facts: Facts, mapping: ColumnMap, is_short: bool, has_wide_scales: bool = False
 ) -> Scheme:
     target, format, depth = current_target(), facts.format, facts.in_features
     if not format.is_quantized:
@@ -188,7 +189,7 @@ def _scheme(
         return kind(target, depth, format, stored)
     if has_wide_scales:  # Other backends round to a rotated format with float32 scales.
         format = replace(format, scale_dtype=torch.float32)
-    return RotatedScheme(target, depth, format, stored, target.dot.narrow and has_short_runs)
+    return RotatedScheme(target, depth, format, stored, target.dot.narrow and is_short)
 
 
 def _data_shape(facts: Facts, scheme: Scheme) -> tuple[int, int]:
