@@ -25,6 +25,11 @@ _ARCHITECTURES = {"amd64": "x86_64", "arm64": "aarch64"}
 # For a system that does not say. Small, since a tile that is too small costs least.
 _ASSUMED_CACHES = {1: 32 << 10, 2: 512 << 10, 3: 4 << 20}
 _MACOS_CACHES = {1: "l1dcachesize", 2: "l2cachesize", 3: "l3cachesize"}
+_ARM_FEATURES = {
+    "dotprod": ("asimddp", "hw.optional.arm.FEAT_DotProd"),
+    "i8mm": ("i8mm", "hw.optional.arm.FEAT_I8MM"),
+    "bf16": ("bf16", "hw.optional.arm.FEAT_BF16"),
+}
 _DEFAULT_STACK = 8 << 20
 _MALLOC_ARENA = 64 << 20  # The addresses that glibc reserves for a thread that allocates.
 _COMPILER_BYTES = 128 << 20
@@ -182,12 +187,11 @@ def _features() -> frozenset[str]:
         features = {name for name, present in llvm.get_host_cpu_features().items() if present}
     except RuntimeError:  # LLVM cannot list them on every system.
         features = set()
-    # On Arm, LLVM does not report the dot product, so the system is asked.
-    on_linux = re.search(
-        r"^Features\s*:.* asimddp\b", read_text(Path("/proc/cpuinfo")), re.MULTILINE
-    )
-    if on_linux or _sysctl("hw.optional.arm.FEAT_DotProd") == "1":
-        features |= {"neon", "dotprod"}
+    # On Arm, LLVM does not report these, so the system is asked.
+    listed = re.search(r"^Features\s*:(.*)", read_text(Path("/proc/cpuinfo")), re.MULTILINE)
+    for name, (on_linux, on_macos) in _ARM_FEATURES.items():
+        if (listed and on_linux in listed[1].split()) or _sysctl(on_macos) == "1":
+            features |= {"neon", name}
     return frozenset(features)
 
 

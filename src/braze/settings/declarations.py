@@ -64,7 +64,17 @@ class Settings(Schema):
     ] = None
 
     cpu_target: Annotated[
-        Literal["auto", "generic", "avx2", "avx2-vnni", "avx512", "avx512-vnni", "neon"],
+        Literal[
+            "auto",
+            "generic",
+            "avx2",
+            "avx2-vnni",
+            "avx512",
+            "avx512-vnni",
+            "avx512-bf16",
+            "neon",
+            "neon-i8mm",
+        ],
         About("Instruction set to compile for. One that the processor lacks is an error."),
     ] = "auto"
 
