@@ -19,6 +19,7 @@ from braze.llm.arguments import (
 from braze.llm.cache.sizing import Capacity
 from braze.llm.engine.request import Request, Requests, Stream
 from braze.llm.engine.sequence import Prompt, Sequence
+from braze.llm.engine.speculation.config import SpeculativeConfig
 from braze.llm.loading import LoadOptions, ModelFiles
 from braze.llm.outputs import RequestOutput
 from braze.llm.pooling import offline
@@ -59,6 +60,8 @@ class LLM:
             with LongRoPE, its original one.
         kv_cache_tokens: The tokens that the KV cache holds, over all sequences.
         enable_prefix_caching: Reuse the keys and values of prompts that start alike.
+        speculative_config: Where drafts come from: `{"method": "ngram"}`, which is the default,
+            "mtp" or "none"; or `{"model": draft}`.
         tensor_parallel_size: How many ranks split each layer.
         pipeline_parallel_size: How many stages the layers are shared out over.
         data_parallel_size: How many replicas the requests are shared out over.
@@ -87,6 +90,7 @@ class LLM:
         max_model_len: int | None = None,
         kv_cache_tokens: int | None = None,
         enable_prefix_caching: bool = True,
+        speculative_config: abc.Mapping[str, object] | None = None,
         tensor_parallel_size: int = 1,
         pipeline_parallel_size: int = 1,
         data_parallel_size: int = 1,
@@ -124,6 +128,7 @@ class LLM:
             convert=convert,
             task=task,
             pooler_config=pooler_config,
+            speculation=SpeculativeConfig.of(speculative_config),
         )
         capacity = Capacity(max_model_len, kv_cache_tokens, enable_prefix_caching)
         given = {"quantization": quantization, "device": None if device is None else str(device)}

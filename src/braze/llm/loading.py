@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,6 +13,7 @@ import torch
 from braze.errors import ArgumentError, ArgumentTypeError, ModelError, warn_once
 from braze.llm.cache.sizing import Capacity, context_length, context_within
 from braze.llm.engine.loader import Loaded, load
+from braze.llm.engine.speculation.config import SpeculativeConfig
 from braze.llm.models import NotNativeError, read_config
 from braze.llm.pooling.loading import PoolingModel, is_pooling_model
 from braze.llm.sources.config import ModelConfig
@@ -51,6 +52,7 @@ class LoadOptions:
     pooler_config: Mapping[str, object] | None = None
     model_impl: str = "auto"
     trust_remote_code: bool = False
+    speculation: SpeculativeConfig = field(default_factory=SpeculativeConfig)
 
     def __post_init__(self) -> None:
         for name, kinds, expected in (
