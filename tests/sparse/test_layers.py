@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import braze.nn
 import braze.sparse as sp
 from braze import settings
 from braze.backends.cpu import target, team
@@ -150,7 +151,7 @@ def test_a_plain_tensor_is_refused(net):
         lambda x: sp.sparse_unbind(x, 0),
         lambda x: sp.sparse_batch_op(x, x),
     ):
-        with pytest.raises(ArgumentTypeError, match="must be a SparseTensor, not Tensor"):
+        with pytest.raises(ArgumentTypeError, match=r"must be a SparseTensor.*, not Tensor"):
             call(plain)
 
 
@@ -187,3 +188,17 @@ def test_settings_switch_kernels(net, scatter, setting, ours, theirs, kernels):
     assert ran["auto"].keys() == ran[ours].keys()
     assert ran[ours].keys() - ran[theirs].keys() == kernels
     torch.testing.assert_close(results[ours], results[theirs])
+
+
+@torch.no_grad()
+def test_quantize_reaches_every_linear_layer_of_a_block(scatter):
+    x, mod = scatter([30, 11], 64), torch.randn(2, 64)
+    block = sp.transformer.ModulatedSparseTransformerBlock(64, 4, mlp_ratio=1)
+    exact, keys = (block(x, mod) - x).feats, list(block.state_dict())
+    report = braze.nn.quantization_report(braze.nn.quantize(block))
+    assert len(report.converted) == 5
+    assert not report.skipped
+    assert isinstance(block.mlp.mlp[0], sp.SparseLinear)
+    assert list(block.state_dict()) == keys
+    error = ((block(x, mod) - x).feats - exact).norm() / exact.norm()
+    assert 1e-4 < error < 0.03

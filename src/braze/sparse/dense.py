@@ -1,8 +1,12 @@
 """PyTorch's layers on Braze's operators, for plain tensors of features."""
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+import braze.nn
 from braze import ops
+from braze.nn.convert import register_layer
+from braze.nn.weight import WeightView
 from braze.ops.sparse import activate
 
 
@@ -10,7 +14,15 @@ class Linear(nn.Linear):
     """The weight is read at each call, so it may be trained, loaded or cast at any time."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return ops.linear(input, self.weight, self.bias)
+        multiply = F.linear if isinstance(self.weight, WeightView) else ops.linear
+        return multiply(input, self.weight, self.bias)
+
+
+class QuantizedLinear(braze.nn.Linear, Linear):
+    """What `braze.quantize` makes of a `Linear`."""
+
+
+register_layer(Linear, QuantizedLinear)
 
 
 class SiLU(nn.SiLU):

@@ -4,7 +4,7 @@ from torch import nn
 
 from braze.ops import checks
 from braze.ops.sparse import activate
-from braze.sparse.basic import SparseTensor, sparse
+from braze.sparse.batch import Batch, packed
 
 __all__ = ["SparseActivation", "SparseGELU", "SparseReLU", "SparseSiLU"]
 
@@ -12,15 +12,15 @@ __all__ = ["SparseActivation", "SparseGELU", "SparseReLU", "SparseSiLU"]
 class SparseReLU(nn.ReLU):
     """`nn.ReLU` on the features."""
 
-    def forward(self, input: SparseTensor) -> SparseTensor:  # type: ignore[override]
-        return sparse("input", input).replace(super().forward(input.feats))
+    def forward(self, input: Batch) -> Batch:  # type: ignore[override]
+        return packed("input", input).replace(super().forward(input.feats))
 
 
 class SparseSiLU(nn.SiLU):
     """`nn.SiLU` on the features."""
 
-    def forward(self, input: SparseTensor) -> SparseTensor:  # type: ignore[override]
-        feats = sparse("input", input).feats
+    def forward(self, input: Batch) -> Batch:  # type: ignore[override]
+        feats = packed("input", input).feats
         if self.inplace:  # A backward pass needs the values from before.
             return input.replace(feats.copy_(activate(feats.clone(), "silu")))
         return input.replace(activate(feats, "silu"))
@@ -29,10 +29,10 @@ class SparseSiLU(nn.SiLU):
 class SparseGELU(nn.GELU):
     """`nn.GELU` on the features."""
 
-    def forward(self, input: SparseTensor) -> SparseTensor:  # type: ignore[override]
+    def forward(self, input: Batch) -> Batch:  # type: ignore[override]
         checks.choice("approximate", self.approximate, ("none", "tanh"))
         name = "gelu_tanh" if self.approximate == "tanh" else "gelu"
-        return sparse("input", input).replace(activate(input.feats, name))
+        return packed("input", input).replace(activate(input.feats, name))
 
 
 class SparseActivation(nn.Module):
@@ -42,5 +42,5 @@ class SparseActivation(nn.Module):
         super().__init__()
         self.activation = activation
 
-    def forward(self, input: SparseTensor) -> SparseTensor:
-        return sparse("input", input).replace(self.activation(input.feats))
+    def forward(self, input: Batch) -> Batch:
+        return packed("input", input).replace(self.activation(input.feats))

@@ -7,7 +7,7 @@ from braze import ops
 from braze.errors import ArgumentError
 from braze.ops import checks
 from braze.ops.sparse import group_norm
-from braze.sparse.basic import SparseTensor, sparse
+from braze.sparse.batch import Batch, packed
 
 __all__ = ["SparseGroupNorm", "SparseGroupNorm32", "SparseLayerNorm", "SparseLayerNorm32"]
 
@@ -15,9 +15,9 @@ __all__ = ["SparseGroupNorm", "SparseGroupNorm32", "SparseLayerNorm", "SparseLay
 class SparseGroupNorm(nn.GroupNorm):
     """Normalises each group of channels over all the voxels of an item."""
 
-    def forward(self, input: SparseTensor) -> SparseTensor:  # type: ignore[override]
-        checks.floats("feats", sparse("input", input).feats, ("voxels", self.num_channels))
-        starts = input.grid.voxels.starts
+    def forward(self, input: Batch) -> Batch:  # type: ignore[override]
+        checks.floats("feats", packed("input", input).feats, ("voxels", self.num_channels))
+        starts = input.row_starts
         return input.replace(
             group_norm(input.feats, starts, self.num_groups, self.weight, self.bias, self.eps)
         )
@@ -29,8 +29,8 @@ class SparseLayerNorm(nn.LayerNorm):
     Otherwise, as in TRELLIS, it applies to each item's [channels, voxels] matrix.
     """
 
-    def forward(self, input: SparseTensor) -> SparseTensor:  # type: ignore[override]
-        feats = sparse("input", input).feats
+    def forward(self, input: Batch) -> Batch:  # type: ignore[override]
+        feats = packed("input", input).feats
         if self._fits(feats.shape[1:]):
             return input.replace(self._normalize(feats))
         items = [feats[rows].movedim(0, -1) for rows in input.layout if rows.stop > rows.start]
@@ -56,12 +56,12 @@ class SparseLayerNorm(nn.LayerNorm):
 class SparseGroupNorm32(SparseGroupNorm):
     """`SparseGroupNorm`, computed in float32 and cast back."""
 
-    def forward(self, x: SparseTensor) -> SparseTensor:  # type: ignore[override]
+    def forward(self, x: Batch) -> Batch:  # type: ignore[override]
         return super().forward(x)
 
 
 class SparseLayerNorm32(SparseLayerNorm):
     """`SparseLayerNorm`, computed in float32 and cast back."""
 
-    def forward(self, x: SparseTensor) -> SparseTensor:  # type: ignore[override]
+    def forward(self, x: Batch) -> Batch:  # type: ignore[override]
         return super().forward(x)

@@ -16,18 +16,33 @@ from braze.sparse.voxels import Voxels, coords_of
 __all__ = ["SparseDownsample", "SparseSubdivide", "SparseUpsample"]
 
 
-class _Cells(NamedTuple):
+class Cells(NamedTuple):
     """Coarse voxels, the one that each fine voxel falls in, and how many fall in each."""
 
     voxels: Voxels
     parents: Tensor
     counts: Tensor
 
+    def average(self, feats: Tensor, extra_rows: int = 0) -> Tensor:
+        """Each cell's mean of the fine voxels' `feats`, and of so many more rows of zeros."""
+        wide = feats.to(torch.promote_types(feats.dtype, torch.float32))
+        sums = wide.new_zeros(len(self.voxels), *feats.shape[1:]).index_add_(0, self.parents, wide)
+        counts = (self.counts + extra_rows).view(-1, *(1,) * (feats.ndim - 1))
+        return (sums / counts).to(feats.dtype)
 
-def _merge(voxels: Voxels, factor: Triple) -> _Cells:
+
+def merge_cells(voxels: Voxels, factor: Triple) -> Cells:
     keys = voxel_keys(voxels.coords // voxels.coords.new_tensor((1, *factor)))
     cells, parents, counts = torch.unique(keys, return_inverse=True, return_counts=True)
-    return _Cells(Voxels(coords_of(cells), voxels.batch_size), parents, counts)
+    return Cells(Voxels(coords_of(cells), voxels.batch_size), parents, counts)
+
+
+def coarsened(x: SparseTensor, feats: Tensor, factor: Triple, kind: str) -> SparseTensor:
+    """`feats` on the cells of `x`, whose origin `(kind, factor)` leads back to its voxels."""
+    grid = x.grid
+    cells = grid.voxels.derive(merge_cells, factor).voxels
+    coarse = Grid(cells, cells.extent, {(kind, factor): Origin(grid, (factor,))})
+    return x._resampled(feats, coarse, coarser=factor)
 
 
 def _split(voxels: Voxels) -> Voxels:
@@ -60,14 +75,8 @@ class SparseDownsample(_Resample):
 
     def forward(self, input: SparseTensor) -> SparseTensor:
         grid, factor = sparse("input", input).grid, triple("factor", self.factor, low=1)
-        cells = grid.voxels.derive(_merge, factor)
-        feats = input.feats.to(torch.promote_types(input.dtype, torch.float32))
-        sums = feats.new_zeros(len(cells.voxels), *feats.shape[1:])
-        sums.index_add_(0, cells.parents, feats)
-        merged = sums / (cells.counts + 1).view(-1, *(1,) * (feats.ndim - 1))
-        origin = Origin(grid, (factor,))
-        coarse = Grid(cells.voxels, cells.voxels.extent, {("downsample", factor): origin})
-        return input._resampled(merged.to(input.dtype), coarse, coarser=factor)
+        feats = grid.voxels.derive(merge_cells, factor).average(input.feats, extra_rows=1)
+        return coarsened(input, feats, factor, "downsample")
 
 
 class SparseUpsample(_Resample):
@@ -82,7 +91,7 @@ class SparseUpsample(_Resample):
                 "there is nothing to upsample to"
             )
         voxels = origin.grid.voxels
-        feats = input.feats.index_select(0, voxels.derive(_merge, factor).parents)
+        feats = input.feats.index_select(0, voxels.derive(merge_cells, factor).parents)
         return input._resampled(feats, replace(origin.grid, extent=voxels.extent), finer=factor)
 
 

@@ -2,7 +2,8 @@
 
 from torch import Tensor
 
-from braze.backends.base.sparse_calls import AXIS_BITS
+AXIS_BITS = 10
+SIDE = 1 << AXIS_BITS
 
 # Each step moves the upper half of every run of bits up, until two zeros follow each bit.
 _SPREAD = ((16, 0x030000FF), (8, 0x0300F00F), (4, 0x030C30C3), (2, 0x09249249))

@@ -1,6 +1,6 @@
 """Multi-head attention with its projections."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,8 @@ from braze.sparse.attention.operands import Operand, like, rows_of
 from braze.sparse.attention.rope import rotate
 from braze.sparse.attention.serialized_attn import SerializeMode, curve_windows
 from braze.sparse.attention.windowed_attn import cube_windows
-from braze.sparse.basic import SparseTensor, sparse
+from braze.sparse.basic import sparse
+from braze.sparse.batch import PackedBatch
 from braze.sparse.dense import Linear
 from braze.sparse.triples import Sizes, integer
 
@@ -26,10 +27,10 @@ class SparseMultiHeadRMSNorm(nn.Module):
         self.gamma = nn.Parameter(torch.ones(heads, dim))
 
     def forward(self, x: Operand) -> Operand:
-        feats = x.feats if isinstance(x, SparseTensor) else x
+        feats = x.feats if isinstance(x, PackedBatch) else x
         rows = feats.flatten(0, -3) if feats.ndim > 2 else feats[None]
         result = head_norm(rows, self.gamma).view(feats.shape)
-        return x.replace(result) if isinstance(x, SparseTensor) else result
+        return x.replace(result) if isinstance(x, PackedBatch) else result
 
 
 class SparseMultiHeadAttention(nn.Module):
@@ -37,6 +38,8 @@ class SparseMultiHeadAttention(nn.Module):
 
     In cross-attention, `x` or `context` may be dense, [B, L, C].
     """
+
+    _modes: ClassVar[tuple[str, ...]] = ("full", "serialized", "windowed")
 
     def __init__(
         self,
@@ -55,7 +58,7 @@ class SparseMultiHeadAttention(nn.Module):
     ) -> None:
         super().__init__()
         checks.choice("type", type, ("self", "cross"))
-        checks.choice("attn_mode", attn_mode, ("full", "serialized", "windowed"))
+        checks.choice("attn_mode", attn_mode, self._modes)
         if channels % integer("num_heads", num_heads, low=1):
             raise ArgumentError(f"{channels} channels do not divide among {num_heads} heads")
         if type == "cross" and (attn_mode != "full" or use_rope):
@@ -95,12 +98,18 @@ class SparseMultiHeadAttention(nn.Module):
             source = context
             [q] = self._split(self.to_q(rows), 1)
             k, v = self._split(self.to_kv(rows_of("context", context, (self.ctx_channels,))), 2)
+        q, k = self._encode(x, q, k)
+        return like(x, self.to_out(self._attend(x, source, q, k, v).flatten(1)))
+
+    def _encode(self, x: Operand, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+        """TRELLIS rotates, and then normalises."""
         if self.use_rope:
             voxels = sparse("x", x).grid.voxels
             q, k = rotate(q, voxels), rotate(k, voxels)
-        if self.qk_rms_norm:
-            q, k = self.q_rms_norm(q), self.k_rms_norm(k)
-        return like(x, self.to_out(self._attend(x, source, q, k, v).flatten(1)))
+        return self._normalize(q, k)
+
+    def _normalize(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+        return (self.q_rms_norm(q), self.k_rms_norm(k)) if self.qk_rms_norm else (q, k)
 
     def _split(self, rows: Tensor, parts: int) -> tuple[Tensor, ...]:
         heads = rows.reshape(len(rows), parts, self.num_heads, self.channels // self.num_heads)

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from braze.ops import checks
-from braze.sparse.basic import SparseTensor
+from braze.sparse.batch import PackedBatch
 
-Operand: TypeAlias = SparseTensor | Tensor
+Operand: TypeAlias = PackedBatch | Tensor
 
 
 class Windows(NamedTuple):
@@ -22,7 +22,7 @@ class Windows(NamedTuple):
 
 def rows_of(name: str, x: Operand, row: checks.Shape) -> Tensor:
     """The rows of all items, one after another. Each must have the shape `row`."""
-    if isinstance(x, SparseTensor):
+    if isinstance(x, PackedBatch):
         checks.floats(name, x.feats, ("voxels", *row))
         return x.feats
     checks.floats(name, x, ("batch", "length", *row))
@@ -31,13 +31,13 @@ def rows_of(name: str, x: Operand, row: checks.Shape) -> Tensor:
 
 def starts_of(x: Operand) -> Tensor:
     """Where each item's rows start, and where the last one's end."""
-    if isinstance(x, SparseTensor):
-        return x.grid.voxels.starts
+    if isinstance(x, PackedBatch):
+        return x.row_starts
     return torch.arange(len(x) + 1, device=x.device) * x.shape[1]
 
 
 def like(x: Operand, rows: Tensor) -> Operand:
     """`rows`, arranged in items as those of `x` are."""
     return (
-        x.replace(rows) if isinstance(x, SparseTensor) else rows.view(x.shape[:2] + rows.shape[1:])
+        x.replace(rows) if isinstance(x, PackedBatch) else rows.view(x.shape[:2] + rows.shape[1:])
     )

@@ -6,9 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from braze.backends.base.sparse_calls import AXIS_BITS, GRID_SIZE
+from braze.errors import ArgumentError
 from braze.ops import checks
 from braze.ops.sparse import indexed_attention
+from braze.runtime.arithmetic import cdiv
 from braze.sparse.attention import curves
 from braze.sparse.attention.operands import Windows, rows_of
 from braze.sparse.basic import SparseTensor, sparse
@@ -63,12 +64,17 @@ def curve_windows(
 
 
 def _curve_order(voxels: Voxels, mode: SerializeMode, shift: Triple) -> Tensor:
-    x, y, z = ((voxels.coords[:, 1 + axis] + shift[axis]) & GRID_SIZE - 1 for axis in range(3))
+    if max(voxels.extent) > curves.SIDE:
+        raise ArgumentError(
+            f"serialized attention needs x, y and z below {curves.SIDE}, but the voxels' extent "
+            f"is {voxels.extent}"
+        )
+    x, y, z = ((voxels.coords[:, 1 + axis] + shift[axis]) & curves.SIDE - 1 for axis in range(3))
     if mode in (SerializeMode.Z_ORDER_TRANSPOSED, SerializeMode.HILBERT_TRANSPOSED):
         x, y = y, x
     is_hilbert = mode in (SerializeMode.HILBERT, SerializeMode.HILBERT_TRANSPOSED)
     code = curves.hilbert(x, y, z) if is_hilbert else curves.z_order(x, y, z)
-    return ((voxels.items << 3 * AXIS_BITS) + code).argsort(stable=True)
+    return ((voxels.items << 3 * curves.AXIS_BITS) + code).argsort(stable=True)
 
 
 def _serialize(
@@ -95,7 +101,7 @@ def _cut(count: int, size: int, shift: int) -> tuple[Tensor, Tensor, Tensor, Ten
     if count <= size:
         whole = positions.new_tensor([count])
         return positions, positions, whole, whole
-    windows = -(-count // size)
+    windows = cdiv(count, size)
     numbers, run = positions[:windows].double(), count / windows
     first_queries = (numbers * run + shift).floor().long()
     first_keys = ((numbers + 0.5) * run + shift - size / 2).floor().long()

@@ -5,45 +5,107 @@ from torch import Tensor, nn
 from braze.errors import ArgumentError
 from braze.sparse.attention import SerializeMode, SparseMultiHeadAttention
 from braze.sparse.attention.operands import Operand
-from braze.sparse.basic import SparseTensor
+from braze.sparse.batch import Batch, PackedBatch
 from braze.sparse.dense import Linear, SiLU
-from braze.sparse.transformer.blocks import Block, SparseFeedForwardNet, add_branch, block_norm
+from braze.sparse.transformer.blocks import (
+    Block,
+    SparseFeedForwardNet,
+    add_branch,
+    block_norm,
+    cross_attention,
+)
 from braze.sparse.triples import Sizes
 
 __all__ = ["ModulatedSparseTransformerBlock", "ModulatedSparseTransformerCrossBlock"]
 
 
-def _modulation(channels: int) -> nn.Sequential:
-    return nn.Sequential(SiLU(), Linear(channels, 6 * channels))
-
-
-def _add_gated(x: SparseTensor, norm: nn.Module, branch: nn.Module, mod: Tensor) -> SparseTensor:
+def _add_gated(x: Batch, norm: nn.Module, branch: nn.Module, mod: Tensor) -> Batch:
     shift, scale, gate = mod.chunk(3, dim=1)
-    result: SparseTensor = branch(x.replace(norm(x.feats)) * (1 + scale) + shift)
+    result: Batch = branch(x.replace(norm(x.feats)) * (1 + scale) + shift)
     return x + result * gate
 
 
 class _ModulatedBlock(Block):
     """`mod` is [B, C]. With `share_mod` it has been projected already, and is [B, 6C]."""
 
-    adaLN_modulation: nn.Sequential  # noqa: N815 - checkpoints have this name.
-
-    def __init__(self, use_checkpoint: bool, share_mod: bool) -> None:
-        super().__init__(use_checkpoint)
+    def _make_modulation(self, channels: int, share_mod: bool) -> None:
         self.share_mod = share_mod
+        if not share_mod:
+            self.adaLN_modulation = nn.Sequential(SiLU(), Linear(channels, 6 * channels))
 
-    def _modulations(self, x: SparseTensor, mod: Tensor) -> tuple[Tensor, ...]:
+    def _project(self, mod: Tensor) -> Tensor:
+        result: Tensor = mod if self.share_mod else self.adaLN_modulation(mod)
+        return result
+
+    def _modulations(self, x: PackedBatch, mod: Tensor) -> tuple[Tensor, ...]:
         """For self-attention, and for the MLP."""
         batch_size, width = x.shape[0], x.shape[-1] * (6 if self.share_mod else 1)
         if mod.shape not in ((batch_size, width), (1, width)):
             raise ArgumentError(
                 f"mod has shape {list(mod.shape)}; it must be [{batch_size}, {width}]"
             )
-        return (mod if self.share_mod else self.adaLN_modulation(mod)).chunk(2, dim=1)
+        return self._project(mod).chunk(2, dim=1)
 
 
-class ModulatedSparseTransformerBlock(_ModulatedBlock):
+class ModulatedSelfAttentionBlock(_ModulatedBlock):
     """Self-attention and an MLP, both modulated."""
+
+    def __init__(
+        self,
+        attn: SparseMultiHeadAttention,
+        mlp_ratio: float,
+        use_checkpoint: bool,
+        share_mod: bool,
+    ) -> None:
+        super().__init__(use_checkpoint)
+        self.norm1 = block_norm(attn.channels, affine=False)
+        self.norm2 = block_norm(attn.channels, affine=False)
+        self.attn = attn
+        self.mlp = SparseFeedForwardNet(attn.channels, mlp_ratio)
+        self._make_modulation(attn.channels, share_mod)
+
+    def forward(self, x: Batch, mod: Tensor) -> Batch:
+        return self._run(x, mod)
+
+    def _forward(self, x: Batch, mod: Tensor) -> Batch:
+        for_attention, for_mlp = self._modulations(x, mod)
+        x = _add_gated(x, self.norm1, self.attn, for_attention)
+        return _add_gated(x, self.norm2, self.mlp, for_mlp)
+
+
+class ModulatedCrossAttentionBlock(_ModulatedBlock):
+    """Modulated self-attention, plain cross-attention, and a modulated MLP."""
+
+    def __init__(
+        self,
+        self_attn: SparseMultiHeadAttention,
+        ctx_channels: int,
+        mlp_ratio: float,
+        use_checkpoint: bool,
+        qk_rms_norm_cross: bool,
+        share_mod: bool,
+    ) -> None:
+        super().__init__(use_checkpoint)
+        self.norm1 = block_norm(self_attn.channels, affine=False)
+        self.norm2 = block_norm(self_attn.channels, affine=True)
+        self.norm3 = block_norm(self_attn.channels, affine=False)
+        self.self_attn = self_attn
+        self.cross_attn = cross_attention(self_attn, ctx_channels, qk_rms_norm_cross)
+        self.mlp = SparseFeedForwardNet(self_attn.channels, mlp_ratio)
+        self._make_modulation(self_attn.channels, share_mod)
+
+    def forward(self, x: Batch, mod: Tensor, context: Operand) -> Batch:
+        return self._run(x, mod, context)
+
+    def _forward(self, x: Batch, mod: Tensor, context: Operand) -> Batch:
+        for_attention, for_mlp = self._modulations(x, mod)
+        x = _add_gated(x, self.norm1, self.self_attn, for_attention)
+        x = add_branch(x, self.norm2, self.cross_attn, context)
+        return _add_gated(x, self.norm3, self.mlp, for_mlp)
+
+
+class ModulatedSparseTransformerBlock(ModulatedSelfAttentionBlock):
+    """With TRELLIS's arguments."""
 
     def __init__(
         self,
@@ -61,28 +123,15 @@ class ModulatedSparseTransformerBlock(_ModulatedBlock):
         qkv_bias: bool = True,
         share_mod: bool = False,
     ) -> None:
-        super().__init__(use_checkpoint, share_mod)
-        self.norm1 = block_norm(channels, affine=False)
-        self.norm2 = block_norm(channels, affine=False)
         windows = attn_mode, window_size, shift_sequence, shift_window, serialize_mode
-        self.attn = SparseMultiHeadAttention(
+        attn = SparseMultiHeadAttention(
             channels, num_heads, None, "self", *windows, qkv_bias, use_rope, qk_rms_norm
         )
-        self.mlp = SparseFeedForwardNet(channels, mlp_ratio)
-        if not share_mod:
-            self.adaLN_modulation = _modulation(channels)
-
-    def forward(self, x: SparseTensor, mod: Tensor) -> SparseTensor:
-        return self._run(x, mod)
-
-    def _forward(self, x: SparseTensor, mod: Tensor) -> SparseTensor:
-        for_attention, for_mlp = self._modulations(x, mod)
-        x = _add_gated(x, self.norm1, self.attn, for_attention)
-        return _add_gated(x, self.norm2, self.mlp, for_mlp)
+        super().__init__(attn, mlp_ratio, use_checkpoint, share_mod)
 
 
-class ModulatedSparseTransformerCrossBlock(_ModulatedBlock):
-    """Modulated self-attention, plain cross-attention, and a modulated MLP."""
+class ModulatedSparseTransformerCrossBlock(ModulatedCrossAttentionBlock):
+    """With TRELLIS's arguments."""
 
     def __init__(
         self,
@@ -102,31 +151,10 @@ class ModulatedSparseTransformerCrossBlock(_ModulatedBlock):
         qkv_bias: bool = True,
         share_mod: bool = False,
     ) -> None:
-        super().__init__(use_checkpoint, share_mod)
-        self.norm1 = block_norm(channels, affine=False)
-        self.norm2 = block_norm(channels, affine=True)
-        self.norm3 = block_norm(channels, affine=False)
         windows = attn_mode, window_size, shift_sequence, shift_window, serialize_mode
-        self.self_attn = SparseMultiHeadAttention(
+        attn = SparseMultiHeadAttention(
             channels, num_heads, None, "self", *windows, qkv_bias, use_rope, qk_rms_norm
         )
-        self.cross_attn = SparseMultiHeadAttention(
-            channels,
-            num_heads,
-            ctx_channels,
-            "cross",
-            qkv_bias=qkv_bias,
-            qk_rms_norm=qk_rms_norm_cross,
+        super().__init__(
+            attn, ctx_channels, mlp_ratio, use_checkpoint, qk_rms_norm_cross, share_mod
         )
-        self.mlp = SparseFeedForwardNet(channels, mlp_ratio)
-        if not share_mod:
-            self.adaLN_modulation = _modulation(channels)
-
-    def forward(self, x: SparseTensor, mod: Tensor, context: Operand) -> SparseTensor:
-        return self._run(x, mod, context)
-
-    def _forward(self, x: SparseTensor, mod: Tensor, context: Operand) -> SparseTensor:
-        for_attention, for_mlp = self._modulations(x, mod)
-        x = _add_gated(x, self.norm1, self.self_attn, for_attention)
-        x = add_branch(x, self.norm2, self.cross_attn, context)
-        return _add_gated(x, self.norm3, self.mlp, for_mlp)
