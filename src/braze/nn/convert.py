@@ -24,6 +24,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 _log = logging.getLogger("braze")
 _NAMES_SHOWN = 3
+_CLASSES: dict[type[nn.Module], type[QuantizedLayer]] = {nn.Linear: Linear, Linear: Linear}
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,11 @@ def quantization_report(model: nn.Module) -> QuantizationReport:
     return QuantizationReport(converted, skipped, nbytes)
 
 
+def register_layer(plain: type[nn.Module], quantized: type[QuantizedLayer]) -> None:
+    """Have `quantize` turn layers of exactly the class `plain` into `quantized`."""
+    _CLASSES.update({plain: quantized, quantized: quantized})
+
+
 def _check_model(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise ArgumentTypeError(f"model must be an nn.Module, not {type(model).__name__}")
@@ -114,7 +120,7 @@ def _check_model(model: object) -> None:
 
 def _quantized_classes() -> dict[type[nn.Module], type[QuantizedLayer]]:
     """What each class of layer becomes."""
-    classes: dict[type[nn.Module], type[QuantizedLayer]] = {nn.Linear: Linear, Linear: Linear}
+    classes = dict(_CLASSES)
     if (utils := sys.modules.get("transformers.pytorch_utils")) is not None:
         from braze.nn.conv1d import Conv1D
 
