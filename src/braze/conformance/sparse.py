@@ -10,6 +10,8 @@ from braze.conformance.runner import Case, Trial, variants_of
 from braze.ops import sparse as ops
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
+# The reference multiplies a packed weight by inputs that it has not rounded.
+_INPUT_ROUNDING = 0.02
 
 
 def neighbour_map(
@@ -19,17 +21,21 @@ def neighbour_map(
     corner: int = 0,
     reach: int = 1,
     index_dtype: torch.dtype = torch.int32,
+    axes: int = 3,
+    grid_size: int = 1024,
 ) -> Trial:
     """Voxels fall in a cube of 11 at `corner`, some of them twice. Sites stray outside it."""
 
     def scatter(count: int, low: int, high: int) -> torch.Tensor:
-        coords = torch.randint(low, high, (count, 4), generator=data.generator, dtype=index_dtype)
+        shape = count, 1 + axes
+        coords = torch.randint(low, high, shape, generator=data.generator, dtype=index_dtype)
         coords[:, 0] %= 3
         return data.place(coords)
 
     coords, near = scatter(voxels, corner, corner + 11), scatter(sites, corner - 2, corner + 13)
-    offsets = data.place(torch.tensor([*product((-reach, 0, reach), repeat=3)], dtype=index_dtype))
-    return Trial(lambda: ops.neighbour_map(coords, near, offsets))
+    steps = [*product((-reach, 0, reach), repeat=axes)]
+    offsets = data.place(torch.tensor(steps, dtype=index_dtype))
+    return Trial(lambda: ops.neighbour_map(coords, near, offsets, grid_size=grid_size))
 
 
 def sparse_conv(
@@ -41,14 +47,24 @@ def sparse_conv(
     taps: int = 5,
     dtype: torch.dtype = F32,
     bias: bool = True,
+    format: str | None = None,
+    activation: str | None = None,
+    residual: bool = False,
 ) -> Trial:
-    """About half of the neighbours are absent."""
+    """About half of the neighbours are absent. With a `format`, the weight is packed."""
     x = data.normal(voxels, depth, dtype=dtype)
-    weight = data.normal(columns, taps, depth, dtype=dtype, scale=max(depth * taps, 1) ** -0.5)
+    plain = data.normal(columns, taps, depth, dtype=dtype, scale=max(depth * taps, 1) ** -0.5)
+    weight = plain if format is None else ops.pack_conv_weight(plain, format)
     rows = torch.randint(-voxels - 1, voxels, (taps, sites), generator=data.generator)
     neighbours = data.place(rows.clamp(min=-1).int())
     offsets = data.normal(columns, dtype=dtype) if bias else None
-    return Trial(lambda: ops.sparse_conv(x, weight, neighbours, offsets))
+    skip = data.normal(sites, columns, dtype=dtype) if residual else None
+    return Trial(
+        lambda: ops.sparse_conv(
+            x, weight, neighbours, offsets, activation=activation, residual=skip
+        ),
+        0.0 if format in (None, "none") else _INPUT_ROUNDING,
+    )
 
 
 def indexed_attention(
@@ -102,6 +118,9 @@ def _convolution() -> Iterator[Case]:
         {"voxels": 1},
         {"corner": 1013, "reach": 3},
         {"reach": 1024, "index_dtype": torch.int64},
+        {"corner": 40_000, "grid_size": 40_011},
+        {"axes": 2, "corner": 5, "grid_size": 16},
+        {"axes": 4},
         voxels=1500,
         sites=1100,
     )
@@ -118,6 +137,10 @@ def _convolution() -> Iterator[Case]:
         {"depth": 1, "bias": False},
         {"depth": 601, "dtype": F16},
         {"depth": 64, "columns": 64, "dtype": BF16},
+        {"depth": 32, "activation": "relu", "residual": True},
+        {"format": "none", "columns": 130, "dtype": BF16, "bias": False, "residual": True},
+        {"format": "int8", "depth": 450, "columns": 130, "activation": "silu"},
+        {"format": "int8", "depth": 450, "activation": "silu", "voxels": 9000, "sites": 2000},
         voxels=90,
         sites=71,
         depth=19,

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from braze import ops
 from braze.errors import ArgumentError
 from braze.ops import checks
-from braze.ops.sparse import sparse_conv
+from braze.ops.sparse import PackedConvWeight, sparse_conv
 from braze.sparse import maps
 from braze.sparse.basic import SparseTensor, sparse
+from braze.sparse.conv_weights import WeightPacking
 from braze.sparse.grid import Grid, Origin
 from braze.sparse.switches import check_variables
 from braze.sparse.triples import Sizes, Triple, integer, triple
@@ -32,6 +33,7 @@ class _Filter(nn.Module):
         self.kernel_size = triple("kernel_size", kernel_size, low=1)
         self.weight = nn.Parameter(torch.empty(out_channels, *self.kernel_size, in_channels))
         self.bias = nn.Parameter(torch.empty(out_channels)) if bias else None
+        self.packing = WeightPacking()
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -46,12 +48,16 @@ class _Filter(nn.Module):
     def forward(self, feats: Tensor, neighbours: Tensor | None, stride: Triple) -> Tensor:
         """With no `neighbours`, each voxel reads itself."""
         checks.floats("feats", feats, ("voxels", self.in_channels))
-        weight = self.weight.flatten(1, 3)
+        weight: Tensor | PackedConvWeight
         if self.kernel_size == stride == _ONES:
             # spconv reads this weight's memory as [in, out], and checkpoints were trained so.
-            weight = weight.reshape(self.in_channels, self.out_channels).T[:, None]
-        if neighbours is None:
-            return ops.linear(feats, weight[:, 0], self.bias)
+            matrix = self.weight.reshape(self.in_channels, self.out_channels).T
+            if neighbours is None:
+                return ops.linear(feats, matrix, self.bias)
+            weight = matrix[:, None]
+        else:
+            weight = self.packing.current(self.weight, feats)
+        assert neighbours is not None
         return sparse_conv(feats, weight, neighbours, self.bias)
 
 

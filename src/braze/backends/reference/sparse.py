@@ -6,9 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from braze import expr
 from braze.backends.base import sparse_calls as calls
 from braze.backends.base.calls import References
-from braze.backends.reference.fused import EXPR_OPERATORS
+from braze.backends.reference.fused import EXPR_OPERATORS, loaded
 from braze.backends.reference.layers import widen
 
 
@@ -18,25 +19,28 @@ def neighbour_map(call: calls.NeighbourMap) -> Tensor:
     found = sites.new_full((len(call.offsets), len(sites)), -1, dtype=torch.int32)
     if not len(call.coords):
         return found
-    keys, rows = calls.voxel_keys(call.coords).sort(stable=True)
+    keys, rows = calls.voxel_keys(call.coords, call.axis_bits).sort(stable=True)
     for tap, offset in enumerate(F.pad(call.offsets, (1, 0))):
         places = sites + offset
-        inside = ((places[:, 1:] >= 0) & (places[:, 1:] < calls.GRID_SIZE)).all(1)
-        wanted = calls.voxel_keys(places)
+        inside = (places[:, 1:] >> call.axis_bits == 0).all(1)
+        wanted = calls.voxel_keys(places, call.axis_bits)
         nearest = torch.searchsorted(keys, wanted).clamp(max=len(keys) - 1)
         found[tap] = torch.where(inside & (keys[nearest] == wanted), rows[nearest], -1)
     return found
 
 
 def sparse_conv(call: calls.SparseConv) -> Tensor:
-    """Gather, multiply and scatter, a tap at a time."""
-    x = widen(call.x)
-    out = x.new_zeros(call.neighbours.shape[1], len(call.weight))
-    for rows, weight in zip(call.neighbours, call.weight.to(x.dtype).unbind(1), strict=True):
+    """Gather, multiply and scatter, a tap at a time. The input is never quantised."""
+    x, (taps, site_count), weights = widen(call.x), call.neighbours.shape, call.weight
+    if not isinstance(weights, Tensor):
+        stacked = torch.unflatten(weights.unpack(), 0, (taps, -1))
+        weights = stacked[:, : call.out_channels].transpose(0, 1)
+    out = x.new_zeros(site_count, call.out_channels)
+    for rows, weight in zip(call.neighbours, weights.to(x.dtype).unbind(1), strict=True):
         sites = (rows >= 0).nonzero()[:, 0]
         product = F.linear(x.index_select(0, rows[sites]), weight)
         out.index_add_(0, sites, product.to(out.dtype))  # Autocast may have narrowed it.
-    return out if call.bias is None else out + call.bias
+    return expr.evaluate(call.epilogue, [out, *map(loaded, call.operands)], EXPR_OPERATORS)
 
 
 def indexed_attention(call: calls.IndexedAttention) -> Tensor:

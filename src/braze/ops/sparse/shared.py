@@ -1,5 +1,6 @@
 """What the operators for sparse voxels share."""
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 
 from torch import Tensor
@@ -17,7 +18,9 @@ def check_starts(name: str, starts: Tensor, length: int | str, rows: int) -> Non
         raise ArgumentError(f"{name} must run from 0 to the {rows} rows, and never decrease")
 
 
-def run(call: Call, output: dispatch.Output, *, in_pytorch: bool) -> Tensor:
+def run(
+    call: Call, output: dispatch.Output, in_place: Sequence[Tensor] = (), *, in_pytorch: bool
+) -> Tensor:
     """Carry out `call`, on the reference backend if a setting asked for PyTorch."""
     with settings.override(backend="reference") if in_pytorch else nullcontext():
-        return dispatch.run(call, [output])[0]
+        return dispatch.run(call, [output], in_place)[0]

@@ -6,16 +6,16 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from braze import expr
 from braze.backends.base import sparse_calls as calls
+from braze.backends.reference.weights import RowMajorWeight
 from braze.backends.triton.kernels import matmul
 from braze.backends.triton.kernels.common import tile_indices
 from braze.backends.triton.kernels.lowering import device_function
 from braze.backends.triton.kernels.matmul import SHORT_ROWS, accumulate, finish, weight_rows
-from braze.backends.triton.launch import Matrix, kernel, matrix
+from braze.backends.triton.kernels.quantized import staged
+from braze.backends.triton.launch import kernel, matrix
 from braze.backends.triton.target import Target, tiles
 
-_AXIS_BITS = tl.constexpr(calls.AXIS_BITS)
 _MOST_SORTED_TAPS = 62
 
 
@@ -30,6 +30,8 @@ def neighbour_map(
     n_halvings,
     n_sites,
     n_out_stride,
+    n_axis_bits,
+    AXES: tl.constexpr,
     SITES: tl.constexpr,
 ):
     """Search the sorted `keys` for each site plus one tap's offset."""
@@ -37,11 +39,11 @@ def neighbour_map(
     is_site = places < n_sites
     wanted = tl.load(sites.data + places * sites.stride, is_site, other=0).to(tl.int64)
     inside = is_site
-    for axis in tl.static_range(3):
+    for axis in tl.static_range(AXES):
         at = tl.load(sites.data + places * sites.stride + 1 + axis, is_site, other=0).to(tl.int64)
         at += tl.load(offsets.data + tap * offsets.stride + axis)
-        inside &= at >> _AXIS_BITS == 0
-        wanted = (wanted << _AXIS_BITS) + at
+        inside &= at >> n_axis_bits == 0
+        wanted = (wanted << n_axis_bits) + at
     below = tl.full((SITES,), 0, tl.int64)  # How many keys are less than the one wanted.
     for halving in range(n_halvings):
         trial = below + (tl.full((), 1, tl.int64) << n_halvings - 1 - halving)
@@ -57,6 +59,7 @@ def sparse_conv(
     x,
     weights,
     tap_stride,
+    tap_rows,
     neighbours,
     order,
     operands,
@@ -83,37 +86,42 @@ def sparse_conv(
         rows = tl.load(neighbours + tap * n_neighbours_stride + sites, is_site, -1).to(tl.int64)
         is_row = (rows >= 0) & (rows < n_voxels)
         if tl.max(is_row.to(tl.int32)) > 0:
-            offset = tap * tap_stride
+            offset, own = tap * tap_stride, tap * tap_rows + columns
             total = accumulate(
-                total, x, rows, is_row, weights, offset, columns, is_column, DEPTH, STEP, PRECISION
+                total, x, rows, is_row, weights, offset, own, is_column, DEPTH, STEP, PRECISION
             )
     finish(total, out, operands, sites, is_site, tl.program_id(1), width, None, EPILOGUE)
 
 
 def launch_neighbour_map(call: calls.NeighbourMap, outs: Sequence[Tensor], target: Target) -> None:
-    keys, rows = calls.voxel_keys(call.coords).sort(stable=True)
+    keys, rows = calls.voxel_keys(call.coords, call.axis_bits).sort(stable=True)
     (out,), size = outs, 2048 if target.large_tiles else 256
     neighbour_map(
         (tiles(len(call.sites), size), len(call.offsets)),
         *(keys, rows, matrix(call.sites), matrix(call.offsets), out),
-        *(len(keys), len(keys).bit_length(), len(call.sites), out.stride(0)),
+        *(len(keys), len(keys).bit_length(), len(call.sites), out.stride(0), call.axis_bits),
+        AXES=call.offsets.shape[1],
         SITES=size,
         num_warps=target.warps(256),
     )
 
 
 def launch(call: calls.SparseConv, outs: Sequence[Tensor], target: Target) -> None:
-    (taps, sites), width = call.neighbours.shape, len(call.weight)
-    weights = matmul.Weights(call.weight, call.weight.stride(0), 1, None)
-    tile = matmul.tile_for(2 * SHORT_ROWS, width, call.x, weights, target)
-    operands = () if call.bias is None else (Matrix(call.bias, 0),)
-    epilogue = expr.Input(0) + expr.Input(1) if operands else expr.Input(0)
+    (taps, sites), width, x, weight = call.neighbours.shape, call.out_channels, call.x, call.weight
+    if isinstance(weight, Tensor):
+        weights = matmul.Weights(weight, weight.stride(0), 1, None)
+        tap_stride, tap_rows = weight.stride(1), 0
+    else:
+        assert isinstance(weight, RowMajorWeight)
+        x, weights = staged(x, weight, None, 0.0, target), matmul.weights_of(weight)
+        tap_stride, tap_rows = 0, weight.out_features // taps
+    tile = matmul.tile_for(2 * SHORT_ROWS, width, x, weights, target)
     sparse_conv(
         (tiles(sites, tile.rows), tiles(width, tile.columns)),
-        *(matrix(call.x), weights, call.weight.stride(1), call.neighbours),
-        *(_alike_together(call.neighbours), operands, matrix(outs[0]), width),
-        *(len(call.x), sites, call.neighbours.stride(0)),
-        EPILOGUE=device_function(epilogue, 1 + len(operands)),
+        *(matrix(x), weights, tap_stride, tap_rows, call.neighbours),
+        *(_alike_together(call.neighbours), tuple(map(matrix, call.operands)), matrix(outs[0])),
+        *(width, len(x), sites, call.neighbours.stride(0)),
+        EPILOGUE=device_function(call.epilogue, 1 + len(call.operands)),
         TAPS=taps,
         **tile.constants,
     )

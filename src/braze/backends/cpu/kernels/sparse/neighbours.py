@@ -4,6 +4,8 @@ Neighbours mostly share a brick, so look-ups stay in cache, and their branches a
 """
 
 from collections.abc import Sequence
+from functools import reduce
+from operator import or_
 from typing import NamedTuple
 
 import torch
@@ -14,8 +16,8 @@ from braze.backends.cpu.arguments import Workspace
 from braze.backends.cpu.language import Array, Kernel, Lanes, Value, Var, minimum, where
 from braze.backends.cpu.launch import kernel
 
-_EDGE_BITS = 2
-_CELLS = 1 << 3 * _EDGE_BITS
+_CELL_BITS = 6
+_CELLS = 1 << _CELL_BITS
 # 2**64 over the golden ratio, as an int64. The high bits of a product with it are well mixed.
 _MIXER = -0x61C8864680B583EB
 _BLOCK_SITES = 512
@@ -45,7 +47,7 @@ class Bricks(NamedTuple):
             slot.value = (slot.value + 1) & last
         return slot.value
 
-    def fill(self, k: Kernel, coords: Array) -> None:
+    def fill(self, k: Kernel, coords: Array, axes: int, axis_bits: Value) -> None:
         for i in k.vectors(self.slots.size(0)):
             self.slots[i] = 0
         bricks = Var(0)
@@ -58,7 +60,7 @@ class Bricks(NamedTuple):
         add_brick(0)
         with k.loop(coords.size(0)) as done:
             row = coords.size(0) - 1 - done  # Backwards, so that the first of two equals stays.
-            key, cell = _locate(*(coords[row, axis].to(torch.int64) for axis in range(4)))
+            key, cell = _locate(_voxel(coords.at(row), axes), axis_bits)
             slot = self.find(k, key)
             with k.when(self.slots[slot] == 0):
                 self.slots[slot] = bricks.value
@@ -66,12 +68,18 @@ class Bricks(NamedTuple):
             self.rows(self.slots[slot])[cell] = row
 
 
-def _locate(batch: Value, *place: Value) -> tuple[Value, Value]:
-    """The key of a voxel's brick, and its cell there."""
-    key, cell = batch, batch & 0
-    for axis in place:
-        key = (key << calls.AXIS_BITS - _EDGE_BITS) + (axis >> _EDGE_BITS)
-        cell = (cell << _EDGE_BITS) + (axis & (1 << _EDGE_BITS) - 1)
+def _voxel(row: Array, axes: int) -> list[Value]:
+    return [row[column].to(torch.int64) for column in range(1 + axes)]
+
+
+def _locate(voxel: Sequence[Value], axis_bits: Value) -> tuple[Value, Value]:
+    """The key of a voxel's brick, and its cell there. The axes share the cell's bits evenly."""
+    key, *place = voxel
+    cell = key & 0
+    for number, axis in enumerate(place):
+        edge_bits = (_CELL_BITS + number) // len(place)
+        key = (key << axis_bits) + (axis >> edge_bits)
+        cell = (cell << edge_bits) + (axis & (1 << edge_bits) - 1)
     return key, cell
 
 
@@ -82,25 +90,35 @@ def launch(call: calls.NeighbourMap, outs: Sequence[Tensor]) -> None:
         Workspace(torch.int64, (most,)),
         Workspace(torch.int32, (most, _CELLS)),  # Only the bricks in use are ever touched.
     )
-    neighbour_map(call.coords, call.sites, call.offsets, outs[0], *table)
+    arrays = call.coords, call.sites, call.offsets, outs[0]
+    neighbour_map(*arrays, call.axis_bits, table, axes=call.offsets.shape[1])
 
 
 @kernel
 def neighbour_map(
-    k: Kernel, coords: Array, sites: Array, offsets: Array, out: Array, *table: Array
+    k: Kernel,
+    coords: Array,
+    sites: Array,
+    offsets: Array,
+    out: Array,
+    axis_bits: Value,
+    table: tuple[Array, ...],
+    *,
+    axes: int,
 ) -> None:
     """`out[tap, site]` is the row of `coords` at `sites[site] + offsets[tap]`, or -1."""
     bricks = Bricks(*table)
     with k.when(k.thread == 0):
-        bricks.fill(k, coords)
+        bricks.fill(k, coords, axes, axis_bits)
     k.barrier()
     with k.parallel((sites.size(0) + _BLOCK_SITES - 1) // _BLOCK_SITES, dynamic=True) as block:
         first = block * _BLOCK_SITES
         stop = minimum(first + _BLOCK_SITES, sites.size(0))
         with k.loop(offsets.size(0)) as tap:
-            offset = [offsets[tap, axis].to(torch.int64) for axis in range(3)]
+            offset = [offsets[tap, axis].to(torch.int64) for axis in range(axes)]
             with k.loop(first, stop) as site:
-                x, y, z = (sites[site, 1 + axis] + offset[axis] for axis in range(3))
-                key, cell = _locate(sites[site, 0].to(torch.int64), x, y, z)
+                batch, *corner = _voxel(sites.at(site), axes)
+                place = [start + step for start, step in zip(corner, offset, strict=True)]
+                key, cell = _locate([batch, *place], axis_bits)
                 row = bricks.rows(bricks.slots[bricks.find(k, key)])[cell]
-                out[tap, site] = where((x | y | z) >> calls.AXIS_BITS == 0, row, -1)
+                out[tap, site] = where(reduce(or_, place) >> axis_bits == 0, row, -1)
