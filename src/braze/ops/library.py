@@ -21,6 +21,7 @@ from braze.ops import checks
 from braze.ops.experts import ClampedSwiglu, Experts
 from braze.ops.flatten import flatten_matrix, unflatten_matrix
 from braze.ops.matmul import RmsNorm
+from braze.ops.sparse import PackedConvWeight
 from braze.runtime.tracing import is_tracing, is_transforming
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -48,6 +49,17 @@ def _unflatten_experts(*values: Any) -> Experts:
     return Experts(unflatten_matrix(*values[:2]), unflatten_matrix(*values[2:4]), *values[4:])
 
 
+def _flatten_conv(weight: Tensor | PackedConvWeight) -> tuple[Any, ...]:
+    if isinstance(weight, Tensor):
+        return *flatten_matrix(weight), 0, 0
+    return *flatten_matrix(weight.matrix), weight.out_channels, weight.taps
+
+
+def _unflatten_conv(*values: Any) -> Tensor | PackedConvWeight:
+    matrix = unflatten_matrix(*values[:2])
+    return matrix if isinstance(matrix, Tensor) else PackedConvWeight(matrix, *values[2:])
+
+
 _MATRIX = "Tensor[] {0}, str {0}_layout"
 _KINDS: dict[Any, _Kind] = {
     Tensor: _Kind("Tensor {}"),
@@ -60,6 +72,9 @@ _KINDS: dict[Any, _Kind] = {
     str: _Kind("str {}"),
     str | None: _Kind("str? {}"),
     Tensor | PackedWeight: _Kind(_MATRIX, flatten_matrix, unflatten_matrix),
+    Tensor | PackedConvWeight: _Kind(
+        f"{_MATRIX}, int out_channels, int taps", _flatten_conv, _unflatten_conv
+    ),
     RmsNorm | None: _Kind(
         "Tensor? {0}_weight, float {0}_eps",
         lambda norm: (None, 0.0) if norm is None else (norm.weight, norm.eps),

@@ -54,7 +54,7 @@ def _neighbour_map(sites: Tensor, offsets: Tensor, **_: Any) -> Results:
     return [((offsets.shape[0], sites.shape[0]), torch.int32)]
 
 
-def _sparse_conv(x: Tensor, weight: Tensor, neighbours: Tensor, **_: Any) -> Results:
+def _sparse_conv(x: Tensor, weight: Any, neighbours: Tensor, **_: Any) -> Results:
     return [((neighbours.shape[1], weight.shape[0]), x.dtype)]
 
 
