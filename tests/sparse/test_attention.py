@@ -84,6 +84,9 @@ def test_curves():
     cube = torch.ones(8, 8, 8).nonzero() + torch.tensor([1016, 512, 8])
     path = cube[curves.hilbert(*cube.T).argsort()]
     assert (path.diff(dim=0).abs().sum(1) == 1).all()
+    beyond = sp.SparseTensor(torch.ones(1, 3, 2, 8), torch.tensor([[0, 0, 1024, 0]]))
+    with pytest.raises(ArgumentError, match="below 1024"):
+        sp.sparse_serialized_scaled_dot_product_self_attention(beyond, 4)
 
 
 @settings(max_examples=15)

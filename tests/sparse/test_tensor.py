@@ -20,7 +20,7 @@ from braze.errors import ArgumentError, BrazeError
         ([[0, 1, 2, 3], [0, 1, 2, 3]], "duplicate"),
         ([[0, 1, -2, 3]], "negative y, -2"),
         ([[-1, 1, 2, 3]], "negative batch index"),
-        ([[0, 1, 2, 1024]], "z 1024, out of the range 0 to 1023"),
+        ([[0, 1, 2, 4096]], "z 4096, out of the range 0 to 4095"),
         ([[0, 2**32, 2, 3]], "x 4294967296, out of the range"),
         ([[2**31 - 1, 1, 2, 3]], "batch index 2147483647, out of the range"),
         ([[0, 1, 1, 1], [1, 1, 1, 1], [0, 2, 2, 2]], "sorted by batch index, but row 2"),

@@ -30,6 +30,12 @@ class Cells(NamedTuple):
         counts = (self.counts + extra_rows).view(-1, *(1,) * (feats.ndim - 1))
         return (sums / counts).to(feats.dtype)
 
+    def maximum(self, feats: Tensor) -> Tensor:
+        """Each cell's largest of the fine voxels' `feats`."""
+        parents = self.parents.view(-1, *(1,) * (feats.ndim - 1)).expand_as(feats)
+        result = feats.new_zeros(len(self.voxels), *feats.shape[1:])
+        return result.scatter_reduce(0, parents, feats, "amax", include_self=False)
+
 
 def merge_cells(voxels: Voxels, factor: Triple) -> Cells:
     keys = voxel_keys(voxels.coords // voxels.coords.new_tensor((1, *factor)))

@@ -25,7 +25,7 @@ def _add_gated(x: Batch, norm: nn.Module, branch: nn.Module, mod: Tensor) -> Bat
     return x + result * gate
 
 
-class _ModulatedBlock(Block):
+class ModulatedBlock(Block):
     """`mod` is [B, C]. With `share_mod` it has been projected already, and is [B, 6C]."""
 
     def _make_modulation(self, channels: int, share_mod: bool) -> None:
@@ -47,7 +47,7 @@ class _ModulatedBlock(Block):
         return self._project(mod).chunk(2, dim=1)
 
 
-class ModulatedSelfAttentionBlock(_ModulatedBlock):
+class ModulatedSelfAttentionBlock(ModulatedBlock):
     """Self-attention and an MLP, both modulated."""
 
     def __init__(
@@ -73,7 +73,7 @@ class ModulatedSelfAttentionBlock(_ModulatedBlock):
         return _add_gated(x, self.norm2, self.mlp, for_mlp)
 
 
-class ModulatedCrossAttentionBlock(_ModulatedBlock):
+class ModulatedCrossAttentionBlock(ModulatedBlock):
     """Modulated self-attention, plain cross-attention, and a modulated MLP."""
 
     def __init__(
