@@ -133,7 +133,7 @@ def test_editing_a_result_spoils_no_cache(scatter):
 
 
 def test_neighbours_do_not_wrap_round_the_grid(backend):
-    corners = torch.cartesian_prod(torch.arange(2), *[torch.tensor([0, 1023])] * 3)
+    corners = torch.cartesian_prod(torch.arange(2), *[torch.tensor([0, 4095])] * 3)
     offsets = torch.cartesian_prod(*[torch.tensor([-1, 0, 1])] * 3)
     expected = torch.full((27, 16), -1, dtype=torch.int32)
     expected[13] = torch.arange(16)
@@ -186,7 +186,7 @@ def test_layers_that_keep_the_voxels_keep_the_way_back(scatter):
 
 def test_bad_layers_and_inputs(scatter):
     x = scatter([60], 5)
-    far = sp.SparseTensor(torch.ones(1, 5), torch.tensor([[0, 1023, 0, 0]]))
+    far = sp.SparseTensor(torch.ones(1, 5), torch.tensor([[0, 4095, 0, 0]]))
     strided = sp.SparseConv3d(5, 5, 2, 2, indice_key="a")(x)
     for message, call in {
         "needs odd sizes": lambda: sp.SparseConv3d(5, 5, 2),
@@ -200,7 +200,7 @@ def test_bad_layers_and_inputs(scatter):
         "neighbours holds 60": lambda: sparse_conv(
             x.feats, torch.ones(1, 1, 5), torch.tensor([[60]])
         ),
-        "coords holds 1024": lambda: neighbour_map(far.coords + 1, far.coords, far.coords[:, 1:]),
+        "coords holds 4096": lambda: neighbour_map(far.coords + 1, far.coords, far.coords[:, 1:]),
     }.items():
         with pytest.raises(ArgumentError, match=message):
             call()

@@ -209,7 +209,9 @@ class Settings(Schema):
             "Sparse attention by Braze's tiled kernel, or by PyTorch's. Every value that TRELLIS "
             "accepts in its own variables means auto.",
             aliases={
-                variable: dict.fromkeys(("xformers", "flash_attn", "sdpa", "naive"), "auto")
+                variable: dict.fromkeys(
+                    ("xformers", "flash_attn", "flash_attn_3", "sdpa", "naive"), "auto"
+                )
                 for variable in ("SPARSE_ATTN_BACKEND", "ATTN_BACKEND")
             },
         ),

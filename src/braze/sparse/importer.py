@@ -14,6 +14,11 @@ from braze.sparse.switches import check_variables
 # Their package, with its submodules: ours, and the project's name. Ours is imported on first use.
 _REPLACEMENTS = {
     "trellis.modules.sparse": ("braze.sparse", "TRELLIS"),
+    **{
+        f"trellis2.modules.sparse.{shared}": (f"braze.sparse.{shared}", "TRELLIS.2")
+        for shared in ("linear", "nonlinearity", "norm")
+    },
+    "trellis2.modules.sparse": ("braze.sparse.trellis2", "TRELLIS.2"),
 }
 
 

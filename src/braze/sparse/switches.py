@@ -15,12 +15,12 @@ _chosen: dict[str, str] = {}
 
 def set_backend(backend: str) -> None:
     """Set `BACKEND` to "spconv" or "torchsparse". Braze's convolution runs either way."""
-    _chosen["BACKEND"] = _one_of("backend", backend, _BACKENDS)
+    _chosen["BACKEND"] = one_of("backend", backend, _BACKENDS)
 
 
 def set_attn(attn: str) -> None:
     """Set `ATTN` to a name that TRELLIS knows. Braze's attention runs either way."""
-    _chosen["ATTN"] = _one_of("attn", attn, _ATTENTIONS)
+    _chosen["ATTN"] = one_of("attn", attn, _ATTENTIONS)
 
 
 def set_debug(debug: bool) -> None:
@@ -33,28 +33,34 @@ def set_debug(debug: bool) -> None:
 def check_variables() -> None:
     """Raise if one of TRELLIS's variables has a value that means nothing."""
     settings.current()
-    _one_of("SPCONV_ALGO", _variable("SPCONV_ALGO") or "auto", _ALGORITHMS)
+    one_of("SPCONV_ALGO", variable("SPCONV_ALGO") or "auto", _ALGORITHMS)
 
 
-def _one_of(name: str, value: str, allowed: Sequence[str]) -> str:
+def one_of(name: str, value: str, allowed: Sequence[str]) -> str:
+    """`value`, which must be allowed."""
     if value not in allowed:
         raise SettingError(f"{name}={value!r} is not valid. Allowed: {', '.join(allowed)}.")
     return value
 
 
-def _variable(name: str) -> str:
+def variable(name: str) -> str:
+    """An environment variable, trimmed and in lower case."""
     return os.environ.get(name, "").strip().lower()
 
 
 def _backend() -> str:
-    given = _variable("SPARSE_BACKEND")
+    given = variable("SPARSE_BACKEND")
     return _chosen.get("BACKEND", given if given in _BACKENDS else "spconv")
 
 
+def attention_variable(names: Sequence[str]) -> str:
+    """Which of these sparse backends the variables ask for. Others are for the dense layers."""
+    given = variable("SPARSE_ATTN_BACKEND") or variable("ATTN_BACKEND")
+    return given if given in names else "flash_attn"
+
+
 def _attention() -> str:
-    # "sdpa" and "naive" are meant for TRELLIS's dense layers, which read ATTN_BACKEND too.
-    given = _variable("SPARSE_ATTN_BACKEND") or _variable("ATTN_BACKEND")
-    return _chosen.get("ATTN", "xformers" if given == "xformers" else "flash_attn")
+    return _chosen.get("ATTN", attention_variable(("xformers",)))
 
 
 READERS: dict[str, Callable[[], object]] = {

@@ -9,7 +9,7 @@ from braze.backends.base.calls import Call
 from braze.backends.base.weights import PackedWeight
 from braze.expr import Expr
 
-AXIS_BITS = 10
+AXIS_BITS = 12
 GRID_SIZE = 1 << AXIS_BITS
 """A voxel's x, y and z lie below this, unless a call says otherwise."""
 
