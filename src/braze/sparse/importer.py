@@ -13,6 +13,8 @@ from braze.sparse.switches import check_variables
 
 # Their package, with its submodules: ours, and the project's name. Ours is imported on first use.
 _REPLACEMENTS = {
+    "spconv": ("braze.sparse.spconv", "spconv"),
+    "cumm": ("braze.sparse.spconv.cumm", "spconv"),
     "trellis.modules.sparse": ("braze.sparse", "TRELLIS"),
     **{
         f"trellis2.modules.sparse.{shared}": (f"braze.sparse.{shared}", "TRELLIS.2")
