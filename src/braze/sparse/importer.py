@@ -3,12 +3,14 @@
 import importlib
 import os
 import sys
+from collections.abc import Sequence
 from importlib.abc import Loader, MetaPathFinder
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import find_spec
 from types import ModuleType
 
 from braze.errors import StateError
+from braze.sparse.adapting import AdaptingLoader, is_installed
 from braze.sparse.switches import check_variables
 
 # Their package, with its submodules: ours, and the project's name. Ours is imported on first use.
@@ -22,6 +24,8 @@ _REPLACEMENTS = {
     },
     "trellis2.modules.sparse": ("braze.sparse.trellis2", "TRELLIS.2"),
 }
+# Projects whose own source runs, each with the module that holds its `ADAPTATION`.
+_ADAPTED: dict[str, str] = {}
 
 
 def install() -> None:
@@ -37,13 +41,9 @@ def install() -> None:
                 f"{theirs} is already imported; call install() before importing {project}"
             )
     if not any(isinstance(finder, _Redirect) for finder in sys.meta_path):
-        sys.meta_path.insert(0, _Redirect())
-    if not os.environ.get("ATTN_BACKEND") and not _has_flash_attn():
+        sys.meta_path[:0] = _Redirect(), _Adapt()
+    if not os.environ.get("ATTN_BACKEND") and not is_installed("flash_attn"):
         os.environ["ATTN_BACKEND"] = "sdpa"
-
-
-def _has_flash_attn() -> bool:
-    return sys.modules.get("flash_attn") is not None or find_spec("flash_attn") is not None
 
 
 class _Redirect(MetaPathFinder, Loader):
@@ -59,3 +59,16 @@ class _Redirect(MetaPathFinder, Loader):
     def exec_module(self, module: ModuleType) -> None:
         assert module.__spec__ is not None
         sys.modules[module.__name__] = importlib.import_module(module.__spec__.loader_state)
+
+
+class _Adapt(MetaPathFinder):
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        home = _ADAPTED.get(fullname.partition(".")[0])
+        spec = PathFinder.find_spec(fullname, path, target) if home else None
+        if home and spec and isinstance(spec.loader, SourceFileLoader):
+            adaptation = importlib.import_module(home).ADAPTATION
+            spec.loader = AdaptingLoader(fullname, spec.loader.path, adaptation)
+            return spec
+        return None
