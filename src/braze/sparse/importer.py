@@ -25,7 +25,9 @@ _REPLACEMENTS = {
     "trellis2.modules.sparse": ("braze.sparse.trellis2", "TRELLIS.2"),
 }
 # Projects whose own source runs, each with the module that holds its `ADAPTATION`.
-_ADAPTED: dict[str, str] = {}
+_ADAPTED = {
+    "trellis2": "braze.sparse.trellis2.checkout",
+}
 
 
 def install() -> None:
