@@ -22,11 +22,22 @@ from torch import Tensor, nn
 import braze.sparse as sp
 from benchmarks import sparse_peers as peers
 from benchmarks.harness import describe_machine, interleave, medians, positive, progress, table
+from braze.sparse.conv_weights import quantize_convolutions
 
 Call = Callable[[], Tensor]
 Samples = Mapping[str, Sequence[float]]
 
-CONVOLUTIONS = [(20_000, 64), (20_000, 128), (5_000, 1024)]  # voxels, channels
+CONVOLUTIONS = [  # voxels, channels, precision
+    (20_000, 64, "fp32"),
+    (20_000, 128, "fp32"),
+    *((5_000, 1024, precision) for precision in ("fp32", "bf16", "int8")),
+]
+_FLOAT_PEERS = {"torch.mm": peers.gather_mm_scatter, "oneDNN": peers.gather_onednn_scatter}
+CONVOLUTION_PEERS = {
+    "fp32": _FLOAT_PEERS | {"spconv": peers.spconv},
+    "bf16": _FLOAT_PEERS,
+    "int8": {"torch._int_mm": peers.gather_int8_scatter},
+}
 SAMPLE_SECONDS = 0.15
 # A shell this thick gives a voxel about 15 neighbours, as a voxelised mesh does.
 THICKNESS = 1.5
@@ -79,23 +90,32 @@ def attend_fully(qkv: Tensor, coords: Tensor) -> Tensor:
     return sp.sparse_scaled_dot_product_attention(sp.SparseTensor(qkv, coords)).feats
 
 
+def race_convolutions(voxels: int, channels: int, precision: str, rounds: int) -> list[str]:
+    """Braze and the fastest peer at a precision, each with its relative error from float64."""
+    coords, layer = surface(voxels), sp.SparseConv3d(channels, channels, 3)
+    feats = torch.randn(len(coords), channels)
+    exact = peers.gather_mm_scatter(*(x.double() for x in layer.parameters()))
+    expected = exact(feats.double(), coords)
+    if precision == "bf16":
+        layer, feats = layer.bfloat16(), feats.bfloat16()
+    elif precision == "int8":
+        quantize_convolutions(layer, "int8")
+    parameters = layer.conv.weight.data, layer.conv.bias.data
+    calls = {"Braze": functools.partial(convolve, layer, feats, coords)}
+    for name, make in CONVOLUTION_PEERS[precision].items():
+        calls[name] = functools.partial(make(*parameters), feats, coords)
+    errors = {name: (call() - expected).norm() / expected.norm() for name, call in calls.items()}
+    samples = race(calls, rounds)
+    times, label = medians(samples), f"{len(coords):,} voxels, {channels:,} channels, {precision}"
+    cells = {name: [f"{1000 * times[name]:.1f}", f"{errors[name]:.1e}"] for name in calls}
+    progress(f"{label}: " + "; ".join("{} {} ms, error {}".format(n, *cells[n]) for n in cells))
+    best = min(times.keys() - {"Braze"}, key=times.__getitem__)
+    return [label, *cells["Braze"], best, *cells[best], f"{ratio(samples, best, 'Braze'):.2f}"]
+
+
 def convolution(rounds: int) -> str:
-    rows = []
-    for voxels, channels in CONVOLUTIONS:
-        coords, layer = surface(voxels), sp.SparseConv3d(channels, channels, 3)
-        inputs = torch.randn(len(coords), channels), coords
-        parameters = layer.conv.weight.data, layer.conv.bias.data
-        calls = {
-            "Braze": functools.partial(convolve, layer, *inputs),
-            "spconv": functools.partial(peers.spconv(*parameters), *inputs),
-            "PyTorch": functools.partial(peers.gather_mm_scatter(*parameters), *inputs),
-        }
-        expected = calls["PyTorch"]()
-        torch.testing.assert_close(calls["Braze"](), expected, atol=1e-4, rtol=1e-4)
-        if not torch.allclose(calls["spconv"](), expected, atol=1e-4, rtol=1e-4):
-            progress(f"spconv's result is wrong at {channels} channels; it is timed all the same")
-        rows.append(report(f"{len(coords):,} voxels, {channels} channels", race(calls, rounds)))
-    header = ["fp32", "Braze, ms", "spconv, ms", "PyTorch, ms", "Speed over the faster"]
+    rows = [race_convolutions(*case, rounds) for case in CONVOLUTIONS]
+    header = ["", "Braze, ms", "Error", "Fastest peer", "Its ms", "Its error", "Speed"]
     return table("Submanifold 3x3x3 convolution", header, rows)
 
 

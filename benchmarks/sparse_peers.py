@@ -11,30 +11,61 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+Convolution = Callable[[Tensor, Tensor], Tensor]
 
-def gather_mm_scatter(weight: Tensor, bias: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+
+def _sum_over_taps(
+    product: Callable[[Tensor, int], Tensor], feats: Tensor, coords: Tensor
+) -> Tensor:
     """A 3x3x3 submanifold convolution. Neighbours come from a dense grid, the fastest way."""
+    side = int(coords.max()) + 3
+    places = ((coords[:, 1] + 1) * side + coords[:, 2] + 1) * side + coords[:, 3] + 1
+    grid = torch.full((side**3,), -1)
+    grid[places] = torch.arange(len(places))
+    out = product(feats, 13)
+    # Opposite taps have the same links, turned round.
+    for tap, (x, y, z) in zip(range(13), itertools.product((-1, 0, 1), repeat=3), strict=False):
+        found = grid.index_select(0, places + ((x * side + y) * side + z))
+        sites = (found >= 0).nonzero()[:, 0]
+        rows = found.index_select(0, sites)
+        out.index_add_(0, sites, product(feats.index_select(0, rows), tap))
+        out.index_add_(0, rows, product(feats.index_select(0, sites), 26 - tap))
+    return out
+
+
+def gather_mm_scatter(weight: Tensor, bias: Tensor) -> Convolution:
+    """With `torch.mm`, in the weight's dtype."""
     taps = weight.flatten(1, 3).permute(1, 2, 0).contiguous()
+    return lambda *inputs: _sum_over_taps(lambda x, tap: x @ taps[tap], *inputs).add_(bias)
+
+
+def gather_onednn_scatter(weight: Tensor, bias: Tensor) -> Convolution:
+    """With oneDNN's product on weights packed ahead, which on AMD is much faster than MKL's."""
+    onednn = torch.ops.mkldnn
+    taps = [onednn._reorder_linear_weight(x.contiguous()) for x in weight.flatten(1, 3).unbind(1)]
+
+    def product(x: Tensor, tap: int) -> Tensor:
+        return onednn._linear_pointwise(x, taps[tap], None, "none", [], "")
+
+    return lambda *inputs: _sum_over_taps(product, *inputs).add_(bias)
+
+
+def gather_int8_scatter(weight: Tensor, bias: Tensor) -> Convolution:
+    """With one scale for the input and one for each output, so that all sums stay in int32."""
+    scales = weight.flatten(1).abs().amax(1) / 127
+    taps = (weight.flatten(1, 3).permute(1, 2, 0) / scales).round().to(torch.int8).contiguous()
 
     def convolve(feats: Tensor, coords: Tensor) -> Tensor:
-        side = int(coords.max()) + 3
-        places = ((coords[:, 1] + 1) * side + coords[:, 2] + 1) * side + coords[:, 3] + 1
-        grid = torch.full((side**3,), -1)
-        grid[places] = torch.arange(len(places))
-        out = torch.addmm(bias, feats, taps[13])
-        # Opposite taps have the same links, turned round.
-        for tap, (x, y, z) in zip(range(13), itertools.product((-1, 0, 1), repeat=3), strict=False):
-            found = grid.index_select(0, places + ((x * side + y) * side + z))
-            sites = (found >= 0).nonzero()[:, 0]
-            rows = found.index_select(0, sites)
-            out.index_add_(0, sites, feats.index_select(0, rows) @ taps[tap])
-            out.index_add_(0, rows, feats.index_select(0, sites) @ taps[26 - tap])
-        return out
+        low, high = feats.aminmax()
+        scale = torch.maximum(-low, high) / 127
+        codes = (feats / scale).round_().to(torch.int8)
+        sums = _sum_over_taps(lambda x, tap: torch._int_mm(x, taps[tap]), codes, coords)
+        return torch.addcmul(bias, sums.float(), scales * scale)
 
     return convolve
 
 
-def spconv(weight: Tensor, bias: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+def spconv(weight: Tensor, bias: Tensor) -> Convolution:
     """The same by spconv, whose CPU build takes no bias in inference."""
     with warnings.catch_warnings(action="ignore"):
         import spconv.pytorch as library

@@ -197,7 +197,7 @@ def test_repeated_voxels_read_themselves_and_have_right_gradients():
 
 def test_training_keeps_only_the_inputs():
     x, layer, saved = cloud(), spconv.SubMConv3d(IN, OUT, 3), []
-    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each), lambda _: None):
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
         layer(x)
     floats = sum(each.numel() for each in saved if each.is_floating_point())
     assert floats == x.features.numel() + layer.weight.numel()

@@ -5,7 +5,6 @@ order, so the result does not depend on how the work is divided.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -26,11 +25,11 @@ from braze.backends.cpu.kernels.matmul.panels import (
 from braze.backends.cpu.kernels.matmul.scheme import Scheme
 from braze.backends.cpu.kernels.matmul.staging import ColumnMap, stage
 from braze.backends.cpu.kernels.matmul.weights import PanelWeight
+from braze.backends.cpu.kernels.sparse.schemes import plain_scheme
 from braze.backends.cpu.language import Array, Kernel, Lanes, Value, Var, constant, minimum, where
 from braze.backends.cpu.language.kernel import CACHE_LINE
 from braze.backends.cpu.launch import kernel
 from braze.backends.cpu.lowering import lower
-from braze.backends.cpu.target import current_target
 from braze.runtime.arithmetic import cdiv
 from braze.runtime.processor import compute_units
 
@@ -46,30 +45,11 @@ _STAGING_BYTES = 2 << 20
 _STAGING_HINTS = 1 << 13
 
 
-@dataclass(frozen=True)
-class _NarrowScheme(FloatScheme):
-    """Panels of `panel_vectors` vectors, which fit layers of 16, 32 or 96 channels exactly."""
-
-    panel_vectors: int
-
-    @property
-    def width(self) -> int:
-        return self.panel_vectors * self.target.lanes
-
-
-def _plain_scheme(depth: int, columns: int) -> FloatScheme:
-    target = current_target()
-    vectors = cdiv(columns, target.lanes)
-    return _NarrowScheme(
-        target, depth, torch.float32, cdiv(vectors, cdiv(vectors, target.tile_vectors))
-    )
-
-
 def launch(call: calls.SparseConv, outs: Sequence[Tensor]) -> None:
-    (sites, columns), depth, weight = outs[0].shape, call.x.shape[1], call.weight
+    (sites, columns), x, weight = outs[0].shape, call.x, call.weight
     scheme: Scheme
     if isinstance(weight, Tensor):
-        scheme, data, mapping = _plain_scheme(depth, columns), weight, ColumnMap()
+        (scheme, x, data), mapping = plain_scheme(x, weight), ColumnMap()
     else:
         assert isinstance(weight, PanelWeight)
         scheme, data, mapping = weight.scheme, weight.data, weight.mapping
@@ -77,7 +57,7 @@ def launch(call: calls.SparseConv, outs: Sequence[Tensor]) -> None:
     groups = cdiv(_TASKS_PER_THREAD * compute_units(), blocks)
     group_panels = max(cdiv(panels, groups), core.group_panels(scheme))
     sparse_conv(
-        call.x,
+        x,
         mapping,
         data,
         call.neighbours,
