@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from braze.conformance import trials
+from braze.conformance import integer_cache, trials
 from braze.conformance.runner import Case, variants_of
 
 F16, BF16 = torch.float16, torch.bfloat16
@@ -138,4 +138,4 @@ def _attention() -> Iterator[Case]:
     )
 
 
-CASES: tuple[Case, ...] = (*_linear(), *_weights(), *_rows(), *_attention())
+CASES: tuple[Case, ...] = (*_linear(), *_weights(), *_rows(), *_attention(), *integer_cache.cases())

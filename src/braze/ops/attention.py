@@ -13,9 +13,10 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from braze.backends.base import calls
+from braze import settings
+from braze.backends.base import calls, kv_codes
 from braze.errors import ArgumentError, ArgumentTypeError
-from braze.ops import checks, dispatch, layout
+from braze.ops import checks, dispatch, layout, selection
 
 PAGE_MULTIPLE = 16
 """Keys are scored a vector at a time, and the widest vector has this many lanes."""
@@ -37,15 +38,18 @@ def write_kv(
 
     A key's component beyond the cache's range is stored as NaN, which reaches the result of every
     query that sees it. Infinity could instead score -inf, and drop the key unnoticed.
+
+    An integer cache has int16 or int8 keys and int8 values, in an order of its own. Each head holds
+    a scale of 4 bytes too, so the cache's `size` is larger by 2 for int16, and by 4 for int8.
     """
-    _check_caches(key_cache, value_cache)
-    pages, heads, size, page_size = key_cache.shape
+    size = _check_caches(key_cache, value_cache)
+    pages, heads, _, page_size = key_cache.shape
     checks.floats("key", key, ("tokens", heads, size))
     if value is None and value_cache is None:
         value, value_cache = key[..., :0], key_cache.new_empty((pages, heads, page_size, 0))
     elif value is None or value_cache is None:
         raise ArgumentTypeError("value and value_cache must both be tensors, or both be None")
-    checks.floats("value", value, (len(key), heads, value_cache.shape[3]))
+    checks.floats("value", value, (len(key), heads, kv_codes.head_size(value_cache, 3)))
     checks.indices("slots", slots, (len(key),))
     checks.within("slots", slots, -1, pages * page_size - 1)
     used = [slot for slot in slots.tolist() if slot >= 0] if checks.may_read(slots) else []
@@ -81,8 +85,8 @@ def paged_attention(
     For latent attention (MLA), `value_cache` is None, and each value is the first `value_size`
     components of its key.
     """
-    _check_caches(key_cache, value_cache)
-    pages, key_heads, size, page_size = key_cache.shape
+    size = _check_caches(key_cache, value_cache)
+    pages, key_heads, _, page_size = key_cache.shape
     _check_query(query, key_heads, size, sinks)
     value_size = _value_size(size, value_cache, value_size)
     checks.indices("page_table", page_table, ("sequences", "pages"))
@@ -122,9 +126,14 @@ def varlen_attention(
     window: int | None = None,
     soft_cap: float | None = None,
     sinks: Tensor | None = None,
+    low_precision: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Attend over `key` and `value` [tokens, heads, size], packed as `cu_seqlens_k` says."""
+    """Attend over `key` and `value` [tokens, heads, size], packed as `cu_seqlens_k` says.
+
+    `low_precision` lets a backend round queries and keys to 16 bits, and values and softmax weights
+    to 8, if that is faster on its device. A result then has an error of about 1%.
+    """
     checks.floats("key", key, ("tokens", "heads", "size"))
     checks.floats("value", value, (*key.shape[:2], "size"))
     _check_query(query, key.shape[1], key.shape[2], sinks)
@@ -134,33 +143,58 @@ def varlen_attention(
     scoring = _scoring(key.shape[2], scale, causal, window, soft_cap)
     query, key, value = map(layout.dense, (query, key, value))
     starts = layout.dense(cu_seqlens_q), layout.dense(cu_seqlens_k)
-    call = calls.VarlenAttention(query, key, value, *starts, scoring, layout.optional(sinks))
+    sinks = layout.optional(sinks)
+    call = calls.VarlenAttention(query, key, value, *starts, scoring, sinks, bool(low_precision))
     shape = (*query.shape[:2], value.shape[2])
     return dispatch.run(call, [dispatch.Output("out", out, shape, query.dtype, shape)])[0]
 
 
-def _check_caches(key_cache: Tensor, value_cache: Tensor | None) -> None:
-    checks.floats("key_cache", key_cache, ("pages", "heads", "size", "page_size"))
+def fast_key_codes(device: torch.device) -> tuple[torch.dtype, ...]:
+    """The dtypes of keys in an integer cache that beat float16 on `device`, the fastest first."""
+    backend, overlay = selection.choose(settings.current().backend, device)
+    has_own = overlay is not None and calls.PagedAttention in overlay.plugin.kernels
+    return () if has_own else backend.fast_key_codes()
+
+
+def _check_caches(key_cache: Tensor, value_cache: Tensor | None) -> int:
+    """Returns the size of a key."""
+    dtypes = checks.FLOATS if value_cache is None else checks.FLOATS + kv_codes.KEY_DTYPES
+    checks.tensor("key_cache", key_cache, dtypes, ("pages", "heads", "size", "page_size"))
     pages, heads, _, page_size = key_cache.shape
     caches = {"key_cache": key_cache}
     if value_cache is not None:
-        checks.floats("value_cache", value_cache, (pages, heads, page_size, "size"))
+        dtypes = checks.FLOATS if key_cache.is_floating_point() else (torch.int8,)
+        checks.tensor("value_cache", value_cache, dtypes, (pages, heads, page_size, "size"))
         caches["value_cache"] = value_cache
     if not page_size or page_size % PAGE_MULTIPLE:
         raise ArgumentError(
             f"the caches' page size is {page_size}; it must be a multiple of {PAGE_MULTIPLE}"
         )
-    for name, cache in caches.items():
+    for dimension, (name, cache) in enumerate(caches.items(), start=2):
         if not cache[:1, :1].is_contiguous() or layout.repeats_elements(cache):
             raise ArgumentError(
                 f"{name} has strides {list(cache.stride())}; each head of a page must be "
                 "contiguous, and apart from the others"
             )
+        if not cache.is_floating_point():
+            _check_codes(name, cache, dimension)
+    return kv_codes.head_size(key_cache, 2)
+
+
+def _check_codes(name: str, cache: Tensor, dimension: int) -> None:
+    room = kv_codes.scale_room(cache.dtype)
+    if not kv_codes.can_hold(kv_codes.head_size(cache, dimension)):
+        raise ArgumentError(
+            f"{name} has a size of {cache.shape[dimension]}; in {cache.dtype} it must be a head "
+            f"size that is a multiple of {kv_codes.GROUP}, plus {room} for the scale"
+        )
+    if any(each % room for each in (cache.storage_offset(), *cache.stride()[:2])):
+        raise ArgumentError(f"each head of a page of {name} must start at a multiple of 4 bytes")
 
 
 def _value_size(key_size: int, value_cache: Tensor | None, given: int | None) -> int:
     if value_cache is not None and given is None:
-        return value_cache.shape[3]
+        return kv_codes.head_size(value_cache, 3)
     if value_cache is not None or given is None:
         raise ArgumentTypeError("give either a value_cache, or None and a value_size")
     checks.count("value_size", given, low=1)

@@ -93,7 +93,10 @@ class Rotary(Call):
 
 @dataclass(frozen=True)
 class WriteKv(Call):
-    """Store keys and values in their slots of the caches. It has no other output."""
+    """Store keys and values in their slots of the caches. It has no other output.
+
+    Caches of integers are in the format of `kv_codes`, here and in `PagedAttention`.
+    """
 
     key: Tensor
     value: Tensor
@@ -133,7 +136,10 @@ class PagedAttention(Call):
 
 @dataclass(frozen=True)
 class VarlenAttention(Call):
-    """Attention of packed queries over packed keys and values. `sinks` are as when paged."""
+    """Attention of packed queries over packed keys and values. `sinks` are as when paged.
+
+    With `low_precision`, a backend may round as it does with an integer cache of int16 keys.
+    """
 
     query: Tensor
     key: Tensor
@@ -142,6 +148,7 @@ class VarlenAttention(Call):
     key_starts: Tensor
     scoring: Scoring
     sinks: Tensor | None
+    low_precision: bool = False
 
 
 @dataclass(frozen=True)

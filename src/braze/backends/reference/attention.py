@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from braze.backends.base import calls
+from braze.backends.reference import integer_cache
 from braze.backends.reference.layers import widen
 from braze.runtime.arithmetic import cdiv
 
@@ -17,6 +18,11 @@ def write_kv(call: calls.WriteKv) -> tuple[()]:
     slots = call.slots[kept]
     page_size = call.value_cache.shape[2]
     pages, offsets = slots // page_size, slots % page_size
+    if not call.key_cache.is_floating_point():
+        integer_cache.write(
+            call.key[kept], call.value[kept], call.key_cache, call.value_cache, pages, offsets
+        )
+        return ()
     keys = call.key[kept].to(call.key_cache.dtype)
     call.key_cache[pages, :, :, offsets] = keys.masked_fill(keys.isinf(), torch.nan)
     call.value_cache[pages, :, offsets] = call.value[kept].to(call.value_cache.dtype)
@@ -33,13 +39,20 @@ def paged_attention(call: calls.PagedAttention) -> Tensor:
     ):
         pages = table[: cdiv(length, page_size)]
         first = max(length - (stop - start) - (call.scoring.window or length) + 1, 0)
-        key = call.key_cache[pages].permute(0, 3, 1, 2).flatten(0, 1)[first:length]
-        if call.value_cache is None:
-            value = key[..., : call.value_size]
-        else:
-            value = call.value_cache[pages].transpose(1, 2).flatten(0, 1)[first:length]
+        key, value = (each[first:length] for each in _gather(call, pages))
         results.append(_attend(call.query[start:stop], key, value, call.scoring, call.sinks))
     return torch.cat(results)
+
+
+def _gather(call: calls.PagedAttention, pages: Tensor) -> tuple[Tensor, Tensor]:
+    """The keys and values [tokens, heads, size] on `pages`."""
+    keys = call.key_cache[pages]
+    if call.value_cache is not None and not keys.is_floating_point():
+        return integer_cache.read(keys, call.value_cache[pages])
+    keys = keys.permute(0, 3, 1, 2).flatten(0, 1)
+    if call.value_cache is None:
+        return keys, keys[..., : call.value_size]
+    return keys, call.value_cache[pages].transpose(1, 2).flatten(0, 1)
 
 
 def varlen_attention(call: calls.VarlenAttention) -> Tensor:

@@ -5,8 +5,11 @@ from typing import NamedTuple, Self
 
 import torch
 
-from braze import settings
+from braze import ops, settings
+from braze.backends.base import kv_codes
+from braze.errors import warn_once
 from braze.llm.limits import MAX_STEP_SEQUENCES, MAX_STEP_TOKENS
+from braze.ops.attention import fast_key_codes
 from braze.runtime.arithmetic import cdiv
 
 PAGE_SIZE = 32  # tokens
@@ -57,18 +60,62 @@ class CacheSpec:
     """The tensors that one page holds for one layer, and how long the layer needs a page."""
 
     shapes: tuple[tuple[int, ...], ...]
-    dtype: torch.dtype
+    dtypes: tuple[torch.dtype, ...]
     retention: Retention
 
     @classmethod
     def paged(cls, *shapes: tuple[int, ...], window: int | None = None) -> Self:
         """Tensors with an entry for each of `PAGE_SIZE` tokens: keys and values, or latents."""
-        # With paging off, a sequence keeps one block from start to end.
-        return cls(
-            shapes, torch.float16, Retention(window if settings.current().paged_kv else None)
-        )
+        if settings.current().kv_cache_dtype == "int8":
+            warn_once(
+                "kv_cache_dtype is int8, but this model's cache keeps floats: latents, a model's "
+                f"own cache, and heads that are no multiple of {kv_codes.GROUP} cannot be integers"
+            )
+        return cls(shapes, (torch.float16,) * len(shapes), _paged_retention(window))
+
+    @classmethod
+    def attention(
+        cls,
+        heads: int,
+        sizes: tuple[int, int],
+        device: torch.device,
+        *,
+        window: int | None,
+        has_plain_keys: bool,
+    ) -> Self:
+        """Keys and values of `sizes`, in the format that `kv_cache_dtype` asks for.
+
+        Plain keys have neither a bias nor a norm's gain. Either can make a few channels hundreds
+        of times the size of the rest, so other keys never get as few as 8 bits.
+        """
+        codes = _key_codes(device, has_plain_keys) if kv_codes.can_hold(*sizes) else None
+        dtypes = (codes, torch.int8) if codes else (torch.float16, torch.float16)
+        key, value = (n + kv_codes.scale_room(each) for n, each in zip(sizes, dtypes, strict=True))
+        shapes = (heads, key, PAGE_SIZE), (heads, PAGE_SIZE, value)
+        if not kv_codes.can_hold(*sizes):
+            return cls.paged(*shapes, window=window)
+        return cls(shapes, dtypes, _paged_retention(window))
 
     @classmethod
     def recurrent(cls, *shapes: tuple[int, ...]) -> Self:
         """A state whose size does not grow with the sequence."""
-        return cls(shapes, torch.float32, Retention(is_recurrent=True))
+        return cls(shapes, (torch.float32,) * len(shapes), Retention(is_recurrent=True))
+
+    @property
+    def tensors(self) -> list[tuple[tuple[int, ...], torch.dtype]]:
+        return list(zip(self.shapes, self.dtypes, strict=True))
+
+
+def _paged_retention(window: int | None) -> Retention:
+    """With paging off, a sequence keeps one block from start to end."""
+    return Retention(window if settings.current().paged_kv else None)
+
+
+def _key_codes(device: torch.device, has_plain_keys: bool) -> torch.dtype | None:
+    """The dtype of an integer cache's keys, or None for a cache of floats."""
+    current, safe = settings.current(), [torch.int8] * has_plain_keys + [torch.int16]
+    if current.kv_cache_dtype != "auto":
+        return safe[0] if current.kv_cache_dtype == "int8" else None
+    if current.quantization != "auto" and not ops.weight_format(current.quantization).is_quantized:
+        return None
+    return next((each for each in fast_key_codes(device) if each in safe), None)

@@ -37,7 +37,7 @@ def page_bytes(specs: Iterable[CacheSpec | None]) -> dict[Retention, int]:
     """The size of a page in each pool. It holds all the layers that use that pool."""
     sizes: dict[Retention, int] = {}
     for spec in filter(None, specs):
-        own = sum(_aligned_bytes(shape, spec.dtype) for shape in spec.shapes)
+        own = sum(_aligned_bytes(*each) for each in spec.tensors)
         sizes[spec.retention] = sizes.get(spec.retention, 0) + own
     return sizes
 
@@ -51,12 +51,12 @@ def allocate_cache(
         for retention, size in page_bytes(specs).items()
     }
 
-    def carve(spec: CacheSpec, shape: tuple[int, ...]) -> torch.Tensor:
+    def carve(spec: CacheSpec, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         memory = unassigned[spec.retention]
-        unassigned[spec.retention] = memory[:, _aligned_bytes(shape, spec.dtype) :]
-        return memory.view(spec.dtype)[:, : math.prod(shape)].view(len(memory), *shape)
+        unassigned[spec.retention] = memory[:, _aligned_bytes(shape, dtype) :]
+        return memory.view(dtype)[:, : math.prod(shape)].view(len(memory), *shape)
 
-    return [tuple(carve(spec, shape) for shape in spec.shapes) if spec else () for spec in specs]
+    return [tuple(carve(spec, *each) for each in spec.tensors) if spec else () for spec in specs]
 
 
 def _aligned_bytes(shape: tuple[int, ...], dtype: torch.dtype) -> int:

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import torch
 
 from braze import ops
-from braze.llm.cache.spec import PAGE_SIZE, CacheSpec
+from braze.llm.cache.spec import CacheSpec
 from braze.llm.cache.storage import PagedCache
 from braze.llm.layers.batch import Batch
 from braze.llm.layers.buffers import Buffers
+from braze.llm.layers.composite import SideBySide
 from braze.llm.layers.projection import Output, Projection
 from braze.llm.layers.rope import Rope
 from braze.ops import formulas
@@ -39,9 +40,16 @@ class Attention:
 
     @property
     def cache_spec(self) -> CacheSpec | None:
-        heads, size = self.key_heads, self.head_dim
-        keys, values = (heads, size, PAGE_SIZE), (heads, PAGE_SIZE, size)
-        return CacheSpec.paged(keys, values, window=self.window) if heads else None
+        if not self.key_heads:
+            return None
+        parts = self.qkv.parts if isinstance(self.qkv, SideBySide) else (self.qkv,)
+        return CacheSpec.attention(
+            self.key_heads,
+            (self.head_dim, self.head_dim),
+            self.buffers.device,
+            window=self.window,
+            has_plain_keys=not self.head_norms and all(each.bias is None for each in parts),
+        )
 
     @property
     def weight_bytes(self) -> int:

@@ -21,6 +21,7 @@ from braze.backends.triton.kernels.common import (
     put,
     tile_indices,
 )
+from braze.backends.triton.kernels.kv_codes import load_rotated, rotate
 from braze.backends.triton.kernels.maths import tanh
 from braze.backends.triton.launch import heads, kernel
 from braze.backends.triton.target import Target, power_of_two, tiles
@@ -90,10 +91,16 @@ def _load_pages(
     """
     in_run = positions // _PAGE_MULTIPLE * _PAGE_MULTIPLE < stop
     page, slots = load_within(table + positions // PAGE, in_run, 0, pages - 1), positions % PAGE
-    pointers = key.data + head * key.head_stride + (page * key.stride + slots)[None, :]
-    keys = tl.load(pointers + dims[:, None] * PAGE, in_run[None, :] & (dims < SIZES[0])[:, None], 0)
     is_seen = (positions >= first) & (positions < stop)
-    if value is None:
+    pointers = key.data + head * key.head_stride + (page * key.stride + slots)[None, :]
+    if key.data.dtype.element_ty.is_int():
+        keys = tl.trans(load_rotated(key, head, page, slots, is_seen, dims, SIZES[0], True))
+    else:
+        mask = in_run[None, :] & (dims < SIZES[0])[:, None]
+        keys = tl.load(pointers + dims[:, None] * PAGE, mask, 0)
+    if key.data.dtype.element_ty.is_int():
+        values = load_rotated(value, head, page, slots, is_seen, value_dims, SIZES[1], False)
+    elif value is None:
         mask = in_run[None, :] & (value_dims < SIZES[1])[:, None]
         latents = tl.load(pointers + value_dims[:, None] * PAGE, mask, other=0)
         values = tl.trans(tl.where(is_seen[None, :], latents, tl.zeros_like(latents)))
@@ -169,6 +176,8 @@ def attend(
         latent_q = tl.load(pointers + value_dims[None, :], is_latent, 0)
         latent_q, latent_factors = _scaled_queries(latent_q, scale, key.data.dtype.element_ty)
     q = tl.load(pointers + dims[None, :], is_row[:, None] & (dims < SIZE)[None, :], 0)
+    if key.data.dtype.element_ty.is_int():
+        q = rotate(q, SIZE)
     q, factors = _scaled_queries(q, scale, key.data.dtype.element_ty)
 
     # Positions within a sequence fit 32 bits, which halves the work of masking.
@@ -247,6 +256,8 @@ def attend(
         largest = new_largest
 
     total /= tl.where(sums == 0, 1, sums)[:, None]
+    if key.data.dtype.element_ty.is_int():
+        total = rotate(total, VALUE_SIZE)
     pointers = out.data + rows * out.stride + query_heads * out.head_stride
     mask = is_row[:, None] & (value_dims < VALUE_SIZE)[None, :]
     put(pointers[:, None] + value_dims[None, :], total, mask)
@@ -305,9 +316,14 @@ def declines(call: Attention) -> str | None:
     else:
         parts = [(call.key_cache, size), (call.value_cache, call.value_size)]
     for tensor, width in parts:
-        if width > (most := _LARGEST_HEAD_BYTES // tensor.element_size()):
+        if width > (most := _LARGEST_HEAD_BYTES // _tile_item_bytes(tensor)):
             return f"attends with heads of at most {most} values in {tensor.dtype}"
     return None
+
+
+def _tile_item_bytes(tensor: Tensor) -> int:
+    """Codes are widened to float32 as they load."""
+    return tensor.element_size() if tensor.is_floating_point() else 4
 
 
 def launch_paged(call: calls.PagedAttention, outs: Sequence[Tensor], target: Target) -> None:
@@ -351,7 +367,7 @@ def _attend(
     group = query_heads // key_heads
     values, own_size = (keys.key, size - value_size) if keys.value is None else (keys.value, size)
     dims, value_dims = (max(power_of_two(each), 16) for each in (own_size, value_size))
-    item_bytes = max(keys.key.element_size(), values.element_size())
+    item_bytes = max(_tile_item_bytes(keys.key), _tile_item_bytes(values))
     is_short = queries * group <= 16 * sequences
     rows, key_tile, stages = _tile(is_short, max(dims, value_dims) * item_bytes, target)
     grid = queries * group // rows + sequences, key_heads

@@ -8,7 +8,7 @@ from torch import Tensor
 from braze.backends.base import calls
 from braze.backends.base.formats import NONE
 from braze.backends.reference.weights import RowMajorWeight
-from braze.backends.triton.kernels import matmul, quantized
+from braze.backends.triton.kernels import kv_codes, matmul, quantized
 from braze.backends.triton.kernels.codes import load_weights
 from braze.backends.triton.kernels.common import load_tile, narrow, put, store_tile, tile_indices
 from braze.backends.triton.kernels.quantized import own_columns, rotate
@@ -153,6 +153,9 @@ def launch_rotary(call: calls.Rotary, outs: Sequence[Tensor], target: Target) ->
 
 
 def launch_write_kv(call: calls.WriteKv, outs: Sequence[Tensor], target: Target) -> None:
+    if not call.key_cache.is_floating_point():
+        kv_codes.launch_write(call, outs, target)
+        return
     (pages, count, size, page_size), value_size = call.key_cache.shape, call.value.shape[2]
     tile = target.row_tile(max(size, value_size))
     write_kv(

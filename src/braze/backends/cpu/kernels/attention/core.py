@@ -5,13 +5,16 @@ state is its weighted sum of values, then its largest score and its total weight
 """
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
-from braze.backends.cpu.kernels.attention.keys import PIECE, Keys
+from braze.backends.base import kv_codes
+from braze.backends.cpu.kernels.attention.codes import Format, rotate
+from braze.backends.cpu.kernels.attention.keys import PIECE, FloatKeys, Keys
 from braze.backends.cpu.kernels.outer_product import Tile
 from braze.backends.cpu.language import (
     Array,
@@ -37,6 +40,8 @@ _NO_SCORE = -1e37
 _UNROLL = 4
 _FEW_TILES = 3
 
+KeysT = TypeVar("KeysT", bound=Keys)
+
 
 @dataclass(frozen=True)
 class Heads:
@@ -47,6 +52,12 @@ class Heads:
     value_size: int
     causal: bool
     capped: bool
+    key_codes: torch.dtype | None = None  # With these, values are codes too, and both are rotated.
+
+    @property
+    def format(self) -> Format:
+        assert self.key_codes is not None
+        return Format(self.key_size, self.value_size, self.key_codes)
 
     @property
     def state_size(self) -> int:
@@ -100,7 +111,7 @@ class States:
     """The running results of a block's rows."""
 
     def __init__(self, k: Kernel, heads: Heads) -> None:
-        self._k, self._size = k, heads.value_size
+        self._k, self._size, self._is_rotated = k, heads.value_size, heads.key_codes is not None
         self.rows = k.scratch(torch.float32, BLOCK_ROWS, heads.state_size)
 
     def clear(self, row: Value) -> None:
@@ -126,76 +137,60 @@ class States:
             highest = maximum(peak, sink * LOG2_E)
             kept, sunk = (exp2_nonpositive(each - highest) for each in (peak, sink * LOG2_E))
             scale = where(total == 0.0, 0.0, kept / fma(total, kept, sunk))
-        for i in self._k.vectors(self._size):
-            out[i] = self.rows[row, i] * scale
-
-
-def attend(
-    k: Kernel,
-    block: Block,
-    query_at: Callable[[Value, Value], Array],
-    keys: Keys,
-    first_piece: Value,
-    stop_piece: Value,
-    states: States,
-) -> None:
-    """Set `states` to the block's results over a range of pieces.
-
-    `query_at(token, head)` gives a query, by the numbers of `Block.locate`.
-    """
-    heads, tallest = block.heads, k.target.tile_rows
-    queries = k.scratch(torch.float32, BLOCK_ROWS + tallest, heads.key_size)
-    scale = block.scoring.scale * (1.0 / block.scoring.soft_cap if heads.capped else LOG2_E)
-    with k.loop(block.count) as row:
-        query = query_at(*block.locate(row))
-        for i in k.vectors(heads.key_size):
-            queries[row, i] = query[i] * scale
-        states.clear(row)
-    # The last tile may hang over the block. Its extra rows are computed and dropped.
-    with k.loop(block.count, block.count + tallest - 1) as row:
-        for i in k.vectors(heads.key_size):
-            queries[row, i] = 0.0
-
-    # Decoding has one token's rows, so the short tile is made to fit a group.
-    shortest = cdiv(heads.group, cdiv(heads.group, tallest))
-    has_many, wide = block.count > max(heads.group, _FEW_TILES * shortest), keys.widened()
-    start, stop = block.visible(0, block.count - 1)
-    with k.loop(first_piece * PIECE, stop_piece * PIECE, PIECE) as base:
-        used = base, _within_piece(start, base), _within_piece(stop, base)
-        keys.open(*used)
-        done = Var(0)
-        with k.when(has_many):
-            if wide is not keys:
-                wide.open(*used)
-            with k.repeat(lambda: block.count - done.value > shortest % tallest):
-                _Tile(k, block, wide, base, done.value, tallest).run(queries, states)
-                done.value += tallest
-        with k.loop(done.value, block.count, shortest) as top:
-            _Tile(k, block, keys, base, top, shortest).run(queries, states)
+        block = kv_codes.rotation_block(self._size) if self._is_rotated else None
+        for i in self._k.vectors(self._size, block):
+            result = self.rows[row, i] * scale
+            out[i] = rotate(result) if block else result
 
 
 def _within_piece(key: Value, base: Value) -> Value:
     return minimum(maximum(key - base, 0), PIECE)
 
 
-class _Tile:
-    """`height` rows from row `top` on, against the piece of keys at `base`."""
+class ScoreTile(ABC, Generic[KeysT]):
+    """`height` rows from row `top` on, against the piece of keys at `base`.
+
+    A subclass gives the two products, in the arithmetic that suits its keys.
+    """
 
     def __init__(
-        self, k: Kernel, block: Block, keys: Keys, base: Value, top: Value, height: int
+        self, k: Kernel, block: Block, keys: KeysT, base: Value, top: Value, height: int
     ) -> None:
         self.k, self.block, self.keys = k, block, keys
         self.base, self.top, self.height = base, top, height
         self.rows = minimum(block.count - top, height)
-        # A short tile leaves registers for more columns, and needs them to keep the adders busy.
-        widen = 2 if 2 * height <= k.target.tile_rows else 1
-        self.vectors = widen * k.target.tile_vectors
+        self.vectors, width = self._shape()
         self.first, self.stop = self._visible(top, top + self.rows - 1)
         # Scores are made for whole tiles of keys: this range, rounded outward.
-        width = self.vectors * k.lanes
         self.scored = self.first - self.first % width, (self.stop + width - 1) // width * width
         self.scores = k.scratch(torch.float32, height, PIECE + 16)
         self.results = k.scratch(torch.float32, height, block.heads.state_size)
+
+    @staticmethod
+    @abstractmethod
+    def query_width(heads: Heads) -> int:
+        """The 32-bit words of a staged query. Zeros must be a valid one."""
+
+    @staticmethod
+    @abstractmethod
+    def stage_query(k: Kernel, heads: Heads, query: Array, scale: Value, staged: Array) -> None:
+        """Write `query * scale` in the form that `_score` reads."""
+
+    @abstractmethod
+    def _shape(self) -> tuple[int, int]:
+        """The vectors of sums that a row holds, and the multiple of keys that is scored."""
+
+    @abstractmethod
+    def _score(self, queries: Array) -> None:
+        """Fill `scores`, over the range `scored`."""
+
+    @abstractmethod
+    def _exponentiate(self, row: Value) -> None:
+        """Turn scores into weights, and write their total to `results`."""
+
+    @abstractmethod
+    def _weigh_values(self) -> None:
+        """Write the weighted sums of values to `results`."""
 
     def _visible(self, first_row: Value, last_row: Value) -> tuple[Value, Value]:
         start, stop = self.block.visible(first_row, last_row)
@@ -213,26 +208,6 @@ class _Tile:
             self._weigh_values()
             with k.loop(self.rows) as row:
                 states.merge(self.top + row, self.results.at(row))
-
-    def _score(self, queries: Array) -> None:
-        k, heads = self.k, self.block.heads
-        with k.loop(*self.scored, self.vectors * k.lanes) as key:
-            starts = [key + vector * k.lanes for vector in range(self.vectors)]
-            columns = [self.keys.key_columns(start) for start in starts]
-            upcoming = self.keys.upcoming(key)
-            tile = Tile(k, self.height, self.vectors)
-            unroll = math.gcd(heads.key_size, _UNROLL)
-            with k.loop(0, heads.key_size, unroll) as first:
-                for offset in range(unroll):
-                    for memory in upcoming:
-                        memory.offset(first).prefetch(offset)
-                    tile.add(
-                        [queries.offset(0, first)[row, offset] for row in range(self.height)],
-                        [each.offset(first)[offset, Lanes(0, k.lanes)] for each in columns],
-                    )
-            for row in range(self.height):
-                for vector, start in enumerate(starts):
-                    self.scores[row, Lanes(start, k.lanes)] = tile[row, vector]
 
     def _mask(self, row: Value) -> None:
         """Cap the row's scores if asked, and hide those of keys that it does not see."""
@@ -255,8 +230,47 @@ class _Tile:
             peak.value = maximum(peak.value, self.scores[row, Lanes(key, width)])
         self.results[row, self.block.heads.value_size] = peak.value.max()
 
+
+class FloatTile(ScoreTile[FloatKeys]):
+    """Both products in float32."""
+
+    @staticmethod
+    def query_width(heads: Heads) -> int:
+        return heads.key_size
+
+    @staticmethod
+    def stage_query(k: Kernel, heads: Heads, query: Array, scale: Value, staged: Array) -> None:
+        for i in k.vectors(heads.key_size):
+            staged[i] = query[i] * scale
+
+    def _shape(self) -> tuple[int, int]:
+        # A short tile leaves registers for more columns, and needs them to keep the adders busy.
+        target = self.k.target
+        vectors = target.tile_vectors * (2 if 2 * self.height <= target.tile_rows else 1)
+        return vectors, vectors * target.lanes
+
+    def _score(self, queries: Array) -> None:
+        k, heads = self.k, self.block.heads
+        with k.loop(*self.scored, self.vectors * k.lanes) as key:
+            starts = [key + vector * k.lanes for vector in range(self.vectors)]
+            columns = [self.keys.key_columns(start) for start in starts]
+            upcoming = self.keys.upcoming(key)
+            tile = Tile(k, self.height, self.vectors)
+            unroll = math.gcd(heads.key_size, _UNROLL)
+            with k.loop(0, heads.key_size, unroll) as first:
+                for offset in range(unroll):
+                    for memory in upcoming:
+                        memory.offset(first).prefetch(offset)
+                    tile.add(
+                        [queries.offset(0, first)[row, offset] for row in range(self.height)],
+                        [each.offset(first)[offset, Lanes(0, k.lanes)] for each in columns],
+                    )
+            for row in range(self.height):
+                for vector, start in enumerate(starts):
+                    self.scores[row, Lanes(start, k.lanes)] = tile[row, vector]
+
     def _exponentiate(self, row: Value) -> None:
-        """Turn scores into weights. Each lane sums the same keys whatever the tile's shape."""
+        """Each lane sums the same keys whatever the tile's shape."""
         k, size, width = (
             self.k,
             self.block.heads.value_size,
@@ -291,3 +305,49 @@ class _Tile:
             for row in range(self.height):
                 for vector, i in enumerate(parts):
                     self.results[row, i] = tile[row, vector]
+
+
+def attend(
+    k: Kernel,
+    block: Block,
+    query_at: Callable[[Value, Value], Array],
+    keys: Keys,
+    first_piece: Value,
+    stop_piece: Value,
+    states: States,
+    tile: type[ScoreTile[Any]] = FloatTile,
+    after_piece: Callable[[Value], None] = lambda _: None,
+) -> None:
+    """Set `states` to the block's results over a range of pieces.
+
+    `query_at(token, head)` gives a query, by the numbers of `Block.locate`. `tile` must suit the
+    `keys`. `after_piece(piece)` may take the states away, and clear them.
+    """
+    heads, tallest = block.heads, k.target.tile_rows
+    queries = k.scratch(torch.float32, BLOCK_ROWS + tallest, tile.query_width(heads))
+    scale = block.scoring.scale * (1.0 / block.scoring.soft_cap if heads.capped else LOG2_E)
+    with k.loop(block.count) as row:
+        tile.stage_query(k, heads, query_at(*block.locate(row)), scale, queries.at(row))
+        states.clear(row)
+    # The last tile may hang over the block. Its extra rows are computed and dropped.
+    with k.loop(block.count, block.count + tallest - 1) as row:
+        for i in k.vectors(tile.query_width(heads)):
+            queries[row, i] = 0.0
+
+    # Decoding has one token's rows, so the short tile is made to fit a group.
+    shortest = cdiv(heads.group, cdiv(heads.group, tallest))
+    has_many, wide = block.count > max(heads.group, _FEW_TILES * shortest), keys.widened()
+    start, stop = block.visible(0, block.count - 1)
+    with k.loop(first_piece * PIECE, stop_piece * PIECE, PIECE) as base:
+        used = base, _within_piece(start, base), _within_piece(stop, base)
+        keys.open(*used)
+        done = Var(0)
+        with k.when(has_many):
+            if wide is not keys:
+                wide.open(*used)
+            with k.repeat(lambda: block.count - done.value > shortest % tallest):
+                tile(k, block, wide, base, done.value, tallest).run(queries, states)
+                done.value += tallest
+        with k.loop(done.value, block.count, shortest) as top:
+            tile(k, block, keys, base, top, shortest).run(queries, states)
+        after_piece(base // PIECE)

@@ -34,6 +34,14 @@ class Keys(ABC):
     def key_columns(self, key: Value) -> Array:
         """[size, lanes] for a vector of keys from `key` on. Unused keys may hold anything."""
 
+    def widened(self) -> "Keys":
+        """The same keys, in the form that is fastest for many rows. Open them after these."""
+        return self
+
+
+class FloatKeys(Keys):
+    """Keys and values that load as float32."""
+
     @abstractmethod
     def value_runs(self, first: Value, stop: Value) -> AbstractContextManager[Run]:
         """Loop over the keys `first` up to `stop` in order, in runs whose values lie together."""
@@ -41,10 +49,6 @@ class Keys(ABC):
     def upcoming(self, key: Value) -> list[Array]:
         """Memory, shaped like `key_columns`, to prefetch while the keys from `key` are scored."""
         return []
-
-    def widened(self) -> "Keys":
-        """The same keys, in the form that is fastest for many rows. Open them after these."""
-        return self
 
 
 class Pages:
@@ -65,7 +69,7 @@ class Pages:
         return self.at(cache, position, size, self.size).offset(0, position % self.size)
 
 
-class PagedKeys(Keys):
+class PagedKeys(FloatKeys):
     """Read in place from the caches."""
 
     def __init__(
@@ -107,7 +111,7 @@ class PagedKeys(Keys):
             yield Run(top - self._start + low, high - low, page.offset(low))
 
 
-class LatentKeys(Keys):
+class LatentKeys(FloatKeys):
     """Keys whose first components are also their values. `open` transposes those into rows.
 
     Many heads share a latent, so that costs little beside their products.
@@ -141,7 +145,7 @@ class LatentKeys(Keys):
         yield Run(first, stop - first, self._values.offset(first))
 
 
-class _ScratchKeys(Keys):
+class _ScratchKeys(FloatKeys):
     """A piece in float32 scratch, with the keys transposed. `open` copies it there."""
 
     def __init__(self, k: Kernel, key_size: int, value_size: int) -> None:
@@ -191,7 +195,7 @@ class StagedKeys(_ScratchKeys):
 class _WidenedKeys(_ScratchKeys):
     """Widening takes the units that multiply, so with many rows it is done once for all."""
 
-    def __init__(self, k: Kernel, source: Keys, key_size: int, value_size: int) -> None:
+    def __init__(self, k: Kernel, source: FloatKeys, key_size: int, value_size: int) -> None:
         super().__init__(k, key_size, value_size)
         self._source = source
 

@@ -8,35 +8,55 @@ import torch
 from torch import Tensor
 
 from braze import settings
-from braze.backends.base import calls
+from braze.backends.base import calls, kv_codes
 from braze.backends.cpu.arguments import Workspace
 from braze.backends.cpu.kernels.attention import schedule
-from braze.backends.cpu.kernels.attention.core import Heads, Scoring, States, attend
+from braze.backends.cpu.kernels.attention.codes import Format, Group, IntegerKeys
+from braze.backends.cpu.kernels.attention.core import (
+    BLOCK_ROWS,
+    FloatTile,
+    Heads,
+    Scoring,
+    States,
+    attend,
+)
+from braze.backends.cpu.kernels.attention.integers import IntegerTile
 from braze.backends.cpu.kernels.attention.keys import PIECE, Keys, LatentKeys, PagedKeys, Pages
 from braze.backends.cpu.language import Array, Kernel, Value, constant, where
 from braze.backends.cpu.language.storage import narrow, rounded
 from braze.backends.cpu.launch import kernel
+from braze.backends.cpu.target import Target
 from braze.runtime.arithmetic import cdiv
 from braze.runtime.processor import compute_units
 
 _MOST_PARTIAL_BYTES = 32 << 20
 # All heads share a latent, so only splitting the context gives many threads work.
 _MOST_LATENT_PARTIAL_BYTES = 256 << 20
+# A step of this many tokens of a sequence, as when drafts are verified, reads its keys once.
+_FEW_TOKENS = 16
+
+
+def fast_key_codes(target: Target) -> tuple[torch.dtype, ...]:
+    """A narrow dot product leaves queries 7 bits, and is then little faster than int16's."""
+    has_bytes = target.dot.intrinsic is not None and not target.dot.narrow
+    return (torch.int8,) * has_bytes + (torch.int16,) * (target.short_dot.intrinsic is not None)
 
 
 def launch_write(call: calls.WriteKv, outs: Sequence[Tensor]) -> None:
-    key_size, page_size = call.key_cache.shape[2:]
-    write_kv(
-        *call.tensors(), key_size=key_size, value_size=call.value.shape[2], page_size=page_size
-    )
+    sizes = {"key_size": call.key.shape[2], "value_size": call.value.shape[2]}
+    write_kv(*call.tensors(), **sizes, page_size=call.key_cache.shape[3], target=None)
 
 
 def launch(call: calls.PagedAttention, outs: Sequence[Tensor]) -> None:
     tokens, query_heads, size = call.query.shape
     _, key_heads, _, page_size = call.key_cache.shape
     sequences, table_width = call.page_table.shape
-    heads = schedule.compile_for(call.scoring, query_heads // key_heads, size, call.value_size)
+    group, dtype = query_heads // key_heads, call.key_cache.dtype
+    key_codes = None if dtype.is_floating_point else dtype
+    heads = schedule.compile_for(call.scoring, group, size, call.value_size, key_codes)
     block_rows = schedule.block_rows(tokens, query_heads)
+    if call.value_cache is not None:
+        block_rows = max(block_rows, min(_FEW_TOKENS * group, BLOCK_ROWS))
 
     choice, threads = settings.current().paged_attention, compute_units()
     blocks = max(sequences * key_heads, tokens * query_heads // block_rows)
@@ -51,6 +71,7 @@ def launch(call: calls.PagedAttention, outs: Sequence[Tensor]) -> None:
         outs[0],
         schedule.launch_with(call.scoring),
         block_rows,
+        cdiv(2 * schedule.TASKS_PER_THREAD * threads, max(blocks, 1)),
         # Pieces come first, so the room for those that no context reaches is never touched.
         Workspace(torch.float32, (pieces if split else 0, tokens, query_heads, heads.state_size)),
         heads=heads,
@@ -71,7 +92,7 @@ def write_kv(
     value_size: int,
     page_size: int,
 ) -> None:
-    """Store each token's key as a column of its page, and its value as a row."""
+    """Store each token's key as a column of its page and its value as a row, or both as codes."""
     tokens = slots.size(0)
     # Neighbouring tokens share the cache lines of keys, so threads divide the heads first.
     with k.parallel(key.size(1) * tokens) as index:
@@ -79,15 +100,27 @@ def write_kv(
         slot = k.checked(slots[token], -1, key_cache.size(0) * page_size - 1)
         with k.when(slot >= 0):
             page, offset = slot // page_size, slot % page_size
-            for i in k.vectors(key_size):
-                number = key[token, head, i]
-                overflows = abs(rounded(number, key_cache.dtype)) == math.inf
-                bits = narrow(where(overflows, math.nan, number), key_cache.dtype)
-                columns = key_cache.at(page, head).view(bits.dtype, key_size, page_size)
-                for lane in range(i.count if i.stop is None else key_size % i.count):
-                    columns[i.start + lane, offset] = bits[lane]
-            for i in k.vectors(value_size):
-                value_cache[page, head, offset, i] = value[token, head, i]
+            keys, values = key_cache.at(page, head), value_cache.at(page, head)
+            if key_cache.dtype.is_floating_point:
+                _store_column(k, key.at(token, head), key_size, keys, page_size, offset)
+                for i in k.vectors(value_size):
+                    values[offset, i] = value[token, head, i]
+            else:
+                format = Format(key_size, value_size, key_cache.dtype)
+                group = format.group(keys, values, offset // kv_codes.GROUP)
+                rows = key.at(token, head), value.at(token, head)
+                format.store(k, *rows, group, offset % kv_codes.GROUP)
+
+
+def _store_column(
+    k: Kernel, key: Array, size: int, page: Array, page_size: int, offset: Value
+) -> None:
+    for i in k.vectors(size):
+        overflows = abs(rounded(key[i], page.dtype)) == math.inf
+        bits = narrow(where(overflows, math.nan, key[i]), page.dtype)
+        columns = page.view(bits.dtype, size, page_size)
+        for lane in range(i.count if i.stop is None else size % i.count):
+            columns[i.start + lane, offset] = bits[lane]
 
 
 @kernel
@@ -103,6 +136,7 @@ def paged_attention(
     out: Array,
     scoring: Scoring,
     block_rows: Value,
+    most_parts: Value,
     partials: Array,
     *,
     heads: Heads,
@@ -110,8 +144,8 @@ def paged_attention(
 ) -> None:
     """Each sequence's queries attend to its pages.
 
-    If `partials` has room for pieces, threads split each context between them and merge their
-    states afterwards. The result is the same, to the bit.
+    If `partials` has room for pieces, threads split each context into as many as `most_parts`,
+    and merge the pieces' states afterwards. The result is the same, to the bit.
     """
     capacity = where(key_cache.size(0) > 0, page_table.size(1) * page_size, 0)
 
@@ -123,21 +157,28 @@ def paged_attention(
     sequences, key_heads = page_table.size(0), key_cache.size(1)
     work = schedule.Schedule(heads, scoring, sequences, key_heads, block_rows, spans_of)
     states, split = States(k, heads), partials.size(0) > 0
-    with work.tasks(k, split) as task:
+    with work.tasks(k, split, most_parts) as task:
         pages = Pages(k, page_table.at(task.sequence), task.spans.keys, task.head, page_size)
         if value_cache is None:
             keys: Keys = LatentKeys(k, pages, key_cache, heads.key_size, heads.value_size)
+        elif heads.key_codes is not None:
+            group_at = partial(_group_at, heads.format, pages, key_cache, value_cache)
+            keys = IntegerKeys(k, heads.format, group_at, task.stop_key)
         else:
             keys = PagedKeys(k, pages, key_cache, value_cache, heads.key_size, heads.value_size)
-        query_at = partial(task.row_of, query)
-        attend(k, task.block, query_at, keys, task.first_piece, task.stop_piece, states)
-        with k.loop(task.block.count) as row:
-            place = task.block.locate(row)
-            with k.when(~split):
-                task.write(states, row, out, sinks)
-            with k.when(split & (task.first_piece < task.stop_piece)):
+
+        def set_aside(piece: Value) -> None:
+            with k.when(split), k.loop(task.block.count) as row:
+                state = task.row_of(partials.at(piece), *task.block.locate(row))
                 for i in k.vectors(heads.state_size):
-                    task.row_of(partials.at(task.first_piece), *place)[i] = states.rows[row, i]
+                    state[i] = states.rows[row, i]
+                states.clear(row)
+
+        query_at, pieces = partial(task.row_of, query), (task.first_piece, task.stop_piece)
+        tile = FloatTile if heads.key_codes is None else IntegerTile
+        attend(k, task.block, query_at, keys, *pieces, states, tile, set_aside)
+        with k.when(~split), k.loop(task.block.count) as row:
+            task.write(states, row, out, sinks)
 
     with k.when(split):
         k.barrier()
@@ -148,3 +189,8 @@ def paged_attention(
                 with k.loop(task.first_piece, task.stop_piece) as piece:
                     states.merge(row, task.row_of(partials.at(piece), *place))
                 task.write(states, row, out, sinks)
+
+
+def _group_at(format: Format, pages: Pages, keys: Array, values: Array, position: Value) -> Group:
+    index = position % pages.size // kv_codes.GROUP
+    return format.group(pages.at(keys, position), pages.at(values, position), index)

@@ -4,10 +4,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+import torch
+
 from braze.backends.base import calls
 from braze.backends.cpu.kernels.attention.core import BLOCK_ROWS, Block, Heads, Scoring, States
 from braze.backends.cpu.kernels.attention.keys import PIECE
-from braze.backends.cpu.language import Array, Kernel, Value, Var, maximum, minimum, where
+from braze.backends.cpu.language import Array, Int, Kernel, Value, Var, maximum, minimum, where
 from braze.runtime.processor import compute_units
 
 TASKS_PER_THREAD = 4
@@ -16,8 +18,15 @@ TASKS_PER_THREAD = 4
 _NO_WINDOW = 2**40
 
 
-def compile_for(scoring: calls.Scoring, group: int, key_size: int, value_size: int) -> Heads:
-    return Heads(group, key_size, value_size, scoring.causal, scoring.soft_cap is not None)
+def compile_for(
+    scoring: calls.Scoring,
+    group: int,
+    key_size: int,
+    value_size: int,
+    key_codes: torch.dtype | None = None,
+) -> Heads:
+    capped = scoring.soft_cap is not None
+    return Heads(group, key_size, value_size, scoring.causal, capped, key_codes)
 
 
 def launch_with(scoring: calls.Scoring) -> Scoring:
@@ -56,6 +65,10 @@ class Task(NamedTuple):
     first_piece: Value
     stop_piece: Value
 
+    @property
+    def stop_key(self) -> Value:
+        return minimum(self.stop_piece * PIECE, self.spans.keys)
+
     def row_of(self, array: Array, token: Value, member: Value) -> Array:
         """The entry of `array` [tokens, heads, ...] for a token and head from `Block.locate`."""
         return array.at(self.spans.first_query + token, self._query_head(member))
@@ -81,14 +94,18 @@ class Schedule(NamedTuple):
     spans_of: Callable[[Value], Spans]
 
     @contextmanager
-    def tasks(self, k: Kernel, split: Value) -> Iterator[Task]:
-        """Loop over the tasks that this thread draws. With `split`, each piece is a task."""
+    def tasks(self, k: Kernel, split: Value, most_parts: Int = 1) -> Iterator[Task]:
+        """Loop over the tasks that this thread draws.
+
+        With `split`, a block's pieces are shared out over as many as `most_parts` tasks.
+        """
         ticket, passed = Var(k.ticket()), Var(0)
         with k.loop(self.sequences) as sequence:
             spans = self.spans_of(sequence)
             rows = spans.queries * self.heads.group
             blocks = (rows + self.block_rows - 1) // self.block_rows
-            parts = where(split, maximum((spans.keys + PIECE - 1) // PIECE, 1), 1)
+            pieces = maximum((spans.keys + PIECE - 1) // PIECE, 1)
+            parts = where(split, minimum(pieces, most_parts), 1)
             count = self.key_heads * blocks * parts
             with k.repeat(lambda: ticket.value < passed.value + count):
                 number = ticket.value - passed.value
@@ -98,8 +115,8 @@ class Schedule(NamedTuple):
                 size = minimum(rows - top, self.block_rows)
                 block = Block(self.heads, self.scoring, top, size, spans.queries, spans.keys)
                 first, stop = block.pieces()
-                first = where(split, maximum(first, part), first)
-                stop = where(split, minimum(stop, part + 1), stop)
+                seen = maximum(stop - first, 0)
+                first, stop = (first + seen * each // parts for each in (part, part + 1))
                 yield Task(sequence, spans, head, block, first, stop)
                 ticket.value = k.ticket()
             passed.value += count
