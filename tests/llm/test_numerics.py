@@ -69,6 +69,6 @@ def test_a_key_or_value_beyond_float16_is_an_error(tmp_path, quantization, sign,
 
     folder, tokens = edited(tmp_path, edit), [9, 1]
     assert oracle_logits(load_oracle(folder), tokens).isfinite().all()
-    with LLM(folder, quantization=quantization, device="cpu") as llm:
+    with LLM(folder, quantization=quantization, kv_cache_dtype="float16", device="cpu") as llm:
         with pytest.raises(NumericalError, match="float16"):
             llm.generate({"prompt_token_ids": tokens}, ONE_TOKEN)

@@ -18,7 +18,17 @@ from triton.backends.compiler import GPUTarget
 from braze import settings
 from braze.backends.triton import backend
 from braze.backends.triton.target import Target
-from braze.conformance import Case, fused, lora, moe, quantized, recurrent, sparse, trials
+from braze.conformance import (
+    Case,
+    fused,
+    integer_cache,
+    lora,
+    moe,
+    quantized,
+    recurrent,
+    sparse,
+    trials,
+)
 from braze.conformance.data import Data
 
 F16, BF16 = torch.float16, torch.bfloat16
@@ -51,6 +61,7 @@ def model_cases():
     yield case(trials.sample, rows=2, vocabulary=4096, masked=True)
     heads = {"key_heads": 2, "group": 4, "size": 128}
     yield case(trials.paged_attention, lengths=((1, 900),), page_size=32, sinks=True, **heads)
+    yield case(integer_cache.integer_cache, lengths=((1, 900),), **heads)
     latents = {"key_heads": 1, "group": 16, "size": 576, "value_size": 512, "latent": True}
     yield case(trials.paged_attention, lengths=((1, 900),), page_size=32, **latents)
     yield case(trials.varlen_attention, lengths=((99, 99),), window=9, dtype=BF16, **heads)

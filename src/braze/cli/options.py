@@ -42,6 +42,10 @@ class ModelOptions(NamedTuple):
     max_model_len: Annotated[
         int | None, typer.Option(help="The most tokens in a prompt and its answer.")
     ] = None
+    kv_cache_dtype: Annotated[
+        str | None,
+        typer.Option(help="auto, float16 or int8. By default, BRAZE_KV_CACHE_DTYPE or auto."),
+    ] = None
     kv_cache_tokens: Annotated[
         int | None, typer.Option(help="The tokens that the KV cache holds, over all requests.")
     ] = None

@@ -33,7 +33,6 @@ class ServingOptions(NamedTuple):
     enable_lora: Annotated[bool, _HIDDEN] = False
     enforce_eager: Annotated[bool, _HIDDEN] = False
     gpu_memory_utilization: Annotated[float | None, _HIDDEN] = None
-    kv_cache_dtype: Annotated[str, _HIDDEN] = "auto"
     max_lora_rank: Annotated[int | None, _HIDDEN] = None
     max_loras: Annotated[int | None, _HIDDEN] = None
     max_num_batched_tokens: Annotated[int | None, _HIDDEN] = None

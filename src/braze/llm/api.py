@@ -58,6 +58,7 @@ class LLM:
         generation_config: "auto" takes sampling defaults from the model's files; "vllm" does not.
         max_model_len: The most tokens in a prompt and its output. By default, the model's limit;
             with LongRoPE, its original one.
+        kv_cache_dtype: "auto", "float16" or "int8". By default, the setting.
         kv_cache_tokens: The tokens that the KV cache holds, over all sequences.
         enable_prefix_caching: Reuse the keys and values of prompts that start alike.
         speculative_config: Where drafts come from: `{"method": "ngram"}`, which is the default,
@@ -88,6 +89,7 @@ class LLM:
         seed: int | None = None,
         generation_config: str = "auto",
         max_model_len: int | None = None,
+        kv_cache_dtype: str | None = None,
         kv_cache_tokens: int | None = None,
         enable_prefix_caching: bool = True,
         speculative_config: abc.Mapping[str, object] | None = None,
@@ -132,6 +134,7 @@ class LLM:
         )
         capacity = Capacity(max_model_len, kv_cache_tokens, enable_prefix_caching)
         given = {"quantization": quantization, "device": None if device is None else str(device)}
+        given["kv_cache_dtype"] = kv_cache_dtype
         overrides = {name: value for name, value in given.items() if value is not None}
         with settings.override(**overrides), torch.inference_mode():
             self.device = select_device()

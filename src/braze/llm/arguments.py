@@ -39,7 +39,6 @@ _FIXED: dict[str, tuple[tuple[object, ...], str]] = {
     "download_dir": ((), "set HF_HUB_CACHE"),
     "hf_overrides": (({},), "edit config.json in a copy of the model's folder"),
     "hf_token": ((True,), "set HF_TOKEN"),
-    "kv_cache_dtype": (("auto", "float16"), "the KV cache is float16"),
     "load_format": (("auto", "safetensors", "gguf"), "weights come from safetensors or GGUF"),
     "logprobs_mode": (("raw_logprobs",), "logprobs are those before penalties and temperature"),
     "skip_tokenizer_init": ((False,), "use SamplingParams(detokenize=False)"),

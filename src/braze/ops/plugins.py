@@ -43,7 +43,8 @@ class Plugin:
     """Kernels for some operators on one type of device. The usual backend runs the rest.
 
     `kernels[type(call)](call, outs)` writes the results of a call that `accepts` is true of. A call
-    that sets a field such as `sinks`, or has "latents", comes only if `features` lists that.
+    that sets a field such as `sinks`, or has "latents" or an "integer_cache", comes only if
+    `features` lists that.
     """
 
     description: str
@@ -80,6 +81,8 @@ class Overlay(NamedTuple):
         features = [name for name in _FEATURES if getattr(call, name, None) is not None]
         if isinstance(call, calls.PagedAttention) and call.value_cache is None:
             features.append("latents")
+        if isinstance(call, calls.PagedAttention | calls.WriteKv):
+            features += [] if call.key_cache.is_floating_point() else ["integer_cache"]
         return set(features).issubset(self.plugin.features) and self.plugin.accepts(call)
 
     def run(self, call: calls.Call, outs: Sequence[Tensor]) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from braze.backends.base import kv_codes
 from braze.ops import attention, experts, matmul, norms, recurrent, sampling, sparse, tables
 from braze.ops.library import Results, register
 
@@ -34,7 +35,7 @@ def _paged_attention(
 ) -> Results:
     if value_cache is None:
         return [((*query.shape[:2], value_size), query.dtype)]
-    return _attention(query, value_cache)
+    return [((*query.shape[:2], kv_codes.head_size(value_cache, 3)), query.dtype)]
 
 
 def _like_value(value: Tensor, **_: Any) -> Results:

@@ -153,6 +153,14 @@ class Settings(Schema):
         ),
     ] = None
 
+    kv_cache_dtype: Annotated[
+        Literal["auto", "float16", "int8"],
+        About(
+            "Format of the KV cache. auto takes integers where the weights are quantised and the "
+            "processor multiplies integers faster."
+        ),
+    ] = "auto"
+
     paged_kv: Annotated[
         bool,
         About(

@@ -38,6 +38,10 @@ class Backend(ABC):
     def pack_weight(self, weight: torch.Tensor, format: WeightFormat, gated: bool) -> PackedWeight:
         """Copy an [out, in] matrix into the layout that this backend multiplies fastest."""
 
+    def fast_key_codes(self) -> tuple[torch.dtype, ...]:
+        """The dtypes of keys in an integer KV cache that beat float16 here, the fastest first."""
+        return ()
+
     def pack_quantized(
         self, matrix: QuantizedMatrix, gated: bool, dtype: torch.dtype
     ) -> PackedWeight:

@@ -71,6 +71,9 @@ class CpuBackend(Backend):
         if not outs or outs[0].numel():
             _LAUNCHERS[type(call)](call, outs)
 
+    def fast_key_codes(self) -> tuple[torch.dtype, ...]:
+        return paged.fast_key_codes(current_target())
+
     def pack_weight(self, weight: Tensor, format: WeightFormat, gated: bool) -> PackedWeight:
         return weights.pack_weight(weight, format, gated)
 

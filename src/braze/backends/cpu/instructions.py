@@ -104,6 +104,27 @@ class _WideningDot(ByteDot):
 
 
 @dataclass(frozen=True)
+class ShortDot:
+    """A dot product of int16 pairs, one pair to each 32-bit lane, summed in int32.
+
+    Unless it `accumulates`, the instruction gives only the sum of the two products.
+    """
+
+    intrinsic: str | None = None
+    accumulates: bool = False
+
+    def step(self, sums: Value, a: Value, b: Value) -> Value:
+        """Add two products to each lane of one register. All three are int32 vectors."""
+        a, b = a.view(torch.int16), b.view(torch.int16)
+        if self.intrinsic is None:
+            products = a.to(torch.int32) * b.to(torch.int32)
+            return sums + products[::2] + products[1::2]
+        if self.accumulates:
+            return intrinsic(self.intrinsic, torch.int32, sums.lanes, sums, a, b).pinned()
+        return (sums + intrinsic(self.intrinsic, torch.int32, sums.lanes, a, b)).pinned()
+
+
+@dataclass(frozen=True)
 class Bfloat16Dot:
     """A dot product of bfloat16 pairs, one pair to each 32-bit lane, summed in float32.
 

@@ -1,13 +1,13 @@
 """The one place that knows instruction sets. Tile shapes and weight layouts follow from it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 
 import torch
 from llvmlite import ir
 
 from braze import settings
-from braze.backends.cpu.instructions import Bfloat16Dot, ByteDot, PairDot
+from braze.backends.cpu.instructions import Bfloat16Dot, ByteDot, PairDot, ShortDot
 from braze.backends.cpu.language.values import Value, call_intrinsic, constant, intrinsic, where
 from braze.errors import SettingError, warn_once
 from braze.runtime.processor import processor
@@ -25,6 +25,7 @@ class Target:
     dot: ByteDot
     byte_lookup: str | None
     bfloat16_dot: Bfloat16Dot | None = None
+    short_dot: ShortDot = field(default_factory=ShortDot)
 
     def __hash__(self) -> int:
         return hash(self.name)  # Hashed at every launch.
@@ -66,6 +67,7 @@ class Target:
             dot=type(self.dot)(None, self.dot.weight_offset),
             byte_lookup=None,
             bfloat16_dot=self.bfloat16_dot and Bfloat16Dot(None),
+            short_dot=ShortDot(),
         )
 
     def lookup(self, table: tuple[int, ...], codes: Value) -> Value:
@@ -96,12 +98,14 @@ _AVX2 = Target(
     registers=16,
     dot=PairDot("llvm.x86.avx2.pmadd.ub.sw", 128, widen="llvm.x86.avx2.pmadd.wd"),
     byte_lookup="llvm.x86.avx2.pshuf.b",
+    short_dot=ShortDot("llvm.x86.avx2.pmadd.wd"),
 )
 _AVX2_VNNI = replace(
     _AVX2,
     name="avx2-vnni",
     features=(*_AVX2.features, "avxvnni"),
     dot=ByteDot("llvm.x86.avx512.vpdpbusd.256", 128),
+    short_dot=ShortDot("llvm.x86.avx512.vpdpwssd.256", accumulates=True),
 )
 _AVX512 = Target(
     name="avx512",
@@ -111,12 +115,14 @@ _AVX512 = Target(
     registers=32,
     dot=PairDot("llvm.x86.avx512.pmaddubs.w.512", 128, widen="llvm.x86.avx512.pmaddw.d.512"),
     byte_lookup="llvm.x86.avx512.pshuf.b.512",
+    short_dot=ShortDot("llvm.x86.avx512.pmaddw.d.512"),
 )
 _AVX512_VNNI = replace(
     _AVX512,
     name="avx512-vnni",
     features=(*_AVX512.features, "avx512vnni"),
     dot=ByteDot("llvm.x86.avx512.vpdpbusd.512", 128),
+    short_dot=ShortDot("llvm.x86.avx512.vpdpwssd.512", accumulates=True),
 )
 _AVX512_BF16 = replace(
     _AVX512_VNNI,

@@ -10,7 +10,7 @@ class Buffers:
     """Layers run one at a time, so those that ask for the same buffer by name share it."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self.device = device
         self._buffers: dict[tuple[str, tuple[int, int], torch.dtype], torch.Tensor] = {}
 
     def get(
@@ -20,9 +20,9 @@ class Buffers:
         key = name, (rows, width), dtype
         if key not in self._buffers:
             size = rows * width * dtype.itemsize
-            is_host = self._device.type == "cpu"  # There, small buffers share huge pages.
+            is_host = self.device.type == "cpu"  # There, small buffers share huge pages.
             memory = (
-                allocate_resident(size) if is_host else allocate((size,), torch.uint8, self._device)
+                allocate_resident(size) if is_host else allocate((size,), torch.uint8, self.device)
             )
             self._buffers[key] = memory.view(dtype).view(rows, width)
         return self._buffers[key]

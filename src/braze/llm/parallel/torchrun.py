@@ -15,6 +15,7 @@ from braze.llm.sources.config import ModelConfig
 
 _SHARED_SETTINGS = (
     "quantization",
+    "kv_cache_dtype",
     "paged_kv",
     "comm_backend",
     "host_allreduce",

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from braze import ops, runtime
 from braze.errors import ModelError
-from braze.llm.cache.spec import PAGE_SIZE, CacheSpec
+from braze.llm.cache.spec import CacheSpec, Retention
 from braze.llm.cache.storage import PagedCache, page_bytes
 from braze.llm.layers.batch import Batch, Span
 from braze.llm.layers.projection import Projections
@@ -28,17 +28,21 @@ class PagedNetwork:
     def __init__(self, model: TransformersModel, layers: list[AttentionLayer]) -> None:
         self._model, self._layers = model, layers
         self.projections = Projections()
-        self.cache_specs: list[CacheSpec | None] = [
-            CacheSpec.paged(
-                (each.key_heads, each.key_size, PAGE_SIZE),
-                (each.key_heads, PAGE_SIZE, each.value_size),
-                window=each.window,
-            )
-            for each in layers
-        ]
-        self.page_bytes = page_bytes(self.cache_specs)
         self.traces = True
         self.scratch: trace.Scratch = {}
+
+    @property
+    def cache_specs(self) -> list[CacheSpec | None]:
+        """By the current settings. How the model makes its keys is unknown."""
+        spec = partial(CacheSpec.attention, device=self._model.device, has_plain_keys=False)
+        return [
+            spec(each.key_heads, (each.key_size, each.value_size), window=each.window)
+            for each in self._layers
+        ]
+
+    @property
+    def page_bytes(self) -> dict[Retention, int]:
+        return page_bytes(self.cache_specs)
 
     def prepare(self, spans: Sequence[Span]) -> None:
         pass

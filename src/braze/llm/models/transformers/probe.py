@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import Conv1D
 
+from braze import settings
 from braze.errors import ModelError, warn_once
 from braze.llm.cache.spec import PAGE_SIZE
 from braze.llm.cache.storage import PagedCache, allocate_cache
@@ -117,8 +118,9 @@ class Probe:
         model.use_attention(IMPLEMENTATION)
         with refusing("it needs more of its cache or its mask than paged attention has"):
             network = PagedNetwork(model, survey(model, self._tokens[1], context))
-            pages = dict.fromkeys(network.page_bytes, _PAGES * len(_LENGTHS))
-            tensors = allocate_cache(network.cache_specs, pages, model.device)
+            with settings.override(kv_cache_dtype="float16"):  # Codes' noise could hide a fault.
+                pages = dict.fromkeys(network.page_bytes, _PAGES * len(_LENGTHS))
+                tensors = allocate_cache(network.cache_specs, pages, model.device)
             steps = [self._paged_step(chunks, tensors) for chunks in _STEPS]
             with self._hooked(partial(self._snap, _HALF_NOISE)):
                 for chunks, step in zip(_STEPS, steps, strict=True):
