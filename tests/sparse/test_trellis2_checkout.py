@@ -6,6 +6,7 @@ dense grid stands in for FlexGEMM and a masked softmax for flash-attn.
 
 import importlib
 import importlib.util
+import inspect
 import json
 import os
 import sys
@@ -91,8 +92,8 @@ def upstream():
     kernels = mock.Mock(
         sparse_submanifold_conv3d=dense_conv,
         flash_attn_varlen_func=masked_attention,
-        flash_attn_varlen_qkvpacked_func=lambda qkv, starts, _: masked_attention(
-            *qkv.unbind(1), starts, starts
+        flash_attn_varlen_qkvpacked_func=lambda qkv, cu_seqlens, max_seqlen: masked_attention(
+            *qkv.unbind(1), cu_seqlens, cu_seqlens
         ),
     )
     names = "flash_attn flex_gemm flex_gemm.ops.spconv flex_gemm.ops.grid_sample cumesh"
@@ -213,6 +214,46 @@ def test_autoencoder(trellis2, scatter, kind, depth, dtype):
         return latent, decoded, *logits, network(decoder, latent)
 
     compare(run, trellis2, models, dtype)
+
+
+@needs_checkout
+def test_signatures():
+    def parameters(function):
+        found = inspect.signature(function).parameters.values()
+        return [(each.name, each.default) for each in found]
+
+    with upstream():
+        theirs = importlib.import_module("upstream.modules.sparse")
+        layers = [name for name in sp.__all__ if name.startswith("Sparse") and "Norm" not in name]
+        for ours, home, names in (
+            (sp, theirs, set(layers) - {"SparseTensor", "SparseLinear", "SparseInverseConv3d"}),
+            (sp.transformer, theirs.transformer, sp.transformer.__all__),
+        ):
+            for name in names:
+                mine, other = getattr(ours, name), getattr(home, name)
+                assert parameters(mine) == parameters(other)
+                assert parameters(mine.forward) == parameters(other.forward)
+        for name in ("VarLenTensor", "SparseTensor"):
+            public = {each for each in dir(getattr(theirs, name)) if not each.startswith("_")}
+            assert public - {"SparseTensorData"} <= set(dir(getattr(sp, name)))
+
+
+@needs_checkout
+@pytest.mark.parametrize("mode", ["windowed", "double_windowed"])
+def test_layers_that_no_released_model_uses(trellis2, scatter, mode):
+    x, arguments = scatter([90, 30], 64), (64, 4, 1.0, mode, 2, (1, 0, 1), False, True, (0.5, 9))
+    block = sp.transformer.SparseTransformerBlock(*arguments)
+    with upstream():
+        blocks = importlib.import_module("upstream.modules.sparse.transformer")
+        oracle = blocks.SparseTransformerBlock(*arguments)
+    oracle.load_state_dict(block.state_dict())
+
+    def run(_package, sparse, net):
+        coarse = net(sparse.SparseDownsample(2, "max")(sparse.SparseTensor(x.feats, x.coords)))
+        target = coarse.replace(coarse.get_spatial_cache("subdivision").float())
+        return coarse, target, sparse.SparseUpsample(2)(coarse), sparse.SparseDownsample(3)(coarse)
+
+    compare(run, trellis2, [(block, oracle)], torch.float32)
 
 
 @needs_checkout

@@ -14,8 +14,9 @@ class Linear(nn.Linear):
     """The weight is read at each call, so it may be trained, loaded or cast at any time."""
 
     def forward(self, input: Tensor) -> Tensor:
-        multiply = F.linear if isinstance(self.weight, WeightView) else ops.linear
-        return multiply(input, self.weight, self.bias)
+        if isinstance(self.weight, WeightView):  # Quantised, and `F.linear` knows its codes.
+            return F.linear(input, self.weight, self.bias)
+        return ops.linear(input, self.weight, self.bias)
 
 
 class QuantizedLinear(braze.nn.Linear, Linear):
