@@ -2,113 +2,125 @@
 
 import argparse
 import json
-import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.harness import describe_machine, positive, progress
 from benchmarks.llm import costs, quality, report, speed
-from benchmarks.llm.engines import CONTENDERS
+from benchmarks.llm.engines import CONTENDERS, installed
 from benchmarks.llm.models import CACHE, LARGE, TITLES, WIDE
 from benchmarks.llm.workloads import WORKLOADS, workloads_for
 
-PARTS = ["speed", "quality", *costs.PARTS]
-PACKAGES = [
-    "braze",
-    "torch",
-    "transformers",
-    "llama-cpp-python",
-    "onnxruntime-genai",
-    "ctranslate2",
+COMPARISONS = ["quality", "settings", "speed"]
+DEFAULT_ENGINES = [
+    *("braze-int8", "ik-q8", "llama-q8", "openvino-int8"),
+    *("braze-int4", "ik-q4km", "llama-q4km", "openvino-int4"),
 ]
+# A figure, after the keys under which it goes in the results.
+Figures = Iterator[tuple[tuple[str, ...], object]]
 
 
-def parse_arguments() -> argparse.Namespace:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks.llm",
         description=__doc__,
-        epilog=f"Converted models and the peers' KL are kept in {CACHE}.",
+        epilog=f"Converted models, and the peers' KL and fastest settings, are kept in {CACHE}.",
     )
 
-    def choose(flag: str, choices: list[str], text: str) -> None:
-        text = f"{text}, of: {', '.join(choices)} (default: all)"
+    def choose(flag: str, choices: list[str], text: str, default: list[str] | None = None) -> None:
+        text = f"{text}, of: {', '.join(choices)} (default: {' '.join(default or ['all'])})"
         parser.add_argument(
-            flag, nargs="+", choices=choices, default=choices, metavar="NAME", help=text
+            flag, nargs="+", choices=choices, default=default or choices, metavar="NAME", help=text
         )
 
-    choose("--parts", PARTS, "what to measure")
-    choose("--models", list(TITLES), "models")
-    choose("--engines", list(CONTENDERS), "engines for speed and quality")
+    choose("--parts", [*COMPARISONS, *costs.PARTS], "what to measure", ["quality", "speed"])
+    choose("--models", list(TITLES), "models", ["1.7b"])
+    choose("--engines", list(CONTENDERS), "engines", DEFAULT_ENGINES)
     choose("--workloads", list(WORKLOADS), "workloads for speed")
-    choose("--paths", ["prefill", "decode"], "paths for quality")
+    choose("--paths", list(quality.PATHS), "paths for quality")
     parser.add_argument("--rounds", type=positive, default=5, help="default: 5")
     parser.add_argument(
-        "--every-pair",
-        action="store_true",
-        help="time every engine on every workload; otherwise 4-bit engines run decode only, "
-        "and braze-none is measured for quality only",
+        "--json",
+        type=Path,
+        metavar="FILE",
+        help="add each figure to this file when it is measured, and report all that it holds",
     )
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also save the figures here")
-    return parser.parse_args()
+    return parser
 
 
-def speed_plan(model: str, arguments: argparse.Namespace) -> dict[str, list[str]]:
-    def is_timed(name: str, workload: str) -> bool:
-        bits = CONTENDERS[name].bits
-        if model in LARGE and not name.startswith(("braze", "llama")):
-            return False
-        return (
-            arguments.every_pair
-            or bits == 8
-            or (bits == 4 and workload == "decode" and model not in LARGE)
-        )
-
-    plan = {
-        workload: [name for name in arguments.engines if is_timed(name, workload)]
-        for workload in workloads_for(model)
-        if workload in arguments.workloads
-    }
-    return {workload: names for workload, names in plan.items() if names}
+def engines_for(model: str, arguments: argparse.Namespace) -> list[str]:
+    return [
+        name
+        for name in arguments.engines
+        if model not in LARGE or CONTENDERS[name].module in ("braze", "llama_cpp")
+    ]
 
 
-def measure(part: str, model: str, arguments: argparse.Namespace) -> dict:
-    if part == "speed":
-        return speed.measure(model, speed_plan(model, arguments), arguments.rounds)
-    if part == "quality" and model in LARGE and model != WIDE:
-        names = [name for name in arguments.engines if name in ("braze-int8", "llama-q8")]
-        return quality.measure(model, names, [each for each in arguments.paths if each != "decode"])
-    if model in LARGE:
-        return {}
+def measure_quality(model: str, names: list[str], paths: list[str]) -> Figures:
+    for name in names if model != WIDE else []:  # Its weights are random.
+        for key, figure in quality.measure(model, CONTENDERS[name], paths):
+            progress(f"{model}: {CONTENDERS[name].title}, {quality.PATHS.get(key, key)}: {figure}")
+            yield ("quality", model, name, key), figure
+
+
+def measure(part: str, model: str, arguments: argparse.Namespace, results: dict) -> Figures:
+    names = engines_for(model, arguments)
     if part == "quality":
-        return quality.measure(model, arguments.engines, arguments.paths)
-    return costs.PARTS[part][1](model, arguments.rounds)
+        yield from measure_quality(model, names, arguments.paths)
+    elif part in costs.PARTS:
+        yield (part, model), costs.PARTS[part][1](model, arguments.rounds)
+    else:
+        keys = [key for key in workloads_for(model) if key in arguments.workloads]
+        settings = {name: speed.fastest_settings(model, CONTENDERS[name], keys) for name in names}
+        for name, fastest in settings.items():
+            progress(f"{model}: {CONTENDERS[name].title} is timed with {fastest}")
+        if part == "settings":
+            return
+        for key, figures in speed.measure(model, settings, keys, arguments.rounds):
+            print(report.workload_table(model, key, figures), flush=True)
+            yield ("speed", model, key), figures
+        if any(CONTENDERS[name].is_peer for name in names):  # Which peers count depends on KL.
+            known = results.get("quality", {}).get(model, {})
+            missing = [name for name in names if report.kl_of(name, known) is None]
+            yield from measure_quality(model, missing, ["prefill"])
 
 
-def add_peer_quality(results: dict) -> None:
-    """Which 8-bit peer is best depends on their KL, even in a run that asks only for speed."""
-    for model, workloads in results.get("speed", {}).items():
-        timed = {name for contenders in workloads.values() for name in contenders}
-        peers = [name for name in CONTENDERS if name in timed and CONTENDERS[name].is_8_bit_peer]
-        if model != WIDE and set(peers) - {"llama-q8"}:
-            known = results.setdefault("quality", {}).setdefault(model, {})
-            for name, kl in quality.measure(model, ["llama-q8", *peers], ["prefill"]).items():
-                known.setdefault(name, {}).update(kl)
+def starting_results(arguments: argparse.Namespace) -> dict:
+    """Finds every peer now, and not after an hour of measuring the others."""
+    results = {"machine": describe_machine(["braze", "torch", "transformers"]), "peers": {}}
+    if arguments.json and arguments.json.exists():
+        saved = json.loads(arguments.json.read_text())
+        if saved.get("machine") != results["machine"]:
+            raise SystemExit(f"{arguments.json} is from another machine or other versions.")
+        results = saved
+    if set(arguments.parts) & set(COMPARISONS):
+        names = (name for model in arguments.models for name in engines_for(model, arguments))
+        for package in (CONTENDERS[name].package for name in names if CONTENDERS[name].is_peer):
+            version = installed.version(package)
+            if results["peers"].setdefault(package, version) != version:
+                raise SystemExit(f"{arguments.json} is from another version of {package}.")
+    return results
 
 
 def main() -> None:
-    arguments = parse_arguments()
-    results = {"machine": describe_machine(PACKAGES), "rounds": arguments.rounds}
+    parser = make_parser()
+    arguments = parser.parse_args()
+    try:
+        results = starting_results(arguments)
+    except installed.MissingPeerError as error:
+        parser.error(f"{error} Or leave it out of --engines.")
     try:
         for part in arguments.parts:
             for model in arguments.models:
-                began = time.perf_counter()
-                if figures := measure(part, model, arguments):
-                    results.setdefault(part, {})[model] = figures
-                    progress(f"{model}: {part} took {time.perf_counter() - began:.0f} s in all")
-        add_peer_quality(results)
+                for (*parents, key), figure in measure(part, model, arguments, results):
+                    node = results
+                    for parent in parents:
+                        node = node.setdefault(parent, {})
+                    node[key] = figure
+                    if arguments.json:
+                        arguments.json.write_text(json.dumps(results, indent=1) + "\n")
     finally:  # A failure or Ctrl-C keeps what was already measured.
         print("\n".join(report.tables(results)))
-        if arguments.json:
-            arguments.json.write_text(json.dumps(results, indent=1) + "\n")
 
 
 if __name__ == "__main__":

@@ -82,7 +82,7 @@ def scaling(model: str, rounds: int) -> dict[str, float]:
 def memory(model: str, _rounds: int) -> dict[str, float]:
     with BRAZE.start(model) as worker:  # Fills the kernel cache.
         tokens_per_second(model, worker, WARM_UP, 0)
-    with BRAZE.start(model) as worker:
+    with BRAZE.start(model, enable_prefix_caching=False) as worker:
         tokens_per_second(model, worker, WARM_UP, 0)
         tokens_per_second(model, worker, SHORT, 0)
         peak, weights = worker.call("peak_bytes"), worker.call("weight_bytes")

@@ -1,5 +1,6 @@
 """The models under test, and the per-user folder that keeps everything made from them."""
 
+import functools
 import json
 import math
 import shutil
@@ -14,17 +15,20 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 from benchmarks.harness import progress
 
 CACHE = platformdirs.user_cache_path("braze-benchmarks")
-TRAINED = {
+REPOSITORIES = {
     "135m": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "360m": "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "1.7b": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
     "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
     "3b": "HuggingFaceTB/SmolLM3-3B",
 }
-REPOSITORIES = TRAINED | {"1.7b": "HuggingFaceTB/SmolLM2-1.7B-Instruct"}  # for same_file.py
 WIDE = "wide"
 # Only Braze and llama.cpp run these, and only prefill and decode.
 LARGE = (WIDE, "granite", "3b")
-TITLES = {name: repository.split("/")[1] for name, repository in TRAINED.items()} | {
+# A peer's settings are ranked on a model's first layers, where that takes an eighth of the time.
+THIN = {"1.7b": "1.7b-thin"}
+THIN_LAYERS = 3
+TITLES = {name: repository.split("/")[1] for name, repository in REPOSITORIES.items()} | {
     WIDE: "Llama-3-8B's widths, 8 layers, random weights"
 }
 WIDE_CONFIG = {
@@ -68,6 +72,9 @@ def checkpoint(model: str) -> Path:
     """The model's folder, in Hugging Face's layout."""
     if model == WIDE:
         return cached(model, "checkpoint", write_wide_checkpoint)
+    for whole, thin in THIN.items():
+        if model == thin:
+            return cached(model, "checkpoint", functools.partial(write_first_layers, whole))
     if model not in REPOSITORIES:  # families.py has made it.
         return CACHE / model / "checkpoint"
     files = ["*.json", "*.txt", "model*.safetensors"]
@@ -118,6 +125,21 @@ def kv_bytes(config: dict, tokens: int) -> int:
     """The size of half-precision keys and values."""
     width = config["num_key_value_heads"] * head_size(config)
     return 2 * 2 * width * config["num_hidden_layers"] * tokens
+
+
+def write_first_layers(model: str, folder: Path) -> None:
+    from safetensors.torch import load_file, save_file
+
+    source = checkpoint(model)
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    tensors = {
+        name: tensor
+        for name, tensor in load_file(source / "model.safetensors").items()
+        if ".layers." not in name or int(name.split(".")[2]) < THIN_LAYERS
+    }
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    config = read_config(model) | {"num_hidden_layers": THIN_LAYERS}
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
 
 
 def write_wide_checkpoint(folder: Path) -> None:

@@ -1,76 +1,59 @@
-"""Quality: mean KL divergence from transformers in fp32, over every position of English text."""
+"""Quality: mean KL divergence from transformers in fp32, on English text; and the weights' size."""
 
 import functools
 import statistics
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.harness import progress, version
-from benchmarks.llm.engines import CONTENDERS, Contender
-from benchmarks.llm.models import LARGE, cached, checkpoint
+from benchmarks.harness import progress
+from benchmarks.llm.engines import Contender
+from benchmarks.llm.models import LARGE, cached
 from benchmarks.llm.worker import Worker
 from benchmarks.llm.workloads import text_tokens
 
-WINDOW_TOKENS = 512
+PATHS = {"prefill": "KL", "decode": "KL through decode", "long": "KL past 4,096"}
 
 
-def window_count(model: str) -> int:
-    return 2 if model in LARGE else 6
+@dataclass(frozen=True)
+class Sample:
+    """The start of the text, cut into windows that each begin with an empty context.
+
+    Positions before `first` are only context.
+    """
+
+    windows: int
+    tokens: int
+    first: int = 0
+
+    @property
+    def name(self) -> str:
+        return f"{self.windows}x{self.tokens}" + (f"-from-{self.first}" if self.first else "")
+
+    def texts(self, model: str) -> list[list[int]]:
+        tokens = text_tokens(model)
+        return [tokens[i * self.tokens : (i + 1) * self.tokens] for i in range(self.windows)]
 
 
-def sample(model: str) -> str:
-    return f"{window_count(model)}x{WINDOW_TOKENS}"
+def samples(model: str) -> dict[str, Sample]:
+    """By path. Only the small models are quick enough to decode thousands of tokens."""
+    if model in LARGE:
+        return {"prefill": Sample(2, 512)}
+    long = Sample(1, 5120, first=4096)
+    if model == "1.7b":
+        return {"prefill": Sample(4, 512), "long": long}
+    return {"prefill": Sample(6, 512), "decode": Sample(6, 512), "long": long}
 
 
-def windows(model: str) -> list[list[int]]:
-    """The start of the text, cut into windows that each begin with an empty context."""
-    tokens = text_tokens(model)
-    return [tokens[i * WINDOW_TOKENS : (i + 1) * WINDOW_TOKENS] for i in range(window_count(model))]
+def reference_logits(model: str, sample: Sample) -> Path:
+    def write(file: Path) -> None:
+        with Worker("benchmarks.llm.oracle:Oracle", model) as oracle:
+            oracle.call("save_logits", sample.texts(model), file, sample.first)
 
-
-def widen_while_running(layer: object) -> None:
-    """The same arithmetic as in a float32 model, in half the memory."""
-    stored = [(weight, weight.data) for weight in layer.parameters()]
-
-    def widen(*_: object) -> None:
-        for weight, data in stored:
-            weight.data = data.float()
-
-    def narrow(*_: object) -> None:
-        for weight, data in stored:
-            weight.data = data
-
-    layer.register_forward_pre_hook(widen)
-    layer.register_forward_hook(narrow)
-
-
-class Oracle:
-    def __init__(self, model: str) -> None:
-        import transformers
-
-        transformers.logging.disable_progress_bar()
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint(model))
-        decoder = self.model.model
-        for module in (decoder.embed_tokens, decoder.norm, self.model.lm_head):
-            module.float()
-        for layer in decoder.layers:
-            widen_while_running(layer)
-
-    def save_logits(self, texts: list[list[int]], file: Path) -> None:
-        import torch
-
-        shape = (len(texts), WINDOW_TOKENS, self.model.config.vocab_size)
-        saved = np.lib.format.open_memmap(file, "w+", np.float32, shape)
-        for index, tokens in enumerate(texts):
-            with torch.no_grad():
-                saved[index] = self.model(torch.tensor([tokens])).logits[0].numpy()
-        saved.flush()
-
-
-def write_reference(model: str, file: Path) -> None:
-    with Worker(f"{__name__}:Oracle", model) as oracle:
-        oracle.call("save_logits", windows(model), file)
+    return cached(model, f"reference-{sample.name}.npy", write)
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:
@@ -84,38 +67,37 @@ def kl_divergence(expected_logits: np.ndarray, actual_logits: np.ndarray) -> flo
 
 
 def engine_kl(engine: object, texts: list[list[int]], reference: Path, path: str) -> float:
+    """Over the last positions of each text, as many as the reference has."""
     return statistics.fmean(
         kl_divergence(*rows)
         for tokens, expected in zip(texts, np.load(reference, mmap_mode="r"), strict=True)
-        for rows in zip(expected, engine.logits(tokens, path), strict=True)
+        for rows in zip(
+            expected, engine.logits(tokens, path, len(tokens) - len(expected)), strict=True
+        )
     )
 
 
-def mean_kl(model: str, contender: Contender, path: str) -> float:
-    name = f"reference-{sample(model)}.npy"
-    file = cached(model, name, functools.partial(write_reference, model))
-    with contender.start(model) as worker:
-        return worker.call(engine_kl, windows(model), file, path)
+def measure(model: str, contender: Contender, paths: list[str]) -> Iterator[tuple[str, float]]:
+    """KL by path, and then "bytes". A peer's are measured once, and Braze's every time."""
+    with ExitStack() as stack:
+        worker = functools.cache(lambda: stack.enter_context(contender.start(model)))
 
+        def mean_kl(path: str, sample: Sample) -> float:
+            reference = reference_logits(model, sample)
+            progress(f"{model}: measuring {contender.title}, {PATHS[path]}")
+            through = "decode" if path == "decode" else "prefill"
+            return worker().call(engine_kl, sample.texts(model), reference, through)
 
-def peer_kl(model: str, name: str, path: str) -> float:
-    """A peer's KL changes only with its version, so it is measured once."""
-    contender = CONTENDERS[name]
-    key = f"kl-{sample(model)}-{name}-{version(contender.package)}-{path}.txt"
-    file = cached(model, key, lambda file: file.write_text(repr(mean_kl(model, contender, path))))
-    return float(file.read_text())
-
-
-def measure(model: str, names: list[str], paths: list[str]) -> dict[str, dict[str, float]]:
-    """KL by contender, then by path."""
-    results: dict[str, dict[str, float]] = {}
-    for name in names:
-        contender = CONTENDERS[name]
-        for path in (path for path in contender.paths if path in paths):
+        figures = {
+            path: functools.partial(mean_kl, path, sample)
+            for path, sample in samples(model).items()
+            if path in paths and path in contender.paths
+        }
+        figures["bytes"] = lambda: worker().call("weight_bytes")
+        setting = next(iter(contender.settings.values()))
+        for key, figure in figures.items():
             if contender.is_peer:
-                kl = peer_kl(model, name, path)
+                inputs = samples(model).get(key), setting
+                yield key, contender.remembered(model, f"quality-{key}", inputs, figure)
             else:
-                progress(f"{model}: KL of {contender.title} through {path}")
-                kl = mean_kl(model, contender, path)
-            results.setdefault(name, {})[path] = kl
-    return results
+                yield key, figure()

@@ -1,62 +1,57 @@
 """Markdown tables of results, which are keyed by part and then by model."""
 
+import statistics
 from collections.abc import Iterator
 
-from benchmarks.harness import medians, table
+from benchmarks.harness import table
 from benchmarks.llm.costs import PARTS
 from benchmarks.llm.engines import CONTENDERS
 from benchmarks.llm.models import TITLES
-from benchmarks.llm.workloads import workloads_for
+from benchmarks.llm.quality import PATHS
+from benchmarks.llm.workloads import WORKLOADS
 
-KL_ALLOWANCE = 2  # An 8-bit peer whose KL is over this many times Q8_0's is no like-for-like peer.
-RIVALS = {"braze-int8": ["llama-q8"], "braze-int4": ["llama-q4", "onnx-int4"]}
-QUALITY_BASELINES = {8: "llama-q8", 4: "llama-q4"}
+KL_ALLOWANCE = 2  # A peer whose KL is over this many times Braze's is no like-for-like peer.
+BASELINES = {"braze-int8": "llama-q8", "braze-int4": "llama-q4km"}
 
 
-def best_speeds(workload_results: dict) -> dict[str, float]:
-    """Each contender's median at its fastest setting."""
+def median_speeds(results: dict) -> dict[str, float]:
+    """One workload's, in the order of `CONTENDERS`."""
     return {
-        name: max(speed for setting, speed in medians(settings).items() if setting != "limit")
-        for name, settings in workload_results.items()
+        name: statistics.median(results[name]["speeds"]) for name in CONTENDERS if name in results
     }
 
 
-def too_lossy(name: str, quality: dict) -> bool:
-    if not CONTENDERS[name].is_8_bit_peer:
-        return False
-    kl, baseline = (quality.get(key, {}).get("prefill") for key in (name, "llama-q8"))
-    return kl is not None and baseline is not None and kl > KL_ALLOWANCE * baseline
+def kl_of(name: str, quality: dict) -> float | None:
+    return quality.get(name, {}).get("prefill")
 
 
-def speed_rows(results: dict, quality: dict) -> dict[str, str]:
-    """One workload's cells, by row label."""
-    cells = {}
-    for name, settings in results.items():
-        for setting, speed in medians(settings).items():
-            if setting != "limit":
-                label = CONTENDERS[name].title + ("" if setting == "default" else f", {setting}")
-                spread = f"{min(settings[setting]):.1f}-{max(settings[setting]):.1f}"
-                cells[label + " †" * too_lossy(name, quality)] = f"**{speed:.1f}** ({spread})"
-    return cells
+def over_fastest(ours: str, peers: list[str], speeds: dict[str, float]) -> str:
+    if not peers:
+        return "no such peer"
+    fastest = max(peers, key=speeds.get)
+    return f"**{speeds[ours] / speeds[fastest]:.2f}** ({CONTENDERS[fastest].title})"
 
 
 def ratio_rows(results: dict, quality: dict) -> dict[str, str]:
-    speeds = best_speeds(results)
-    peers = [
-        name for name in speeds if CONTENDERS[name].is_8_bit_peer and not too_lossy(name, quality)
-    ]
-    cells = {}
-    for name in (name for name in speeds if not CONTENDERS[name].is_peer):
-        title, speed = CONTENDERS[name].title, speeds[name]
-        for rival in (rival for rival in RIVALS.get(name, []) if rival in speeds):
-            cells[f"{title} over {CONTENDERS[rival].title}"] = f"{speed / speeds[rival]:.2f}"
-        if name == "braze-int8" and peers:
-            best = max(peers, key=speeds.get)
-            cell = f"{speed / speeds[best]:.2f} ({CONTENDERS[best].title})"
-            cells[f"{title} over the best 8-bit peer"] = cell
-        limit = medians(results[name])["limit"] if "limit" in results[name] else None
-        if limit:
-            cells[f"{title}, share of the limit"] = f"{speed / limit:.0%} of {limit:.1f} tokens/s"
+    """One workload's cells, by row label."""
+    speeds, cells = median_speeds(results), {}
+    peers = [name for name in speeds if CONTENDERS[name].is_peer]
+    for name in (name for name in speeds if name not in peers):
+        ours = CONTENDERS[name]
+        if peers and all(kl_of(each, quality) is not None for each in [name, *peers]):
+            allowed = KL_ALLOWANCE * kl_of(name, quality)
+            close = [each for each in peers if kl_of(each, quality) <= allowed]
+            label = f"{ours.format} over the fastest peer within {KL_ALLOWANCE} times its KL"
+            cells[label] = over_fastest(name, close, speeds)
+        if alike := [each for each in peers if CONTENDERS[each].bits == ours.bits]:
+            label = f"{ours.format} over the fastest {ours.bits}-bit peer, of any KL"
+            cells[label] = over_fastest(name, alike, speeds)
+        if (baseline := BASELINES.get(name)) in speeds:
+            label = f"{ours.format} over {CONTENDERS[baseline].title}"
+            cells[label] = f"{speeds[name] / speeds[baseline]:.2f}"
+        if limits := results[name].get("limits"):
+            share = speeds[name] / statistics.median(limits)
+            cells[f"{ours.format}, share of the limit"] = f"{share:.0%}"
     return cells
 
 
@@ -66,35 +61,48 @@ def from_columns(title: str, columns: dict[str, dict[str, str]]) -> str:
     return table(title, ["", *columns], rows)
 
 
+def workload_table(model: str, key: str, results: dict) -> str:
+    """Every round of one workload."""
+    rows = [
+        [
+            CONTENDERS[name].title,
+            results[name]["setting"],
+            f"{speed:.1f}",
+            ", ".join(f"{each:.1f}" for each in results[name]["speeds"]),
+        ]
+        for name, speed in median_speeds(results).items()
+    ]
+    title = f"{TITLES[model]}: {WORKLOADS[key].title}"
+    return table(title, ["", "Setting", "Tokens/s", "Rounds"], rows)
+
+
 def speed_tables(model: str, results: dict, quality: dict) -> Iterator[str]:
-    columns = {workloads_for(model)[key].title: value for key, value in results.items()}
-    yield from_columns(
-        f"{TITLES[model]}: tokens per second, median (range)",
-        {title: speed_rows(column, quality) for title, column in columns.items()},
-    )
-    if any(too_lossy(name, quality) for column in columns.values() for name in column):
-        yield f"† KL over {KL_ALLOWANCE} times Q8_0's, so not counted as the best 8-bit peer.\n"
-    ratios = {title: ratio_rows(column, quality) for title, column in columns.items()}
+    workloads = {each.title: results[key] for key, each in WORKLOADS.items() if key in results}
+    speeds = {
+        title: {CONTENDERS[name].title: f"{x:.1f}" for name, x in median_speeds(column).items()}
+        for title, column in workloads.items()
+    }
+    yield from_columns(f"{TITLES[model]}: tokens per second", speeds)
+    ratios = {title: ratio_rows(column, quality) for title, column in workloads.items()}
     if any(ratios.values()):
-        yield from_columns(f"{TITLES[model]}: ratios", ratios)
-        yield "The limit is peak arithmetic for prefill, and memory bandwidth for decode.\n"
+        yield from_columns(f"{TITLES[model]}: Braze beside its peers", ratios)
 
 
 def quality_table(model: str, quality: dict) -> str:
-    columns: dict[str, dict[str, str]] = {}
-    for name, paths in quality.items():
-        contender = CONTENDERS[name]
-        baseline = QUALITY_BASELINES.get(contender.bits)
-        for path, kl in paths.items():
-            cell = f"{kl:.3g}"
-            if baseline != name and path in quality.get(baseline, {}):
-                cell += f" ({kl / quality[baseline][path]:.2f} x {CONTENDERS[baseline].format})"
-            columns.setdefault(f"Through {path}", {})[contender.title] = cell
-    return from_columns(f"{TITLES[model]}: mean KL from transformers in fp32", columns)
+    columns = {}
+    for key, title in ({"bytes": "Weights, MB"} | PATHS).items():
+        figures = {name: quality[name][key] for name in CONTENDERS if key in quality.get(name, {})}
+        for name, figure in figures.items():
+            cell = f"{figure / 1e6:,.1f}" if key == "bytes" else f"{figure:.3g}"
+            if (baseline := BASELINES.get(name)) in figures:
+                cell += f" ({figure / figures[baseline]:.3f} x {CONTENDERS[baseline].format})"
+            columns.setdefault(title, {})[CONTENDERS[name].title] = cell
+    return from_columns(f"{TITLES[model]}: size and accuracy", columns)
 
 
 def tables(results: dict) -> Iterator[str]:
-    yield f"{results['machine']} Rounds: {results['rounds']}, interleaved.\n"
+    versions = "".join(f" {name} {version}." for name, version in results["peers"].items())
+    yield f"{results['machine']}{versions}\n"
     for model, speeds in results.get("speed", {}).items():
         yield from speed_tables(model, speeds, results.get("quality", {}).get(model, {}))
     for model, quality in results.get("quality", {}).items():

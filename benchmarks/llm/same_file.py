@@ -10,18 +10,18 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks.harness import describe_machine, interleave, positive, progress, version
+from benchmarks.harness import describe_machine, interleave, medians, positive, progress, version
 from benchmarks.llm import quality
 from benchmarks.llm.engines import braze_with, llama_cpp_with
-from benchmarks.llm.models import CACHE, REPOSITORIES, cached, gguf_name
-from benchmarks.llm.report import best_speeds, from_columns
+from benchmarks.llm.models import CACHE, REPOSITORIES, cached
+from benchmarks.llm.report import from_columns
 from benchmarks.llm.speed import tokens_per_second
 from benchmarks.llm.worker import Worker
 from benchmarks.llm.workloads import TEXT, WARM_UP, WORKLOADS, Workload
 
 FORMATS = {"Q4_K_M": 4, "Q8_0": 8, "Q4_0": 4}
 TIMED = [WORKLOADS["prefill"], Workload("Decode", 8, steps=64)]
-WINDOWS = 2
+SAMPLE = quality.Sample(2, 512)
 AWKWARD = [
     *("a", "The", " the", "'s", "'LL", " ", "   ", "\n", "\r\n", "\t", "\xa0", "\x04", "1", "2024"),
     *(".", "=", "->", "é", "e\u0301", "日本語", "Привет", "😀", "\u200d", "<|im_end|>", "<|im_"),
@@ -30,30 +30,9 @@ AWKWARD = [
 Workers = dict[tuple[str, str], Worker]  # by engine and setting
 
 
-class FileOracle(quality.Oracle):
-    """transformers in fp32, with the weights that the `gguf` package widens from the file."""
-
-    def __init__(self, model: str, format: str) -> None:
-        import gguf
-        import torch
-
-        from benchmarks.llm.engines.gguf_file import pair_rotary_rows
-
-        super().__init__(model)
-        config = self.model.config
-        names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-        reader = gguf.GGUFReader(CACHE / model / gguf_name(format))
-        tensors = {each.name: each for each in reader.tensors}
-        for name, weight in self.model.requires_grad_(False).named_parameters():
-            stored, rows = tensors[names.get_name(name, (".weight",))], torch.arange(len(weight))
-            if name.endswith(("q_proj.weight", "k_proj.weight")):
-                rows = pair_rotary_rows(rows, config.head_dim)
-            weight[rows] = torch.tensor(gguf.dequantize(stored.data, stored.tensor_type))
-
-
 def reference_logits(model: str, format: str, texts: list[list[int]]) -> Path:
     def write(file: Path) -> None:
-        with Worker("benchmarks.llm.same_file:FileOracle", model, format) as oracle:
+        with Worker("benchmarks.llm.oracle:FileOracle", model, format) as oracle:
             oracle.call("save_logits", texts, file)
 
     return cached(model, f"reference-{format}-{len(texts)}x{len(texts[0])}.npy", write)
@@ -67,7 +46,7 @@ def compare_quality(model: str, format: str, workers: Workers) -> dict[str, str]
     pairs = zip(*(worker.call("token_ids", texts) for worker in (ours, theirs)), strict=True)
     equal = sum(one == other for one, other in pairs)
 
-    windows = quality.windows(model)[:WINDOWS]
+    windows = SAMPLE.texts(model)
     reference = reference_logits(model, format, windows)
     request = quality.engine_kl, windows, reference, "prefill"
     # llama.cpp's KL changes only with its version.
@@ -93,7 +72,7 @@ def compare_speed(model: str, workers: Workers, rounds: int) -> Iterator[tuple[s
         samples: dict[str, dict[str, list[float]]] = {}
         for (engine, setting), speeds in interleave(runs, rounds).items():
             samples.setdefault(engine, {})[setting] = speeds
-        best = best_speeds(samples)
+        best = {engine: max(medians(settings).values()) for engine, settings in samples.items()}
         for engine, speed in best.items():
             yield f"{workload.title}, {engine}, tokens/s", f"{speed:.1f}"
         yield f"{workload.title}, ratio", f"{best['Braze'] / best['llama.cpp']:.2f}"

@@ -7,7 +7,7 @@ of English, and licenses nothing in this project.
 
 import functools
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tokenizers import Tokenizer
@@ -46,14 +46,18 @@ WORKLOADS = {
     "long": Workload("Decode after 2,048", 2048, steps=64, kept=2047),
     "batch": Workload("16 sequences", 32, steps=32, sequences=16, kept=31),
 }
-WIDE_WORKLOADS = {"prefill": WORKLOADS["prefill"], "decode": Workload("Decode", 8, steps=16)}
+FEWER_STEPS = {WIDE: {"decode": 16}, "1.7b": {"decode": 32, "long": 32, "batch": 16}}
 WARM_UP = Workload("Warm-up", 32, steps=4)
 
 
 def workloads_for(model: str) -> dict[str, Workload]:
-    if model == WIDE:
-        return WIDE_WORKLOADS
-    return {key: WORKLOADS[key] for key in WIDE_WORKLOADS} if model in LARGE else WORKLOADS
+    """Larger models take fewer steps, each of which is longer."""
+    steps = FEWER_STEPS.get(model, {})
+    return {
+        key: replace(workload, steps=steps.get(key, workload.steps))
+        for key, workload in WORKLOADS.items()
+        if model not in LARGE or key in ("prefill", "decode")
+    }
 
 
 @functools.cache
@@ -65,6 +69,7 @@ def text_tokens(model: str) -> list[int]:
 def prompts(model: str, workload: Workload, round_number: int) -> list[list[int]]:
     """Passages of the text: the same for every engine, and different in every round."""
     tokens = text_tokens(model)
+    tokens = tokens * (workload.prompt_tokens // len(tokens) + 1)  # The longest prompts repeat it.
 
     def passage(length: int, *seed: object) -> list[int]:
         start = random.Random(repr((workload, *seed))).randrange(len(tokens) - length)

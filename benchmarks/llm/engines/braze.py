@@ -1,5 +1,7 @@
-"""Braze. For decode, this steps the engine as `generate` does, to see where the prefill ends."""
+"""Braze, with no speculation. This steps the engine itself, to see where the prefill ends."""
 
+import inspect
+import os
 import time
 
 import numpy as np
@@ -26,25 +28,29 @@ class Engine:
         format: str,
         settings: dict | None = None,
         from_gguf: bool = False,
-        **layout: int,
+        **options: object,
     ) -> None:
         path = CACHE / model / gguf_name(format) if from_gguf else checkpoint(model)
         quantization = "auto" if from_gguf else format
+        if "speculative_config" in inspect.signature(braze.LLM).parameters:  # Not in old checkouts.
+            options.setdefault("speculative_config", {"method": "none"})
         with braze.settings.override(quantization=quantization, device="cpu", **settings or {}):
-            self.llm = braze.LLM(path, enable_prefix_caching=False, **layout)
+            self.llm = braze.LLM(path, **options)
+        self.cache_salt = b""
 
     def seconds(
         self, workload: Workload, prompts: list[list[int]], sampling: dict | None = None
     ) -> float:
         params = exactly(workload.steps + 1, sampling)
-        if not workload.steps:
-            began = time.perf_counter()
-            self.llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params)
-            return time.perf_counter() - began
-
+        if not workload.kept:  # Nothing may then come from the prefix cache.
+            self.cache_salt = os.urandom(16)
+        began = time.perf_counter()
         sequences = self.submit(prompts, params)
         while not all(sequence.generated for sequence in sequences):
             self.llm.engine.step(offline=True)
+        if not workload.steps:
+            return time.perf_counter() - began
+
         before = sum(sequence.generated for sequence in sequences)
         began = time.perf_counter()
         for sequence in sequences:
@@ -55,9 +61,9 @@ class Engine:
         timed = sum(sequence.generated for sequence in sequences) - before
         return elapsed * workload.timed_tokens / timed
 
-    def logits(self, tokens: list[int], path: str) -> np.ndarray:
+    def logits(self, tokens: list[int], path: str, first: int) -> np.ndarray:
         if path == "prefill":
-            return self.llm.logits(tokens).numpy()
+            return self.llm.logits(tokens)[first:].numpy()
         # An ordinary request, but each sampled token is replaced by the text's before it is read.
         [sequence] = self.submit([tokens[:1]], exactly(len(tokens)))
         rows = []
@@ -65,16 +71,20 @@ class Engine:
             sequence.token_ids[-1] = token
             self.llm.engine.step(offline=True)
             rows.append(self.llm.engine._runner.logits[0].numpy().copy())
-        return np.stack(rows)
+        return np.stack(rows[first:])
 
     def token_ids(self, texts: list[str]) -> list[list[int]]:
         return [self.llm.tokenizer.encode(text) for text in texts]
 
     def submit(self, prompts: list[list[int]], params: braze.SamplingParams) -> list:
         prepared = (self.llm.prepare_prompt({"prompt_token_ids": each}) for each in prompts)
-        sequences = [self.llm.new_request(each, params).sequences[0] for each in prepared]
+        requests = (self.llm.new_request(each, params, self.cache_salt) for each in prepared)
+        sequences = [request.sequences[0] for request in requests]
         self.llm.engine.add(sequences)
         return sequences
+
+    def source_folder(self) -> str:
+        return braze.__path__[0]
 
     def weight_bytes(self) -> int:
         return self.llm.weight_bytes

@@ -25,6 +25,7 @@ def convert(model: str, format: str, folder: Path) -> None:
 class Engine:
     def __init__(self, model: str, format: str) -> None:
         folder = cached(model, f"ctranslate2-{format}", lambda path: convert(model, format, path))
+        self.weights = folder / "model.bin"
         self.pieces = json.loads((folder / "vocabulary.json").read_text())
         self.generator = ctranslate2.Generator(
             str(folder), device="cpu", compute_type=format, intra_threads=cores()
@@ -48,5 +49,8 @@ class Engine:
         prefilled = stamps[workload.sequences - 1]
         return stamps[-1] - prefilled if workload.steps else prefilled - began
 
-    def logits(self, tokens: list[int], path: str) -> np.ndarray:
-        return np.array(self.generator.forward_batch([tokens]))[0]
+    def logits(self, tokens: list[int], path: str, first: int) -> np.ndarray:
+        return np.array(self.generator.forward_batch([tokens]))[0, first:]
+
+    def weight_bytes(self) -> int:
+        return self.weights.stat().st_size

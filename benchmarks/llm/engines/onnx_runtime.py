@@ -30,14 +30,16 @@ def build(model: str, format: str, options: list[str], folder: Path) -> None:
         raise RuntimeError(f"ONNX Runtime's model builder failed.\n{result.stderr}")
 
 
-@functools.cache
-def load(model: str, format: str, all_logits: bool) -> genai.Model:
+def built_folder(model: str, format: str, all_logits: bool) -> Path:
     """The timed model computes logits for the last position only, so quality needs a second."""
     options = [*BUILDER_OPTIONS, f"prune_lm_head={str(not all_logits).lower()}"]
     name = "-".join(["onnx", version("onnxruntime-genai"), format, *options])
-    config = genai.Config(
-        str(cached(model, name, lambda path: build(model, format, options, path)))
-    )
+    return cached(model, name, lambda path: build(model, format, options, path))
+
+
+@functools.cache
+def load(folder: Path) -> genai.Model:
+    config = genai.Config(str(folder))
     session = {"session_options": {"intra_op_num_threads": cores()}}
     config.overlay(json.dumps({"model": {"decoder": session}}))
     return genai.Model(config)
@@ -53,13 +55,13 @@ def new_generator(model: genai.Model, sequences: int, length: int) -> genai.Gene
 
 class Engine:
     def __init__(self, model: str, format: str) -> None:
-        self.load = functools.partial(load, model, format)
+        self.folder = functools.partial(built_folder, model, format)
         self.generators: dict[Workload, genai.Generator] = {}
 
     def seconds(self, workload: Workload, prompts: list[list[int]]) -> float:
         if workload not in self.generators:
-            model = self.load(all_logits=False)
-            self.generators[workload] = new_generator(model, workload.sequences, workload.length)
+            model = load(self.folder(all_logits=False))
+            self.generators = {workload: new_generator(model, workload.sequences, workload.length)}
             start = 0
         else:
             start = workload.kept if workload.sequences == 1 else 0  # A batch rewinds only to 0.
@@ -79,7 +81,10 @@ class Engine:
             raise RuntimeError("ONNX Runtime stopped early.")
         return ended - prefilled if workload.steps else prefilled - began
 
-    def logits(self, tokens: list[int], path: str) -> np.ndarray:
-        generator = new_generator(self.load(all_logits=True), 1, len(tokens))
+    def logits(self, tokens: list[int], path: str, first: int) -> np.ndarray:
+        generator = new_generator(load(self.folder(all_logits=True)), 1, len(tokens))
         generator.append_tokens(np.array([tokens], dtype=np.int32))
-        return generator.get_output("logits")[0].copy()
+        return generator.get_output("logits")[0, first:].copy()
+
+    def weight_bytes(self) -> int:
+        return (self.folder(all_logits=True) / "model.onnx.data").stat().st_size
