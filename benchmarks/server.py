@@ -20,7 +20,7 @@ from typing import NamedTuple
 import psutil
 
 from benchmarks.harness import describe_machine, interleave, medians, positive, table
-from benchmarks.llm.models import TITLES, TRAINED, cached, checkpoint
+from benchmarks.llm.models import REPOSITORIES, TITLES, cached, checkpoint
 from benchmarks.llm.worker import Worker
 from benchmarks.llm.workloads import text_tokens
 
@@ -301,7 +301,7 @@ PARTS = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.server", description=__doc__)
-    parser.add_argument("--model", choices=list(TRAINED), default="135m")
+    parser.add_argument("--model", choices=list(REPOSITORIES), default="135m")
     parser.add_argument("--parts", nargs="+", choices=list(PARTS), default=list(PARTS))
     parser.add_argument("--rounds", type=positive, default=5, help="default: 5")
     arguments = parser.parse_args()
