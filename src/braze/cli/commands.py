@@ -10,6 +10,7 @@ from braze.cli.adapters import Lora, lora_request
 from braze.cli.options import Device, MaxTokens, ModelOptions, RankOptions, Temperature, loads_model
 from braze.cli.serve import serve
 from braze.cli.startup import Load, works_for_rank_zero
+from braze.cli.trellis import trellis
 
 app = typer.Typer(
     add_completion=False,
@@ -84,6 +85,7 @@ def chat(
 
 
 app.command()(serve)
+app.command()(trellis)
 
 
 @app.command()

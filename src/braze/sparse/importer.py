@@ -27,6 +27,7 @@ _REPLACEMENTS = {
 # Projects whose own source runs, each with the module that holds its `ADAPTATION`.
 _ADAPTED = {
     "trellis2": "braze.sparse.trellis2.checkout",
+    "trellis": "braze.trellis.adaptation",
 }
 
 

@@ -1,0 +1,59 @@
+"""Putting TRELLIS's models on Braze's kernels. They are known by their layers' names."""
+
+from typing import Any, TypeVar
+
+from torch import float32, nn
+
+from braze import settings
+from braze.errors import ArgumentError
+from braze.sparse.conv_weights import quantize_convolutions
+from braze.sparse.dense import Linear
+from braze.trellis.conv import GridConv3d
+from braze.trellis.surface import SurfaceExtractor
+from braze.trellis.transformer import FlowTransformer
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def accelerate(model: Model, quantization: str | None = None) -> Model:
+    """Change one of TRELLIS's models, in place, for inference on the CPU.
+
+    `quantization` is by default the setting's. It applies to flow models, where any format but
+    "none" brings low-precision attention too. Decoders run once, and keep float arithmetic.
+    """
+    chosen = {} if quantization is None else {"quantization": quantization}
+    with settings.override(**chosen):
+        format = settings.current().quantization
+    if any(not parameter.is_cpu for parameter in model.parameters()):
+        raise ArgumentError("accelerate() is for the CPU, and this model is on another device")
+    _accelerate(model.requires_grad_(False), "int8" if format == "auto" else format)
+    return model
+
+
+def _accelerate(model: Any, format: str) -> None:
+    blocks = getattr(model, "blocks", ())
+    if blocks and all(map(_is_flow_block, blocks)):
+        model.blocks = nn.ModuleList([FlowTransformer(blocks, format)])
+        _compute_in_float32(model)
+        if format != "none":
+            quantize_convolutions(model, format)
+    for layer in model.modules():
+        if type(layer) is nn.Linear:
+            layer.__class__ = Linear
+        elif GridConv3d.can_replace(layer):
+            layer.__class__ = GridConv3d
+    if any(isinstance(layer, GridConv3d) for layer in model.modules()):
+        _compute_in_float32(model)
+    if hasattr(getattr(model, "mesh_extractor", None), "reg_c"):
+        model.mesh_extractor = SurfaceExtractor(model.mesh_extractor)
+
+
+def _is_flow_block(block: Any) -> bool:
+    if not (hasattr(block, "share_mod") and hasattr(block, "cross_attn")):
+        return False
+    return block.self_attn.attn_mode == "full" and not block.self_attn.use_rope
+
+
+def _compute_in_float32(model: Any) -> None:
+    model.float()
+    model.dtype = float32  # TRELLIS casts its activations to this.

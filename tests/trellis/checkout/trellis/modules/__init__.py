@@ -1,0 +1,3 @@
+from trellis.modules import sparse, transformer
+
+__all__ = ["sparse", "transformer"]
