@@ -23,11 +23,12 @@ __all__ = [
     "runtime",
     "settings",
     "sparse",
+    "trellis",
 ]
 
 __version__ = "0.1.0"
 
-_SUBMODULES = {"cache", "distributed", "fusion", "ops", "runtime", "settings", "sparse"}
+_SUBMODULES = {"cache", "distributed", "fusion", "ops", "runtime", "settings", "sparse", "trellis"}
 _HOMES = {
     "LLM": "llm",
     "LoRARequest": "llm",
@@ -40,7 +41,7 @@ _HOMES = {
 }
 
 if TYPE_CHECKING:
-    from braze import cache, distributed, fusion, ops, runtime, settings, sparse
+    from braze import cache, distributed, fusion, ops, runtime, settings, sparse, trellis
     from braze.errors import BrazeError
     from braze.fusion import fuse
     from braze.llm import LLM, LoRARequest, PoolingParams, SamplingParams, StructuredOutputsParams
