@@ -2,6 +2,7 @@
 
 import importlib
 import pickle
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import braze.sparse.trellis2 as sp
+from braze import ops
 from braze.errors import ArgumentError, ArgumentTypeError, SettingError
 
 WIDTH, HEADS = 32, 2
@@ -353,3 +355,14 @@ def test_switches(monkeypatch):
         with pytest.raises(SettingError, match="SPARSE_CONV_BACKEND='flexgemm'"):
             importlib.reload(config)
     assert importlib.reload(config).CONV == "flex_gemm"
+
+
+@torch.no_grad()
+def test_low_precision_reaches_the_operator(voxels, monkeypatch):
+    attend = mock.Mock(side_effect=lambda q, *_, low_precision: q)
+    monkeypatch.setattr(ops, "varlen_attention", attend)
+    x, layer = voxels([9], WIDTH), sp.SparseMultiHeadAttention(WIDTH, HEADS)
+    layer(x)
+    layer.low_precision = True
+    layer(x)
+    assert [call.kwargs["low_precision"] for call in attend.call_args_list] == [False, True]

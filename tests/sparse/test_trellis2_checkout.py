@@ -75,7 +75,8 @@ def test_imports_and_absent_packages(tmp_path, monkeypatch):
 def dense_conv(feats, coords, shape, weight, bias, _cache, dilation):
     places = coords.unbind(1)
     grid = feats.new_zeros(shape[0], *shape[2:], feats.shape[1]).index_put(places, feats)
-    out = F.conv3d(grid.movedim(-1, 1), weight.movedim(-1, 1), bias, 1, "same", dilation)
+    weight, bias = weight.float().movedim(-1, 1), bias.float()
+    out = F.conv3d(grid.movedim(-1, 1), weight, bias, 1, "same", dilation)
     return out.movedim(1, -1)[places], None
 
 
@@ -112,9 +113,9 @@ def upstream():
 def trellis2(monkeypatch):
     linear = F.linear
 
-    def linear_in_float32(x, *args):
+    def linear_in_float32(x, weight, bias):
         assert x.dtype == torch.float32, "a half-precision product was left to PyTorch"
-        return linear(x, *args)
+        return linear(x, weight.float(), bias.float())
 
     monkeypatch.setattr(F, "linear", linear_in_float32)
     monkeypatch.syspath_prepend(SOURCE)
@@ -122,7 +123,7 @@ def trellis2(monkeypatch):
 
 
 def pair(trellis2, config, part, depth, dtype):
-    """A released model on Braze in `dtype`, and its oracle, with the same random weights."""
+    """A released model on Braze in `dtype`, and its oracle, which share random weights."""
     model = json.loads(Path(SOURCE, "configs", config).read_text())["models"][part]
     name, args = model["name"], model["args"]
     if "use_fp16" in args:
@@ -137,11 +138,11 @@ def pair(trellis2, config, part, depth, dtype):
         with upstream() as package:
             oracle = getattr(package.models, name)(**args | theirs).eval()
     torch.manual_seed(0)
-    for key, value in oracle.named_parameters():  # Layers that start at zero would hide faults.
+    for key, value in net.named_parameters():  # Layers that start at zero would hide faults.
         is_gain = key.endswith("gamma") or (value.ndim == 1 and key.endswith("weight"))
         bound = 0.5 if is_gain or value.ndim == 1 else (3 / value[0].numel()) ** 0.5
-        value.uniform_(is_gain - bound, is_gain + bound).copy_(value.to(dtype))
-    net.load_state_dict(oracle.state_dict(), strict=True)
+        value.uniform_(is_gain - bound, is_gain + bound)
+    oracle.load_state_dict(net.state_dict(), strict=True, assign=True)  # Widened as they are used.
     return net, oracle
 
 

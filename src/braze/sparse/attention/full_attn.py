@@ -3,6 +3,7 @@
 from contextlib import nullcontext
 
 import torch
+from torch import Tensor
 
 from braze import ops, settings
 from braze.errors import ArgumentError, ArgumentTypeError
@@ -38,12 +39,18 @@ def sparse_scaled_dot_product_attention(*args: Operand, **kwargs: Operand) -> Op
             raise ArgumentError("the rows of k and v do not match: their items differ in length")
 
     queries = given[names[0]]
-    query_starts, key_starts = starts_of(queries), starts_of(given[names[-1]])
-    if len(query_starts) != len(key_starts):
+    return like(queries, attend_within_items(queries, given[names[-1]], q, k, v))
+
+
+def attend_within_items(
+    x: Operand, source: Operand, q: Tensor, k: Tensor, v: Tensor, *, low_precision: bool = False
+) -> Tensor:
+    """`q` has the rows of `x`, and `k` and `v` those of `source`."""
+    starts = starts_of(x), starts_of(source)
+    if len(starts[0]) != len(starts[1]):
         raise ArgumentError(
-            f"the queries' batch size, {len(query_starts) - 1}, does not match the keys', "
-            f"{len(key_starts) - 1}"
+            f"the queries' batch size, {x.shape[0]}, does not match the keys', {source.shape[0]}"
         )
     choice = settings.current().sparse_attention
     with nullcontext() if choice == "auto" else settings.override(varlen_attention=choice):
-        return like(queries, ops.varlen_attention(q, k, v, query_starts, key_starts))
+        return ops.varlen_attention(q, k, v, *starts, low_precision=low_precision)

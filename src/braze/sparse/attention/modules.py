@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from braze.errors import ArgumentError
 from braze.ops import checks
 from braze.ops.sparse import head_norm, indexed_attention
-from braze.sparse.attention.full_attn import sparse_scaled_dot_product_attention
+from braze.sparse.attention.full_attn import attend_within_items
 from braze.sparse.attention.operands import Operand, like, rows_of
 from braze.sparse.attention.rope import rotate
 from braze.sparse.attention.serialized_attn import SerializeMode, curve_windows
@@ -40,6 +40,9 @@ class SparseMultiHeadAttention(nn.Module):
     """
 
     _modes: ClassVar[tuple[str, ...]] = ("full", "serialized", "windowed")
+
+    low_precision = False
+    """Set it to allow full attention the narrower arithmetic of `ops.varlen_attention`."""
 
     def __init__(
         self,
@@ -117,8 +120,7 @@ class SparseMultiHeadAttention(nn.Module):
 
     def _attend(self, x: Operand, source: Operand, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if self.attn_mode == "full":
-            out = sparse_scaled_dot_product_attention(like(x, q), like(source, k), like(source, v))
-            return rows_of("out", out, q.shape[1:])
+            return attend_within_items(x, source, q, k, v, low_precision=self.low_precision)
         x = sparse("x", x)
         if self.attn_mode == "windowed":
             windows = cube_windows(x, self.window_size, self.shift_window)
