@@ -1,5 +1,8 @@
 """The cache manager and the scheduler, over every kind of pool."""
 
+from itertools import takewhile
+from operator import not_
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -7,13 +10,16 @@ from hypothesis import strategies as st
 
 from braze import LLM, SamplingParams
 from braze.llm.cache import sizing
-from braze.llm.cache.manager import CacheManager, SequenceCache
+from braze.llm.cache.manager import CacheManager
+from braze.llm.cache.sequence_cache import SequenceCache
 from braze.llm.cache.spec import PAGE_SIZE, CacheSize, Retention
 from braze.llm.engine.plan import ChunkResult, StepResult
 from braze.llm.engine.scheduler import Scheduler
 from braze.llm.engine.sequence import Prompt, Sequence
+from braze.llm.engine.speculation.speculator import Speculator
 from braze.llm.limits import MAX_STEP_TOKENS
 from tests.llm.checkpoints import load_oracle, oracle_logits, random_tokens, write_checkpoint
+from tests.llm.test_speculation import drafting
 
 FULL, WINDOW, RECURRENT = Retention(), Retention(window=40), Retention(is_recurrent=True)
 
@@ -26,7 +32,7 @@ class Memory:
 
     def run(self, step):
         work = [
-            (each, bytes(s.token_ids))
+            (each, bytes(s.token_ids[: each.start] + each.token_ids))
             for each, s in zip(step.plan.chunks, step.sequences, strict=True)
         ]
         for chunk, _ in work:
@@ -35,7 +41,12 @@ class Memory:
             self.tables[chunk.slot].update({(pool, n): page for pool, n, page in chunk.new_pages})
         for pool, retention in enumerate(self.pools):
             (self.recur if retention.is_recurrent else self.attend)(pool, retention, work)
-        return StepResult([ChunkResult(0) for each, _ in work if each.task == "sample"])
+        results = []
+        for chunk, tokens in work:
+            if chunk.draws:  # Every answer is all zeros.
+                accepted = [ChunkResult(0) for _ in takewhile(not_, tokens[chunk.known_end :])]
+                results.append(ChunkResult(0, accepted=accepted))
+        return StepResult(results)
 
     def page(self, pool, chunk, position):
         return pool, self.tables[chunk.slot][pool, position // PAGE_SIZE]
@@ -50,11 +61,15 @@ class Memory:
                 assert self.entries[self.page(pool, chunk, at), at % PAGE_SIZE] == tokens[: at + 1]
 
     def recur(self, pool, _, work):
-        targets = [self.page(pool, chunk, chunk.end - 1) for chunk, _ in work]
+        targets = [
+            (pool, chunk.states[1]) if chunk.states else self.page(pool, chunk, chunk.end - 1)
+            for chunk, _ in work
+        ]
         assert len(set(targets)) == len(targets)
         for (chunk, tokens), own in zip(work, targets, strict=True):
             if chunk.start:
                 source = self.page(pool, chunk, chunk.start - 1)
+                assert not chunk.states or source == (pool, chunk.states[0])
                 assert source == own or source not in targets
                 assert self.entries[source] == tokens[: chunk.start]
         self.entries.update(
@@ -81,9 +96,10 @@ class Memory:
     may_grow=st.booleans(),
     paged=st.booleans(),
     stages=st.integers(1, 3),
+    drafts=st.sampled_from([0, 3, 15]),
 )
 def test_every_sequence_finishes_and_reads_only_its_own_past(
-    llm, requests, pools, pages, prefix_caching, may_grow, paged, stages
+    llm, requests, pools, pages, prefix_caching, may_grow, paged, stages, drafts
 ):
     pools = [each for each in pools if paged or each != WINDOW]
     manager = CacheManager(
@@ -93,19 +109,25 @@ def test_every_sequence_finishes_and_reads_only_its_own_past(
         paged=paged,
         may_grow=lambda: may_grow,
     )
-    scheduler, memory, everyone, doomed = Scheduler(manager, stages), Memory(pools), [], set()
+    speculator = Speculator(manager, drafts, llm.tokenizer.token_bytes) if drafts else None
+    scheduler = Scheduler(manager, stages, speculator)
+    memory, everyone, doomed = Memory(pools), [], set()
 
     def advance():
-        step = scheduler.schedule(offline=False)
+        with drafting(lambda tokens: [0] * (len(tokens) % 19) + [1] * (len(tokens) % 2)):
+            step = scheduler.schedule(offline=False)
         assert step.sequences or not scheduler.queued or any(each.finish_reason for each in doomed)
         assert sum(len(each.token_ids) for each in step.plan.chunks) <= MAX_STEP_TOKENS
         for number, pool in enumerate(manager.pools.values()):
             tables = [list(s.cache.tables[number].values()) for s in everyone if s.cache.tables]
-            assert pool.free == pool.size - len({page for table in tables for page in table})
+            held = {page for table in tables for page in table}
+            if pools[number].is_recurrent:
+                held |= {s.cache.draft_state for s in everyone} - {None}
+            assert pool.free == pool.size - len(held)
             assert not pool.contiguous or all(t[-1] - t[0] == len(t) - 1 for t in tables)
         scheduler.complete(step, memory.run(step), seconds=0.5)
         for sequence in doomed:
-            if sequence.generated == 3:
+            if sequence.generated >= 3:
                 sequence.cancel()
 
     for blocks, new, count, delay, is_doomed in requests:

@@ -26,7 +26,10 @@ def computed(plans):
 
 
 def test_a_hit_skips_the_work_and_changes_no_bit(folder, plans):
-    cached, plain = load(folder), load(folder, enable_prefix_caching=False)
+    cached, plain = (
+        load(folder, speculative_config={"method": "none"}),
+        load(folder, enable_prefix_caching=False),
+    )
     turn = PREFIX + ask(cached, PREFIX).outputs[0].token_ids
     for tokens, hit in (
         ([*PREFIX, 1, 2], 992),

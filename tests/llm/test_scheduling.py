@@ -52,6 +52,7 @@ def test_a_short_cache_changes_no_answer(folder, llm, paged):
 def submit(folder):
     """Queues a request on an engine that computes 200 tokens a second."""
     with LLM(folder, quantization="none", device="cpu", kv_cache_tokens=8192) as llm:
+        llm.engine.scheduler.speculator = None  # These tests count tokens by steps.
         pace = llm.engine.scheduler.pace
         pace.observe([Chunk(0, 0, [0] * 200, "prefill", [])], 1.0)
         pace.observe = lambda *_: None

@@ -1,6 +1,7 @@
 """The arguments that several commands take."""
 
 import inspect
+import json
 from collections.abc import Callable
 from functools import partial, wraps
 from typing import Annotated, Any, NamedTuple
@@ -59,6 +60,30 @@ class ModelOptions(NamedTuple):
     trust_remote_code: Annotated[
         bool, typer.Option(help="Fetch and run the Python code that comes with the model.")
     ] = False
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError as error:
+        raise typer.BadParameter(f"it is not JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise typer.BadParameter('it must be a JSON object, such as {"method": "none"}')
+    return value
+
+
+class SpeculationOptions(NamedTuple):
+    """More arguments of `LLM`."""
+
+    speculative_config: Annotated[
+        Any,
+        typer.Option(
+            parser=_json_object,
+            metavar="JSON",
+            help='Where drafts come from: {"method": "ngram"}, which is the default, "mtp" or '
+            '"none"; or {"model": DRAFT}.',
+        ),
+    ] = None
 
 
 class RankOptions(NamedTuple):

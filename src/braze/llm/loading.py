@@ -12,7 +12,8 @@ import torch
 
 from braze.errors import ArgumentError, ArgumentTypeError, ModelError, warn_once
 from braze.llm.cache.sizing import Capacity, context_length, context_within
-from braze.llm.engine.loader import Loaded, load
+from braze.llm.drafting import plan_draft_model, plan_mtp, repeats_rows
+from braze.llm.engine.loader import DrafterLoader, Loaded, Speculation, load
 from braze.llm.engine.speculation.config import SpeculativeConfig
 from braze.llm.models import NotNativeError, read_config
 from braze.llm.pooling.loading import PoolingModel, is_pooling_model
@@ -76,7 +77,7 @@ class ModelFiles:
     """
 
     config: "ModelConfig | TransformersConfig"
-    load: Callable[[], Loaded]
+    _load: Callable[[Speculation | None], Loaded]
     pooling: PoolingModel | None = None
     tokenizer: Tokenizer
     sampling_defaults: dict[str, float | int]
@@ -93,6 +94,8 @@ class ModelFiles:
         self.options, self._device, self._capacity = options, device, capacity
         self._sizes, self._split_experts = sizes, split_experts
         self._has_ranks = max(sizes) > 1 or bool(split_experts)
+        self._repeats_rows = False  # to the bit in any step, so that drafts can change no answer
+        self._load_drafter: DrafterLoader | None = None
         locate(
             model,
             self._check,
@@ -100,6 +103,12 @@ class ModelFiles:
             with_tokenizer=options.tokenizer is None,
             with_code=options.trust_remote_code and options.model_impl != "braze",
         )
+
+    def load(self) -> Loaded:
+        method, longest, *_ = self.options.speculation
+        if method == "none" or not (method or self._repeats_rows):
+            return self._load(None)
+        return self._load(Speculation(longest, self.tokenizer.token_bytes, self._load_drafter))
 
     def _check(self, path: Path) -> None:
         source = open_source(path)
@@ -117,6 +126,13 @@ class ModelFiles:
                 self._plan_transformers(source, error)
         self.sampling_defaults = source.sampling_defaults()
         self.tokenizer = Tokenizer(self._tokenizer_files(source))
+        if (draft := (options := self.options.speculation).model) is not None:
+            target = self.tokenizer, self.config.vocab_size, self._capacity
+            self._load_drafter = plan_draft_model(draft, options, *target)
+
+    def _refuse_drafter(self, reason: str) -> None:
+        if (method := self.options.speculation.method) in ("draft_model", "mtp"):
+            raise ArgumentError(f"speculative_config's method {method} {reason}; ngram works there")
 
     def _pools(self, source: Source) -> bool:
         options = self.options
@@ -128,8 +144,12 @@ class ModelFiles:
     def _plan_pooling(self, source: Source) -> None:
         if self._has_ranks or self.options.model_impl == "transformers":
             raise ArgumentError("a pooling model runs in one process, and not through transformers")
+        if self.options.speculation.method not in (None, "none"):
+            raise ArgumentError(
+                "a pooling model generates nothing, so it takes no speculative_config"
+            )
         model = PoolingModel(source, self._device, self._capacity, self.options.pooler_config)
-        self.pooling, self.config, self.load = model, model.config, model.load
+        self.pooling, self.config, self._load = model, model.config, lambda _: model.load()
         self.tokenizer = model.read_tokenizer(self._tokenizer_files(source))
         self.sampling_defaults = {}
 
@@ -137,17 +157,24 @@ class ModelFiles:
         family, config = read_config(source)
         context = context_length(config, self._capacity)
         arguments = source, family, config, self._device, self._capacity, context
-        self.config, self.load = config, partial(load, *arguments)
+        self.config, self._load = config, partial(load, *arguments)
+        self._repeats_rows = repeats_rows(self._device)
+        if self.options.speculation.method == "mtp":
+            self._load_drafter = plan_mtp(source, family, config)
         if self._has_ranks:
+            self._refuse_drafter("needs the model in one process")
             from braze.llm.parallel.layout import plan_layout
             from braze.llm.parallel.loader import check_launch, load_on_ranks
 
             layout = plan_layout(config, *self._sizes, self._split_experts)
             rank = check_launch(layout, self._device)
-            self.load = partial(load_on_ranks, *arguments, layout, rank)
+            self._load = partial(load_on_ranks, *arguments, layout, rank)
+            # An all-reduce may choose the order of its sums by the size of the step.
+            self._repeats_rows &= layout.tensor == 1 and not layout.splits_experts
 
     def _plan_transformers(self, source: Source, refusal: NotNativeError | None) -> None:
         """`refusal` is the native families', if they were asked."""
+        self._refuse_drafter("needs a native family, and not the transformers adapter")
         folder, capacity = source.path, self._capacity
         with _through_transformers(folder, refusal):
             if isinstance(source, GgufFile):
@@ -167,14 +194,16 @@ class ModelFiles:
             )
         context = context_within(config.longest_context, capacity)
 
-        def load_and_tell() -> Loaded:
+        def load_and_tell(speculation: Speculation | None) -> Loaded:
             with _through_transformers(folder, refusal):
-                loaded = load_transformers(folder, config, self._device, capacity, context)
+                loaded = load_transformers(
+                    folder, config, self._device, capacity, context, speculation
+                )
             if refusal:
                 warn_once(f"{refusal}. It runs through its implementation in transformers instead")
             return loaded
 
-        self.config, self.load = config, load_and_tell
+        self.config, self._load = config, load_and_tell
 
     def _tokenizer_files(self, source: Source) -> TokenizerFiles:
         if self.options.tokenizer is not None:

@@ -56,5 +56,9 @@ class _EngineState(Collector):
             ("kv_cache_usage_ratio", "The share that sequences hold.", stats.cache_usage),
         ):
             yield GaugeMetricFamily(f"braze_{name}", text, value)
-        text = "Times that a sequence gave up its pages to another."
-        yield CounterMetricFamily("braze_preemptions", text, stats.preemptions)
+        for name, text, value in (
+            ("preemptions", "Times that a sequence gave up its pages.", stats.preemptions),
+            ("spec_decode_num_draft_tokens", "Drafted tokens verified.", stats.draft_tokens),
+            ("spec_decode_num_accepted_tokens", "Those accepted.", stats.accepted_tokens),
+        ):
+            yield CounterMetricFamily(f"braze_{name}", text, value)

@@ -1,76 +1,15 @@
 """Gives sequences their pages, in every pool at once. It knows page numbers, and no tensors."""
 
-from array import array
 from collections.abc import Callable, Iterable
-from hashlib import blake2b
 
+from braze.llm.cache import snapshots
 from braze.llm.cache.page_pool import PagePool
+from braze.llm.cache.sequence_cache import SequenceCache
 from braze.llm.cache.spec import PAGE_SIZE, CacheSize, Retention
-from braze.llm.images import Image
+from braze.llm.limits import MAX_STEP_TOKENS
 from braze.runtime.arithmetic import cdiv, round_up
 
-# The next turn may part from a prompt this near its end, as when a template drops `<think>`.
-_GENERATION_PROMPT_TOKENS = 16
-_TRAIL_TOKENS = 2 * PAGE_SIZE  # Or from an answer this near its end, as when it is trimmed.
-_SNAPSHOT_INTERVAL = 1024  # tokens
-_MOST_TURNS = 4096
-
-
-class SequenceCache:
-    """One sequence's share of the cache. Only the manager changes it.
-
-    `token_ids` is the sequence's own list, which grows. Sequences share pages only if they have
-    the same `salt` and `adapter_digest`. With a salt of None they share nothing. A prompt that
-    `continues_turn` brings the results of tools, and no new message from the user.
-    """
-
-    def __init__(
-        self,
-        token_ids: list[int],
-        max_length: int,
-        images: tuple[Image, ...],
-        salt: bytes | None,
-        adapter_digest: bytes = b"",
-        continues_turn: bool = False,
-    ) -> None:
-        self.token_ids, self.max_length = token_ids, max_length
-        self._images, self.salt, self._adapter_digest = images, salt, adapter_digest
-        self.continues_turn = continues_turn
-        self.page_keys: list[bytes] = []
-        # The page boundaries from which a later request is likely to go on.
-        ends = len(token_ids) - 1, max(len(token_ids) - _GENERATION_PROMPT_TOKENS, 0)
-        self.prompt_ends = frozenset(end - end % PAGE_SIZE for end in ends) - {0}
-        self.checkpoints = set(self.prompt_ends)
-        self.clear()
-
-    def clear(self) -> None:
-        self.slot: int | None = None  # tells the sequences that hold pages apart
-        self.length = 0  # tokens that are computed, or in a step that has been sent
-        self.first_own_page = 0  # Those before it came from the prefix cache.
-        self.tables: list[dict[int, int]] = []  # for each pool: position // PAGE_SIZE -> page
-        self.new_pages: list[tuple[int, int, int]] = []
-
-    def take_new_pages(self) -> list[tuple[int, int, int]]:
-        """The (pool, index, page) that the tables have gained since the last call."""
-        pages, self.new_pages = self.new_pages, []
-        return pages
-
-    def page_key(self, index: int) -> bytes:
-        """A hash of everything that the contents of a full page depend on."""
-        keys = self.page_keys
-        while len(keys) <= index:
-            start, end = len(keys) * PAGE_SIZE, (len(keys) + 1) * PAGE_SIZE
-            parent = keys[-1] if keys else self._root_key()
-            key = blake2b(array("q", self.token_ids[start:end]), key=parent)
-            for image in self._images:
-                if start <= image.start < end:
-                    key.update(b"%d:%b" % (image.start, image.digest))
-            keys.append(key.digest())
-        return keys[index]
-
-    def _root_key(self) -> bytes:
-        """The digest keys the hash, so no choice of salt can stand in for an adapter."""
-        return blake2b(self.salt or b"", key=self._adapter_digest).digest()
+_RECURRENT = Retention(is_recurrent=True)
 
 
 class CacheManager:
@@ -79,9 +18,9 @@ class CacheManager:
     Steps run in the order of their commits, so what a commit frees is safe to use in any later
     step, even if this one has not run yet.
 
-    Windowed and recurrent layers can go on only from where their pages are still kept. So pages at
-    a sequence's checkpoints and at its end outlast those that it merely passed, of which a long
-    answer has enough to push every other conversation out. They count as used while it runs.
+    Drafts get pages from `reserve_drafts`, and count for nothing until `accept`. The keys of those
+    that are rejected are simply written over. A recurrent state cannot be cut back, so a step with
+    drafts writes it to a page of its own, which replaces the old one only if all are accepted.
     """
 
     def __init__(
@@ -102,10 +41,10 @@ class CacheManager:
             for each in retentions
         }
         self._shares_prefixes = paged and prefix_caching
-        self._has_recurrent = any(each.is_recurrent for each in self.pools)
+        self.has_recurrent = _RECURRENT in self.pools
+        self._recurrent = list(self.pools).index(_RECURRENT) if self.has_recurrent else -1
         self._keeps_all = all(each.keeps_all for each in self.pools)
-        # The `prompt_ends` of recent turns' first requests, by the key of the page before each.
-        self._turns: dict[bytes, frozenset[int]] = {}
+        self._turns = snapshots.Turns()
         self.clear([])
 
     @property
@@ -138,10 +77,10 @@ class CacheManager:
 
     def chunk_end(self, cache: SequenceCache, start: int, limit: int) -> int:
         """Where a step from `start` should stop: at `limit`, or sooner to leave a snapshot."""
-        if not (self._has_recurrent and self._shares(cache)):
+        if not (self.has_recurrent and self._shares(cache)):
             return limit
         last = min(limit, len(cache.token_ids) - 1) // PAGE_SIZE * PAGE_SIZE
-        stops = [last, round_up(start + 1, _SNAPSHOT_INTERVAL), *cache.checkpoints]
+        stops = [last, round_up(start + 1, snapshots.INTERVAL), *cache.checkpoints]
         if cache.slot is None:
             stops.append(self._pages_in_common(cache) * PAGE_SIZE)
         return min((each for each in stops if start < each < limit), default=limit)
@@ -153,7 +92,7 @@ class CacheManager:
 
         Unlike keys, a state cannot be read in the step that writes it.
         """
-        return (self._has_recurrent and self._shares(cache)) and any(
+        return (self.has_recurrent and self._shares(cache)) and any(
             cache.page_key(end // PAGE_SIZE - 1) == other.page_key(end // PAGE_SIZE - 1)
             for other, end in step
             if start < end < len(cache.token_ids) and not end % PAGE_SIZE and self._shares(other)
@@ -177,7 +116,7 @@ class CacheManager:
             self.admitted += 1
             cache.first_own_page = start // PAGE_SIZE
             if not self._keeps_all and self._shares(cache):
-                self._add_checkpoints(cache)
+                self._turns.add_checkpoints(cache, self._pages_in_common(cache))
         for number, (pool, shared, fresh) in enumerate(claims):
             pages = {index: pool.hold(page) for index, page in shared.items()}
             pages.update(zip(fresh, pool.take(len(fresh)), strict=True))
@@ -201,8 +140,8 @@ class CacheManager:
 
     def commit(self, cache: SequenceCache, end: int) -> None:
         """The step up to `end` is settled. Free the pages that later tokens will not read."""
-        start, cache.length = cache.length, end
-        if self._keeps_all:
+        start, cache.length, cache.is_rewound = cache.length, end, False
+        if self._keeps_all or cache.draft_state is not None:
             return
         if not end % PAGE_SIZE:
             self._publish(cache, [end // PAGE_SIZE - 1], recurrent=True)
@@ -211,9 +150,53 @@ class CacheManager:
             while table and (index := next(iter(table))) < first:
                 pool.release(table.pop(index))
             if self._shares(cache) and not retention.keeps_all:
-                self._demote_passed(cache, retention, start, end)
+                snapshots.demote_passed(cache, retention, pool, start, end)
                 if first > retention.reads(start).start:
-                    self._refresh_checkpoints(cache, retention)
+                    snapshots.refresh_checkpoints(cache, retention, pool)
+
+    def draft_room(self, cache: SequenceCache) -> int:
+        """How many drafts a step can verify. A state's snapshots need it to stop at each page."""
+        known = len(cache.token_ids)
+        room = -known % PAGE_SIZE if self.has_recurrent else MAX_STEP_TOKENS
+        return min(room, cache.max_length - 1 - known)
+
+    def reserve_drafts(self, cache: SequenceCache, end: int) -> bool:
+        """After `reserve`: also hold pages for drafts up to `end`, if they are free."""
+        for number, (retention, pool) in enumerate(self.pools.items()):
+            table = cache.tables[number]
+            indices = () if retention.is_recurrent else retention.writes(len(cache.token_ids), end)
+            for index in (each for each in indices if each not in table):
+                if not pool.can_take(1, (), self.admitted - 1):  # The others may need one each.
+                    return False
+                [table[index]] = pool.take(1)
+                cache.new_pages.append((number, index, table[index]))
+        if self.has_recurrent and cache.draft_state is None:
+            if not self.pools[_RECURRENT].free:
+                return False
+            [cache.draft_state] = self.pools[_RECURRENT].take(1)
+        return True
+
+    def draft_states(self, cache: SequenceCache, start: int) -> tuple[int, int] | None:
+        """The recurrent pages that a step with drafts, from `start` on, reads and writes."""
+        if (own := cache.draft_state) is None:
+            return None
+        is_drafted = start > len(cache.token_ids)
+        return own if is_drafted else cache.tables[self._recurrent][(start - 1) // PAGE_SIZE], own
+
+    def accept(self, cache: SequenceCache, start: int, end: int, *, is_whole: bool) -> None:
+        """A step from `start` was right up to `end`, which `is_whole` if it computed no more."""
+        state, cache.draft_state = cache.draft_state, None
+        if state is not None:
+            cache.length, cache.is_rewound = start, True
+            if not is_whole:
+                self.pools[_RECURRENT].release(state)
+                return
+            table, index = cache.tables[self._recurrent], (end - 1) // PAGE_SIZE
+            self.pools[_RECURRENT].release(table[index])
+            table[index] = state
+            cache.new_pages.append((self._recurrent, index, state))
+        self._publish(cache, range(cache.length // PAGE_SIZE, end // PAGE_SIZE), recurrent=False)
+        self.commit(cache, end)
 
     def truncate(self, cache: SequenceCache, length: int) -> None:
         """Cut back to `length` tokens, or further if the layers cannot go on from there.
@@ -222,7 +205,7 @@ class CacheManager:
         """
         if cache.slot is None or length >= max(cache.length, 1):
             return
-        if self._has_recurrent or length // PAGE_SIZE < cache.length // PAGE_SIZE:
+        if self.has_recurrent or length // PAGE_SIZE < cache.length // PAGE_SIZE:
             length -= length % PAGE_SIZE
         groups = list(zip(self.pools.items(), cache.tables, strict=True))
         if not all(n in table for (each, _), table in groups for n in each.reads(length)):
@@ -235,6 +218,9 @@ class CacheManager:
                 pool.release(table.popitem()[1])
         cache.length = length
         del cache.page_keys[length // PAGE_SIZE :]
+        if cache.draft_state is not None:
+            self.pools[_RECURRENT].release(cache.draft_state)
+            cache.draft_state = None
         if not length:
             self._free_slots.append(cache.slot)
             self.admitted -= 1
@@ -248,40 +234,6 @@ class CacheManager:
                 missing = (n for n in range(count) if cache.page_key(n) not in pool.index.pages)
                 count = next(missing, count)
         return count
-
-    def _add_checkpoints(self, cache: SequenceCache) -> None:
-        # Where two requests part, as after a system prompt, so may the next.
-        common = self._pages_in_common(cache)
-        cache.checkpoints.add(common * PAGE_SIZE)
-        # Templates keep a turn's reasoning through its tool calls, and then drop all of it.
-        if cache.continues_turn:
-            turns = (self._turns.get(cache.page_key(n)) for n in reversed(range(common)))
-            cache.checkpoints.update(next(filter(None, turns), ()))
-            return
-        for end in cache.prompt_ends:
-            self._turns[cache.page_key(end // PAGE_SIZE - 1)] = cache.prompt_ends
-        while len(self._turns) > _MOST_TURNS:
-            del self._turns[next(iter(self._turns))]
-
-    def _refresh_checkpoints(self, cache: SequenceCache, retention: Retention) -> None:
-        index = self.pools[retention].index
-        for position in sorted(each for each in cache.checkpoints if each <= cache.length):
-            for page in retention.reads(position):
-                index.refresh(cache.page_key(page))
-
-    def _demote_passed(
-        self, cache: SequenceCache, retention: Retention, start: int, end: int
-    ) -> None:
-        """Deal with the pages that a step over `start:end` has left behind the trail."""
-        first, stop = (retention.reads(max(each - _TRAIL_TOKENS, 0)).start for each in (start, end))
-        pool = self.pools[retention]
-        for index in range(max(first, cache.first_own_page), stop):
-            if any(index in retention.reads(each) for each in cache.checkpoints):
-                continue
-            if retention.is_recurrent and (index + 1) * PAGE_SIZE % _SNAPSHOT_INTERVAL:
-                pool.forget(cache.page_key(index))  # Too large to keep on the off chance.
-            else:
-                pool.index.demote(cache.page_key(index))
 
     def _claims(
         self, cache: SequenceCache, start: int, end: int

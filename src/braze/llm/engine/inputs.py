@@ -40,12 +40,15 @@ class TokenMasks:
     def write(self, chunks: Sequence[Chunk]) -> bool:
         """`chunks` are those that are sampled. Returns whether any has a mask."""
         size = len(self._everything)
-        if not size or all(chunk.allowed is None for chunk in chunks):
+        if not size or not any(chunk.has_masks for chunk in chunks):
             return False
-        for row, chunk in enumerate(chunks):
-            self._bytes[row * size : (row + 1) * size] = chunk.allowed or self._everything
+        row = 0
+        for chunk in chunks:
+            unused = [None] * (chunk.draws - len(chunk.drafts) - 1)
+            for mask in (*unused, chunk.allowed, *chunk.drafts):
+                self._bytes[row * size : (row := row + 1) * size] = mask or self._everything
         if self.rows is not self._host:
-            self.rows[: len(chunks)] = self._host[: len(chunks)]
+            self.rows[:row] = self._host[:row]
         return True
 
 
@@ -101,8 +104,10 @@ class StepInputs:
                 host["output_adapters"][outputs : outputs + chunk.outputs] = adapters[place]
             for pool, table in enumerate(tables[place]):
                 if self._pools[pool].is_recurrent:
-                    host["sources"][pool, place] = table[(start - 1) // PAGE_SIZE] if start else -1
-                    host["targets"][pool, place] = table[(end - 1) // PAGE_SIZE]
+                    host["sources"][pool, place], host["targets"][pool, place] = chunk.states or (
+                        table[(start - 1) // PAGE_SIZE] if start else -1,
+                        table[(end - 1) // PAGE_SIZE],
+                    )
                     continue
                 host["page_tables"][place, pool, : len(table)] = table
                 host["slots"][pool, rows] = [
@@ -112,13 +117,14 @@ class StepInputs:
             row += count
             host["query_starts"][place + 1] = row
             host["context_lengths"][place] = end
+            is_drawn = chunk.draws > 0
             for output in range(row - chunk.outputs, row):
                 host["output_rows"][outputs] = output
-                host["output_positions"][outputs] = end - row + output
+                host["output_positions"][outputs] = position = end - row + output
+                if is_drawn:
+                    self._write_sampling(outputs, samplings[place], position + 1)
                 outputs += 1
             host["output_starts"][place + 1] = outputs
-            if chunk.task == "sample":
-                self._write_sampling(place, samplings[place], end)
         if self._block is not self._host_block:
             unused = (MAX_STEP_SEQUENCES - len(chunks)) * len(self._pools) * self._max_pages
             used = len(self._block) - unused

@@ -1,5 +1,6 @@
 """Builds an engine from a model's files, sized to the memory that is free."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -9,12 +10,15 @@ import torch
 
 from braze import settings
 from braze.errors import warn_once
+from braze.llm.cache.manager import CacheManager
 from braze.llm.cache.sizing import Capacity, cache_size, fit_context, new_manager
-from braze.llm.cache.spec import Retention
+from braze.llm.cache.spec import CacheSize, Retention
 from braze.llm.cache.storage import page_bytes
 from braze.llm.engine.loop import Engine, LocalEngine
 from braze.llm.engine.runner import Network, Runner
 from braze.llm.engine.scheduler import Scheduler
+from braze.llm.engine.speculation.drafter import Drafter
+from braze.llm.engine.speculation.speculator import Speculator
 from braze.llm.images import Vision
 from braze.llm.layers.loader import WeightLoader
 from braze.llm.layers.packed import Built, build_cached
@@ -32,6 +36,25 @@ class Loaded(NamedTuple):
     quantization: str  # in use: a format's name, or the file's own scheme
 
 
+class LoadedDrafter(NamedTuple):
+    target: Network  # as the drafter needs it run
+    pools: Mapping[Retention, int]  # the bytes that it adds to a page of each
+    start: Callable[[CacheSize, int, CacheManager], Drafter]  # given the context, and the target's
+
+
+DrafterLoader = Callable[[Model, int], LoadedDrafter]
+"""Takes the target and its context."""
+
+
+class Speculation(NamedTuple):
+    longest_draft: int
+    token_bytes: Callable[[int], bytes]
+    load_drafter: DrafterLoader | None = None
+
+    def start(self, cache: CacheManager, drafter: Drafter | None = None) -> Speculator:
+        return Speculator(cache, self.longest_draft, self.token_bytes, drafter)
+
+
 def load(
     source: Source,
     family: type[Model],
@@ -39,6 +62,7 @@ def load(
     device: torch.device,
     capacity: Capacity,
     context: int,
+    speculation: Speculation | None,
 ) -> Loaded:
     """The whole model, in this process."""
     model, vision, quantization = load_weights(
@@ -50,7 +74,14 @@ def load(
         partial(family.load_vision, config),
     )
     pools = page_bytes(model.cache_specs)
-    engine, context = start_engine(model, pools, config.vocab_size, device, capacity, context)
+    load_drafter = speculation.load_drafter if speculation else None
+    drafter = load_drafter(model, context) if load_drafter else None
+    engine, context = start_engine(
+        drafter.target if drafter else model,
+        *(pools, config.vocab_size, device, capacity, context),
+        speculation=speculation,
+        drafter=drafter,
+    )
     return Loaded(engine, context, model.weight_bytes, vision, quantization)
 
 
@@ -86,13 +117,23 @@ def start_engine(
     capacity: Capacity,
     context: int,
     scheduler: type[Scheduler] = Scheduler,
+    *,
+    speculation: Speculation | None = None,
+    drafter: LoadedDrafter | None = None,
 ) -> tuple[Engine, int]:
     """With the context that memory allows. `pools` has the bytes of a page in each."""
-    size = cache_size(pools, device, context, capacity)
+    size = cache_size(
+        Counter(pools) + Counter(drafter and drafter.pools), device, context, capacity
+    )
     context = fit_context(context, size.tokens)
     pages = {each: each.pool_size(size) for each in pools}
     runner = Runner(model, pages, context, vocab_size, device)
-    return LocalEngine(runner, scheduler(new_manager(pools, size, device, capacity))), context
+    cache, speculator = new_manager(pools, size, device, capacity), None
+    if speculation:
+        speculator = speculation.start(
+            cache, drafter.start(size, context, cache) if drafter else None
+        )
+    return LocalEngine(runner, scheduler(cache, speculator=speculator)), context
 
 
 def warn_of_unread(path: Path, names: set[str]) -> None:

@@ -26,6 +26,8 @@ class EngineStats(NamedTuple):
     cache_tokens: int
     cache_usage: float  # the share that sequences hold
     preemptions: int
+    draft_tokens: int  # that steps have verified
+    accepted_tokens: int  # of those
 
 
 class Engine(ABC):
@@ -53,12 +55,15 @@ class Engine(ABC):
     def stats(self) -> EngineStats:
         caches = [scheduler.cache for scheduler in self.schedulers]
         running = sum(cache.admitted for cache in caches)
+        speculators = [each.speculator for each in self.schedulers if each.speculator]
         return EngineStats(
             running=running,
             waiting=max(self.queued - running, 0),
             cache_tokens=sum(cache.tokens for cache in caches),
             cache_usage=sum(cache.usage / len(caches) for cache in caches),
             preemptions=sum(scheduler.preemptions for scheduler in self.schedulers),
+            draft_tokens=sum(each.drafted for each in speculators),
+            accepted_tokens=sum(each.accepted for each in speculators),
         )
 
     @abstractmethod
@@ -133,6 +138,8 @@ class LocalEngine(Engine):
     def close(self) -> None:
         """A step under way finishes first."""
         self._runner = None
+        if self.scheduler.speculator:
+            self.scheduler.speculator.drafter = None
 
     def check_open(self) -> None:
         self._open_runner()

@@ -12,6 +12,7 @@ from braze.llm.cache.storage import LayerCache, allocate_cache
 from braze.llm.engine.inputs import Shape, StepInputs, TokenMasks
 from braze.llm.engine.pace import FEWEST_TOKENS
 from braze.llm.engine.plan import Admission, Chunk, ChunkResult, StepPlan, StepResult
+from braze.llm.engine.speculation.costs import MOST_SHAPES
 from braze.llm.layers.batch import Batch, Span
 from braze.llm.layers.projection import Projections
 from braze.llm.limits import MAX_STEP_SEQUENCES
@@ -20,9 +21,9 @@ from braze.llm.sampling.penalties import LogitBias
 from braze.runtime.arithmetic import cdiv
 from braze.runtime.memory import allocate
 
-# A graph takes about a megabyte. This many cover every batch size, with masks and without, and
-# the prompts' usual chunks.
-_MOST_GRAPHS = 2 * MAX_STEP_SEQUENCES + 8
+# A graph takes about a megabyte. This many cover every batch size, with masks and without, the
+# prompts' usual chunks, and the usual steps with drafts.
+_MOST_GRAPHS = 2 * MAX_STEP_SEQUENCES + 8 + MOST_SHAPES
 
 
 class Network(Protocol):
@@ -46,6 +47,7 @@ class _Slot:
         self.sampling, self.images = admission.sampling, admission.images
         self.adapter = admission.adapter
         self.penalties = admission.sampling.new_penalties(admission.history)
+        self._counted = len(admission.history)  # the tokens that `penalties` has
         self.bias = LogitBias(self.sampling.logit_bias) if self.sampling.logit_bias else None
         self.tables = [array("i") for _ in range(pools)]
 
@@ -54,8 +56,13 @@ class _Slot:
             table = self.tables[pool]
             table.extend([0] * (index + 1 - len(table)))
             table[index] = page
-        if self.penalties is not None:
-            self.penalties.extend(chunk.token_ids)
+        self.count(chunk, chunk.known_end)
+
+    def count(self, chunk: Chunk, end: int) -> None:
+        """Give the penalties the tokens up to `end`. One that is computed again counts once."""
+        if self.penalties is not None and end > self._counted:
+            self.penalties.extend(chunk.token_ids[self._counted - chunk.start : end - chunk.start])
+            self._counted = end
 
     def adjusted(self, logits: torch.Tensor) -> torch.Tensor:
         """One row with its bias and then its penalties."""
@@ -83,7 +90,8 @@ class Runner:
         self._slots: dict[int, _Slot] = {}
         self._tokens = torch.zeros(MAX_STEP_SEQUENCES, dtype=torch.int64, device=device)
         self._graphs: dict[Shape, runtime.LaunchGraph] = {}  # The least recently used first.
-        # Row i belongs to chunk i of the latest step, if that was sampled and none was scored.
+        self._is_replay = False
+        # The outputs of the latest step, if a token was drawn from each.
         self.logits = allocate((MAX_STEP_SEQUENCES, vocab_size), torch.float32, device)
 
     def run(self, plan: StepPlan) -> StepResult:
@@ -94,7 +102,7 @@ class Runner:
         if plan.adapters is not None:
             self._graphs = {key: each for key, each in self._graphs.items() if not key.has_adapters}
             self._adapters.change(plan.adapters.kept, plan.adapters.added)
-        slots, spans, sampled = [], [], 0
+        slots, spans, self._is_replay = [], [], False
         for chunk in plan.chunks:
             if chunk.admission is not None:
                 self._slots[chunk.slot] = _Slot(chunk.admission, self._pools)
@@ -102,12 +110,13 @@ class Runner:
             slot.update(chunk)
             slots.append(slot)
             spans.append(Span(chunk.start, chunk.token_ids, slot.images, chunk.embeddings))
-            sampled += chunk.task == "sample"
         self._model.prepare(spans)
         tables, samplings = [each.tables for each in slots], [each.sampling for each in slots]
         adapters = [each.adapter for each in slots]
         tokens, outputs = self._inputs.write(plan.chunks, tables, samplings, adapters)
-        extras = any(adapters), self._masks.write(plan.chunks[:sampled])
+        drawn = [chunk for chunk in plan.chunks if chunk.draws]
+        sampled = sum(chunk.draws for chunk in drawn)
+        extras = any(adapters), self._masks.write(drawn)
         shape = Shape(tokens, len(slots), sampled, outputs, plan.replica_rows, *extras)
         if outputs == sampled:
             self._replay(shape)
@@ -118,28 +127,37 @@ class Runner:
 
     def results(self, plan: StepPlan, logits: torch.Tensor) -> StepResult:
         """What the driver needs of the step that `compute` has just run."""
-        slots = [self._slots[chunk.slot] for chunk in plan.chunks if chunk.task == "sample"]
-        for row, slot in enumerate(slots):
+        tokens, results, row = self._tokens.tolist(), [], 0
+        for chunk in plan.chunks:
+            first, row = row, row + chunk.outputs
+            if chunk.draws:
+                results.append(self._draw(chunk, logits, tokens, row - 1 - len(chunk.drafts)))
+            elif chunk.task == "score":
+                results.append(self._score(chunk, logits[first:row]))
+            elif chunk.task == "pool":
+                results.append(ChunkResult(logits=logits[first:row]))
+        return StepResult(results, self._is_replay)
+
+    def _draw(self, chunk: Chunk, logits: torch.Tensor, tokens: list[int], row: int) -> ChunkResult:
+        """The token of `row`, and of each next row for as long as the drafts were right."""
+        slot, end, results = self._slots[chunk.slot], chunk.known_end, []
+        count = slot.sampling.logprobs
+        while True:
+            token = tokens[row]
             if slot.penalties is not None or slot.bias is not None:
-                is_masked = plan.chunks[row].allowed is not None
-                self._sample(slot.adjusted(logits[row])[None], slice(row, row + 1), is_masked)
-        results = []
-        for row, token in enumerate(self._tokens[: len(slots)].tolist()):
-            count = slots[row].sampling.logprobs
+                self._sample(slot.adjusted(logits[row])[None], slice(row, row + 1), chunk.has_masks)
+                token = int(self._tokens[row])
             if token < 0:
                 results.append(ChunkResult(is_finite=False))
             elif count is None:
                 results.append(ChunkResult(token))
             else:
                 results.append(ChunkResult(token, TopLogprobs.of(logits[row], token, count)))
-        row = len(slots)
-        for chunk in plan.chunks[row:]:
-            if chunk.task == "score":
-                results.append(self._score(chunk, logits[row : row + chunk.outputs]))
-                row += chunk.outputs
-            elif chunk.task == "pool":
-                results.append(ChunkResult(logits=logits[row : (row := row + chunk.outputs)]))
-        return StepResult(results)
+            if end == chunk.end or token != chunk.token_ids[end - chunk.start]:
+                results[0].accepted = results[1:]
+                return results[0]
+            row, end = row + 1, end + 1
+            slot.count(chunk, end)
 
     def _score(self, chunk: Chunk, logits: torch.Tensor) -> ChunkResult:
         if not torch.stack(logits.aminmax()).isfinite().all():
@@ -155,6 +173,7 @@ class Runner:
         graph, tokens = self._graphs.pop(shape, None), shape.tokens
         if graph is not None:
             graph.replay()
+            self._is_replay = True
         elif tokens == shape.outputs or (tokens >= FEWEST_TOKENS and tokens.bit_count() == 1):
             with runtime.record() as graph:
                 self._forward(shape, self.logits[: shape.outputs])

@@ -10,6 +10,7 @@ from braze.llm.engine.adapters import LoadedAdapters
 from braze.llm.engine.pace import FEWEST_TOKENS, Pace
 from braze.llm.engine.plan import Chunk, StepPlan, StepResult, Task
 from braze.llm.engine.sequence import Sequence
+from braze.llm.engine.speculation.speculator import Speculator
 from braze.llm.limits import MAX_STEP_SCORES, MAX_STEP_SEQUENCES, MAX_STEP_TOKENS
 from braze.runtime.arithmetic import cdiv
 
@@ -22,6 +23,7 @@ _TASK_ORDER = get_args(Task)
 class Step(NamedTuple):
     plan: StepPlan
     sequences: list[Sequence]  # of its chunks
+    number: int
 
 
 class Scheduler:
@@ -32,9 +34,11 @@ class Scheduler:
     its tokens, and computes again whatever the prefix cache no longer has.
     """
 
-    def __init__(self, cache: CacheManager, stages: int = 1) -> None:
+    def __init__(
+        self, cache: CacheManager, stages: int = 1, speculator: Speculator | None = None
+    ) -> None:
         """A pipeline has a step in flight in each of its `stages`."""
-        self.cache, self.pace = cache, Pace()
+        self.cache, self.pace, self.speculator = cache, Pace(), speculator
         self.preemptions = 0
         # Any thread may append. Only the stepping thread removes.
         self.requests: list[list[Sequence]] = []
@@ -63,13 +67,14 @@ class Scheduler:
         self._steps += 1
         running = max(MAX_STEP_SEQUENCES * self._stages, len(self.requests))
         front = list(islice(self.by_priority(), running))
-        prompts, decoding = {}, []
+        prompts, decoding, redone = {}, [], 0
         for place, sequence in enumerate(front):
             pending = len(sequence.token_ids) - sequence.cache.length  # 0 while it is in flight
             if sequence.finish_reason:
                 self.retire(sequence)
-            elif pending == 1 and sequence.cache.slot is not None:
+            elif (pending == 1 and sequence.cache.slot is not None) or sequence.cache.is_rewound:
                 decoding.append(sequence)
+                redone += pending - 1
             elif pending:
                 prompts[sequence] = place
 
@@ -77,28 +82,40 @@ class Scheduler:
         share = min(cdiv(len(front), self._stages), MAX_STEP_SEQUENCES)
         chunks: dict[Sequence, Chunk] = {}
         if prompts:
-            budget = MAX_STEP_TOKENS - min(len(decoding), share)
+            budget = max(MAX_STEP_TOKENS - min(len(decoding), share) - redone, 1)
             room = max(MAX_STEP_SEQUENCES - len(decoding), MAX_STEP_SEQUENCES // 4)
             self._prefill(prompts, chunks, budget, min(max(share, 2), room), offline=offline)
-        most = min(len(chunks) + share, MAX_STEP_SEQUENCES)
+        has_prompts, most = bool(chunks), min(len(chunks) + share, MAX_STEP_SEQUENCES)
         if len(chunks) + len(decoding) > most:  # They take turns.
             decoding.sort(key=lambda each: each.last_step)
         for sequence in decoding:
             if len(chunks) < most and sequence.cache.slot is not None:
-                self._reserve(sequence, 1, chunks)
+                self._reserve(sequence, len(sequence.token_ids) - sequence.cache.length, chunks)
+        if self.speculator and chunks and not has_prompts:  # With one, a step has no time to spare.
+            self.speculator.add_drafts(chunks)
 
         for sequence, chunk in chunks.items():
-            self.cache.commit(sequence.cache, chunk.end)
+            self.cache.commit(sequence.cache, chunk.known_end)
             sequence.last_step = self._steps
         sequences = sorted(chunks, key=lambda each: _TASK_ORDER.index(chunks[each].task))
         adapters = self._adapters.admit(chunks, self._all())
-        return Step(StepPlan([chunks[each] for each in sequences], adapters=adapters), sequences)
+        plan = StepPlan([chunks[each] for each in sequences], adapters=adapters)
+        return Step(plan, sequences, self._steps)
 
     def complete(self, step: Step, result: StepResult, seconds: float) -> None:
         """Apply the result of a step that took `seconds`."""
         chunks = step.plan.chunks
         for sequence, chunk, outcome in zip(step.sequences, chunks, result.chunks, strict=False):
-            sequence.apply(chunk.end, outcome)
+            sequence.apply_run(chunk.known_end, outcome)
+        if self.speculator:
+            # In a pipeline, a sequence may have lost its pages since, and even got others.
+            current = {
+                sequence: chunk
+                for sequence, chunk in zip(step.sequences, chunks, strict=False)
+                if sequence.last_step == step.number and sequence.cache.slot is not None
+            }
+            seconds = self.speculator.complete(step.plan, current, result, seconds)
+        for sequence in step.sequences[: len(result.chunks)]:
             if sequence.finish_reason:
                 self.retire(sequence)
         if sum(len(each.token_ids) for each in chunks) >= FEWEST_TOKENS:
@@ -106,7 +123,7 @@ class Scheduler:
 
     def retire(self, sequence: Sequence) -> None:
         """Safe to repeat: a sequence may be cancelled while a step with it is in flight."""
-        self.cache.truncate(sequence.cache, 0)
+        self._evict(sequence)
         sequence.release()
         request, sequence.siblings = sequence.siblings, []
         if request:
@@ -123,6 +140,8 @@ class Scheduler:
         """After a step that was cut short anywhere: keep the tokens, and redo the rest."""
         self.cache.clear(each.cache for each in self._all())
         self._adapters = LoadedAdapters()
+        if self.speculator:
+            self.speculator.clear()
         for request in list(self.requests):
             for sequence in request:
                 sequence.siblings = request
@@ -133,6 +152,11 @@ class Scheduler:
 
     def _all(self) -> Iterator[Sequence]:
         return chain.from_iterable(self.requests)
+
+    def _evict(self, sequence: Sequence) -> None:
+        self.cache.truncate(sequence.cache, 0)
+        if self.speculator:
+            self.speculator.forget(sequence)
 
     def _prefill(
         self,
@@ -212,7 +236,7 @@ class Scheduler:
             while not self.cache.reserve(cache, start, end, spare=spare):
                 victim = victims.pop()
                 self.preemptions += not victim.finish_reason
-                self.cache.truncate(victim.cache, 0)
+                self._evict(victim)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = start
         chunks[sequence] = sequence.chunk(start, end, is_admission=is_admission)

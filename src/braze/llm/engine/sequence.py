@@ -8,13 +8,13 @@ from typing import NamedTuple
 import torch
 
 from braze.errors import ArgumentError, CompletionError, GrammarError, NumericalError
-from braze.llm.cache.manager import SequenceCache
+from braze.llm.cache.sequence_cache import SequenceCache
 from braze.llm.deltas import Content, Delta
 from braze.llm.engine.plan import Admission, Chunk, ChunkResult, Task
 from braze.llm.images import Image, ImageGrid
 from braze.llm.outputs import CompletionOutput, FinishReason
 from braze.llm.sampling.allowance import SPENT, TimeAllowance
-from braze.llm.sampling.constraints import Constraints
+from braze.llm.sampling.constraints import Constraints, Lookahead
 from braze.llm.sampling.logprobs import Logprobs
 from braze.llm.sampling.params import SamplingParams
 from braze.llm.sampling.sampler import SamplingSpec
@@ -59,6 +59,7 @@ class Sequence:
         self.max_length = min(
             self.prompt_length + (params.max_tokens or max_model_len), max_model_len
         )
+        self.prompt_ids = prompt.token_ids  # A request's completions share this list.
         self.token_ids = list(prompt.token_ids)  # the prompt, then the output
         self.logprobs = Logprobs(tokenizer.token_text)
         self.prompt_logprobs = Logprobs(tokenizer.token_text)  # from the second token on
@@ -82,7 +83,7 @@ class Sequence:
         self.last_step = 0
 
         self._images = prompt.images
-        self._sampling = SamplingSpec.of(params, index, self.prompt_length)
+        self.sampling = SamplingSpec.of(params, index, self.prompt_length)
         self._stop_ids = frozenset(params.stop_token_ids or ())
         reply, keeps_special = prompt.reply, not params.skip_special_tokens
         eos_ids = tokenizer.eos_ids | reply.end_ids if reply else tokenizer.eos_ids
@@ -139,9 +140,9 @@ class Sequence:
         elif len(self.prompt_logprobs) < end <= self._scores_wanted:
             chunk.task, chunk.next_token = "score", self.token_ids[end]
         if is_admission:
-            history = self.token_ids[:start] if self._sampling.has_penalties else []
+            history = self.token_ids[:start] if self.sampling.has_penalties else []
             grids = [ImageGrid(each.start, each.rows, each.columns) for each in self._images]
-            chunk.admission = Admission(self._sampling, history, grids)
+            chunk.admission = Admission(self.sampling, history, grids)
         for image in self._images:
             first, stop = max(start, image.start), min(end, image.end)
             if first < stop:
@@ -174,6 +175,24 @@ class Sequence:
                 self.logprobs.put(self.generated, result.logprobs)
             self.token_ids.append(result.token)
             self.settle()
+
+    def apply_run(self, end: int, result: ChunkResult) -> None:
+        """`apply` the result, and then those of its accepted drafts, until one ends the answer."""
+        self.apply(end, result)
+        previous = result.token
+        for position, each in enumerate(result.accepted, end + 1):
+            if self.token_ids[-1] != previous:
+                return
+            self.apply(position, each)
+            previous = each.token
+
+    def lookahead(self) -> Lookahead | None:
+        """For the masks that drafts would lead to. None if no token will have a mask."""
+        constraints = self._constraints
+        if constraints is None or constraints.has_lapsed(self.generated):
+            return None
+        state = self.token_ids, self.prompt_length, self._grammar, self._allowed
+        return Lookahead(constraints, *state)
 
     def settle(self) -> None:
         """Bring the text, the mask and `finish_reason` up to date with the tokens.

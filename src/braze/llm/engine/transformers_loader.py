@@ -8,7 +8,7 @@ import transformers
 from braze import settings
 from braze.errors import ArgumentError, warn_once
 from braze.llm.cache.sizing import Capacity
-from braze.llm.engine.loader import Loaded, start_engine, warn_of_unread
+from braze.llm.engine.loader import Loaded, Speculation, start_engine, warn_of_unread
 from braze.llm.layers.loader import float_format, require_memory
 from braze.llm.layers.packed import PackedWeights, build_cached
 from braze.llm.models.transformers.checkpoint import ConvertedCheckpoint
@@ -22,7 +22,12 @@ from braze.runtime.cache import source_digest
 
 
 def load_transformers(
-    folder: Path, config: TransformersConfig, device: torch.device, capacity: Capacity, context: int
+    folder: Path,
+    config: TransformersConfig,
+    device: torch.device,
+    capacity: Capacity,
+    context: int,
+    speculation: Speculation | None,
 ) -> Loaded:
     format = float_format(settings.current().quantization)
     with refusing("its weights cannot be converted"):
@@ -50,7 +55,12 @@ def load_transformers(
     warn_of_unread(folder, weights.unexpected)
     weights.warn_of_floats()
     if isinstance(network, OwnCacheNetwork):
+        if speculation:
+            raise ArgumentError(
+                f"{folder} runs with its own cache, which cannot take back a draft; "
+                "leave out speculative_config"
+            )
         capacity = capacity._replace(prefix_caching=False)
     arguments = network.page_bytes, config.vocab_size, device, capacity
-    engine, context = start_engine(network, *arguments, stable)
+    engine, context = start_engine(network, *arguments, stable, speculation=speculation)
     return Loaded(engine, context, weights.bytes_read, None, format.name)

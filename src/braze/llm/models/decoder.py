@@ -26,6 +26,16 @@ class Layer(NamedTuple):
     mlp: Mlp
 
 
+class MtpNames(NamedTuple):
+    """What a checkpoint calls the parts of its head for multi-token prediction."""
+
+    layer: str  # the start of its layer's names
+    token_norm: str
+    state_norm: str
+    projection: str  # of those two, in that order
+    norm: str
+
+
 class Decoder(Generic[Config]):
     """As it stands, this is Llama. A family overrides the `load_` methods where it differs."""
 
@@ -99,6 +109,10 @@ class Decoder(Generic[Config]):
         return cls.unused_weights
 
     @classmethod
+    def mtp_names(cls, config: Config) -> MtpNames | None:
+        return None
+
+    @classmethod
     def load_vision(cls, config: Config, weights: WeightLoader) -> Vision | None:
         """What turns images into embeddings. It runs where requests are made, not in a step."""
         return None
@@ -129,6 +143,9 @@ class Decoder(Generic[Config]):
 
     def load_mixer(self, weights: WeightLoader, index: int) -> Mixer:
         return self.load_attention(weights, index)
+
+    def load_mtp_mixer(self, weights: WeightLoader, index: int) -> Mixer:
+        return self.load_mixer(weights, index)
 
     def load_mlp(self, weights: WeightLoader, index: int) -> Mlp:
         return self.load_gated_mlp(weights, index, "post_attention_layernorm")

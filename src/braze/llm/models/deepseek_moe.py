@@ -6,6 +6,7 @@ from pydantic import AliasChoices, Field, NonNegativeInt, PositiveInt, model_val
 
 from braze.llm.layers.blocks import Mlp
 from braze.llm.layers.loader import WeightLoader
+from braze.llm.models.decoder import MtpNames
 from braze.llm.models.mixture import EACH_EXPERT, MixtureConfig, MixtureDecoder
 from braze.llm.sources.config import ModelConfig, Positive
 
@@ -80,6 +81,12 @@ class DeepseekMoeDecoder(MixtureDecoder[Config]):
         """The layers for multi-token prediction follow the model's own."""
         first = config.num_hidden_layers
         return tuple(f"model.layers.{first + n}." for n in range(config.num_mtp_layers))
+
+    @classmethod
+    def mtp_names(cls, config: Config) -> MtpNames | None:
+        layer = f"model.layers.{config.num_hidden_layers}."
+        parts = (layer + each for each in ("enorm", "hnorm", "eh_proj", "shared_head.norm"))
+        return MtpNames(layer, *parts) if config.num_mtp_layers else None
 
     def load_mlp(self, weights: WeightLoader, index: int) -> Mlp:
         config = self.config

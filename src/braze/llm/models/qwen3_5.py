@@ -10,7 +10,7 @@ from braze.llm.layers.blocks import Mixer
 from braze.llm.layers.loader import WeightLoader
 from braze.llm.layers.projection import Rows, Split, fused
 from braze.llm.layers.recurrent import Convolution, Decay, GatedDeltaNet
-from braze.llm.models.decoder import Decoder
+from braze.llm.models.decoder import Decoder, MtpNames
 from braze.llm.sources.config import LayeredConfig, ModelConfig
 
 
@@ -58,6 +58,14 @@ class Qwen35(Decoder[Config]):
     architectures = ("Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration")
     config_type: ClassVar[type[ModelConfig]] = Qwen35Config
     unused_weights = ("visual.", "mtp.")
+
+    @classmethod
+    def mtp_names(cls, config: Config) -> MtpNames:
+        norms = "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden"
+        return MtpNames("mtp.layers.0.", *norms, "mtp.fc", "mtp.norm")
+
+    def load_mtp_mixer(self, weights: WeightLoader, index: int) -> Mixer:
+        return self.load_attention(weights, index)
 
     def load_norm(self, weights: WeightLoader, name: str, width: int = 0) -> ops.RmsNorm:
         """Gains are stored as their difference from 1, but for that of the gated norm."""

@@ -147,7 +147,7 @@ class ParallelEngine(Engine):
         if self._followers:
             outcomes = zip(step.sequences, step.plan.chunks, result.chunks, strict=False)
             updates = [
-                Update(*self._labels[sequence], sequence.cached_tokens, chunk.end, outcome)
+                Update(*self._labels[sequence], sequence.cached_tokens, chunk.known_end, outcome)
                 for sequence, chunk, outcome in outcomes
             ]
             send_all([(self._followers, Progress(updates))])

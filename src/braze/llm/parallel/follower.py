@@ -92,4 +92,4 @@ class FollowerEngine(Engine):
                     "all must make the same calls"
                 )
             sequence.cached_tokens = update.cached_tokens
-            sequence.apply(update.end, update.result)
+            sequence.apply_run(update.end, update.result)

@@ -11,7 +11,7 @@ from braze.distributed import groups
 from braze.errors import ArgumentError, BrazeError, DeviceError, StateError
 from braze.llm.cache.sizing import Capacity, fit_context, new_manager
 from braze.llm.cache.spec import CacheSize
-from braze.llm.engine.loader import Loaded, warn_of_unread
+from braze.llm.engine.loader import Loaded, Speculation, warn_of_unread
 from braze.llm.engine.loop import Engine
 from braze.llm.engine.scheduler import Scheduler
 from braze.llm.layers.loader import WeightLoader
@@ -40,6 +40,7 @@ def load_on_ranks(
     context: int,
     layout: Layout,
     rank: int | None,
+    speculation: Speculation | None,
 ) -> Loaded:
     """`rank` is what `check_launch` gave."""
     current = settings.current()
@@ -68,9 +69,10 @@ def load_on_ranks(
         weight_bytes = sum(each.weight_bytes for each in members if each.replica == 0)
         ranks.broadcast(Allocate(pools, size, context, weight_bytes))
         ranks.is_starting = False
+        caches = [new_manager(pools, size, device, capacity) for _ in range(layout.data)]
         schedulers = [
-            Scheduler(new_manager(pools, size, device, capacity), layout.pipeline)
-            for _ in range(layout.data)
+            Scheduler(cache, layout.pipeline, speculation.start(cache) if speculation else None)
+            for cache in caches
         ]
         engine = ParallelEngine(
             ranks, members, layout, schedulers, config.vocab_size, has_followers=rank == 0

@@ -24,7 +24,7 @@ class TimeAllowance:
     def charge(self, completion: object, began: float) -> None:
         """For one token, whose work began at that `time.thread_time()`."""
         earned = _SECONDS_PER_TOKEN
-        if id(completion) in self._charged:  # Each has one token a step, so this is the next.
+        if id(completion) in self._charged:  # Its next token counts as the next step.
             self._charged.clear()
             earned += _SECONDS_PER_STEP
         self._charged.add(id(completion))

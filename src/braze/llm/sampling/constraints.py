@@ -10,6 +10,8 @@ from braze.errors import GrammarError
 from braze.llm.sampling.grammar import Grammar, GrammarState
 from braze.runtime.arithmetic import cdiv
 
+_SLOW_MASK_SECONDS = 0.002  # Such a grammar is not worth running ahead, and would hold others up.
+
 
 def mask_words(vocab_size: int) -> int:
     return cdiv(vocab_size, 32)
@@ -55,6 +57,11 @@ class Constraints:
     def new_state(self) -> GrammarState | None:
         return None if self.grammar is None else GrammarState(self.grammar)
 
+    def has_lapsed(self, generated: int) -> bool:
+        """Whether no token gets a mask once there are this many."""
+        is_free = self._is_plain and self.grammar is None and not self._after
+        return is_free and generated >= self._min_tokens
+
     def mask(
         self, token_ids: Sequence[int], start: int, state: GrammarState | None
     ) -> bytes | None:
@@ -88,3 +95,42 @@ class Constraints:
         for token in token_ids:
             mask[token // 8] |= 1 << token % 8
         return int.from_bytes(mask, "little")
+
+
+class Lookahead:
+    """Follows drafted tokens from where a completion stands, and leaves its state alone."""
+
+    def __init__(
+        self,
+        constraints: Constraints,
+        token_ids: list[int],
+        start: int,
+        state: GrammarState | None,
+        mask: bytes | None,
+    ) -> None:
+        self._constraints, self._token_ids, self._start = constraints, token_ids, start
+        self._state, self._is_forked = state, False
+        self.mask = mask  # for the next token
+
+    def allows(self, token: int) -> bool:
+        return self.mask is None or bool(self.mask[token // 8] >> token % 8 & 1)
+
+    def push(self, token: int) -> bool:
+        """Go past `token`, if it may come and another may follow. If not, this is spent."""
+        state = self._state
+        if not self.allows(token) or (state and state.mask_seconds > _SLOW_MASK_SECONDS):
+            return False
+        if not self._is_forked:
+            self._token_ids, self._start = self._token_ids[self._start :], 0
+            self._state = state = state and state.fork()
+            self._is_forked = True
+        self._token_ids.append(token)
+        try:
+            if state is not None:
+                state.advance(self._token_ids, 0, seconds=0)
+                if state.is_complete:
+                    return False
+            self.mask = self._constraints.mask(self._token_ids, 0, state)
+        except GrammarError:  # The completion will say so itself, if it comes to that.
+            return False
+        return True

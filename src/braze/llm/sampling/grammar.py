@@ -1,5 +1,6 @@
 """Grammars, compiled by llguidance for one vocabulary. Only this file runs its matchers."""
 
+import copy
 import json
 import math
 import os
@@ -114,16 +115,23 @@ class GrammarState:
         self._consumed = 0
         self.mask = grammar.first_mask  # a bit for each token, set if it may come next
         self.is_complete = False  # Nothing more can follow.
+        self.mask_seconds = 0.0  # what the latest `advance` took
+
+    def fork(self) -> "GrammarState":
+        other = copy.copy(self)
+        other._matcher = None if self._matcher is None else self._matcher.deep_copy()
+        return other
 
     def advance(self, token_ids: Sequence[int], start: int, seconds: float = math.inf) -> None:
         """Catch up with the output, `token_ids[start:]`. Compiling again may take `seconds`."""
-        grammar = self._grammar
+        grammar, began = self._grammar, time.thread_time()
         for _ in range(2):  # Other completions may have filled the lexer.
             if grammar.start is None and grammar.compile_seconds > seconds:
                 failure = "its lexer is full, and compiling it again would stall other requests"
                 break
             if not (failure := self._follow(token_ids, start) or "") or grammar.start is not None:
                 break
+        self.mask_seconds = time.thread_time() - began
         if failure:
             count = len(token_ids) - start
             raise GrammarError(f"the grammar failed after {count} tokens: {failure}")

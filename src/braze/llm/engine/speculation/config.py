@@ -11,6 +11,11 @@ Method = Literal["none", "ngram", "draft_model", "mtp"]
 
 _METHODS: dict[str, Method] = {
     "none": "none",
+    "ngram": "ngram",
+    "draft_model": "draft_model",
+    **dict.fromkeys(
+        ("mtp", "deepseek_mtp", "glm4_moe_mtp", "qwen3_5_mtp", "qwen3_next_mtp"), "mtp"
+    ),
 }
 _TEXTS = "method", "model", "revision", "quantization"
 # These tune by hand what Braze measures.
