@@ -84,7 +84,7 @@ def main() -> None:
     parser.add_argument("--model", choices=["135m", "360m"], default="135m")
     parser.add_argument("--rounds", type=positive, default=9)
     options = parser.parse_args()
-    llm = braze.LLM(checkpoint(options.model), device="cpu")
+    llm = braze.LLM(checkpoint(options.model), device="cpu", speculative_config={"method": "none"})
     start = time.perf_counter()
     llm.prepare_grammars()
     indexing = time.perf_counter() - start

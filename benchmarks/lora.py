@@ -48,7 +48,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as root:
         config = read_config(options.model)
         loras = [write_adapter(Path(root, str(n)), config, options.rank) for n in range(BATCH)]
-        llm = braze.LLM(checkpoint(options.model), device="cpu", enable_prefix_caching=False)
+        llm = braze.LLM(
+            checkpoint(options.model),
+            device="cpu",
+            enable_prefix_caching=False,
+            speculative_config={"method": "none"},
+        )
         rows = []
         for title, adapters, *tokens in (
             ("Prefill, 512 tokens", loras[:1], 512, 1),

@@ -47,7 +47,12 @@ class Offline:
     def __init__(self, model: str) -> None:
         import braze
 
-        self.llm = braze.LLM(checkpoint(model), device="cpu", enable_prefix_caching=False)
+        self.llm = braze.LLM(
+            checkpoint(model),
+            device="cpu",
+            enable_prefix_caching=False,
+            speculative_config={"method": "none"},
+        )
         self.params = braze.SamplingParams(max_tokens=NEW_TOKENS, temperature=0, ignore_eos=True)
 
     def seconds(self, prompts: list[list[int]]) -> float:
@@ -60,6 +65,7 @@ class Offline:
 def serving(model: str | Path, *options: object) -> Iterator[Server]:
     folder = model if isinstance(model, Path) else checkpoint(model)
     command = [sys.executable, "-m", "braze", "serve", folder, "--port", 0, *options]
+    command += "--speculative-config", '{"method": "none"}'  # Answers to random tokens repeat.
     with subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True) as process:
         try:
             for line in process.stderr:

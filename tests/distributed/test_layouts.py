@@ -179,7 +179,8 @@ def steps_taken(folder, layout, prompts, values, length=5, params=GREEDY):
         steps.append((fields[1], len(llm.engine._in_flight) - 1))
         return messages.Run(*fields)
 
-    with settings.override(**values), LLM(folder, **EXACT | sizes(*layout)) as llm:
+    options = EXACT | sizes(*layout) | {"speculative_config": {"method": "none"}}
+    with settings.override(**values), LLM(folder, **options) as llm:
         with mock.patch.object(engine, "Run", note):
             results = llm.generate([prompt_of(length, seed) for seed in range(prompts)], params)
     return [result.outputs[0].token_ids for result in results], steps

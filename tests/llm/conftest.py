@@ -34,7 +34,7 @@ def dictate():
             result = run(runner, plan)
             for each in result.chunks:
                 logits.append(runner.logits[0].clone())
-                each.token = next(remaining)
+                each.token, each.accepted = next(remaining), []
                 if each.logprobs is not None:
                     each.logprobs = TopLogprobs.of(logits[-1], each.token, options["logprobs"])
             return result

@@ -46,6 +46,7 @@ def test_ctrl_c_stops_within_a_second_and_the_llm_works_on(llm):
 
 
 def test_each_decode_step_is_one_replay(llm, monkeypatch):
+    monkeypatch.setattr(llm.engine.scheduler, "speculator", None)
     expected, replay, seen = llm.generate("Hi", PARAMS), LaunchGraph.replay, []
     monkeypatch.setattr(LaunchGraph, "replay", lambda graph: seen.append(replay(graph)))
     assert llm.generate("Hi", PARAMS) == expected

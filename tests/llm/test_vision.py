@@ -31,7 +31,9 @@ def oracle(folder):
 
 @pytest.fixture(scope="module")
 def llm(folder, oracle):
-    with LLM(folder, quantization="none", device="cpu") as llm:
+    with LLM(
+        folder, quantization="none", device="cpu", speculative_config={"method": "none"}
+    ) as llm:
         yield llm
 
 

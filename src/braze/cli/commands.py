@@ -7,7 +7,15 @@ import typer
 import braze
 from braze.cli import cache
 from braze.cli.adapters import Lora, lora_request
-from braze.cli.options import Device, MaxTokens, ModelOptions, RankOptions, Temperature, loads_model
+from braze.cli.options import (
+    Device,
+    MaxTokens,
+    ModelOptions,
+    RankOptions,
+    SpeculationOptions,
+    Temperature,
+    loads_model,
+)
 from braze.cli.serve import serve
 from braze.cli.startup import Load, works_for_rank_zero
 from braze.cli.trellis import trellis
@@ -38,7 +46,7 @@ def _root(
 
 
 @app.command()
-@loads_model(ModelOptions, RankOptions)
+@loads_model(ModelOptions, SpeculationOptions, RankOptions)
 def generate(
     load: Load,
     prompt: Annotated[
@@ -68,7 +76,7 @@ def generate(
 
 
 @app.command()
-@loads_model(ModelOptions)
+@loads_model(ModelOptions, SpeculationOptions)
 def chat(
     load: Load,
     max_tokens: MaxTokens = 1024,
@@ -94,7 +102,7 @@ def bench(load: Load) -> None:
     """Measure prefill and decode against this machine's limits, kernel by kernel."""
     from braze.cli.bench import report
 
-    with load(enable_prefix_caching=False) as llm:
+    with load(enable_prefix_caching=False, speculative_config={"method": "none"}) as llm:
         report(llm)
 
 

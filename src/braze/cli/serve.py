@@ -7,7 +7,7 @@ from typing import Annotated, NamedTuple
 import typer
 
 from braze.cli.adapters import LoraModules, lora_requests
-from braze.cli.options import ModelOptions, RankOptions, loads_model
+from braze.cli.options import ModelOptions, RankOptions, SpeculationOptions, loads_model
 from braze.cli.startup import Load, works_for_rank_zero
 from braze.errors import StateError
 
@@ -39,7 +39,7 @@ class ServingOptions(NamedTuple):
     max_num_seqs: Annotated[int | None, _HIDDEN] = None
 
 
-@loads_model(ModelOptions, ServingOptions, RankOptions)
+@loads_model(ModelOptions, ServingOptions, SpeculationOptions, RankOptions)
 def serve(
     load: Load,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
