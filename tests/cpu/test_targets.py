@@ -43,7 +43,9 @@ def use(monkeypatch, target):
 RUNNABLE = [target if target.runs_here() else target.emulated() for target in TARGETS.values()]
 # Targets that only add to another are left to `make test-slow` and to test_instructions.py.
 DISTINCT = [
-    pytest.param(each, marks=pytest.mark.slow if name in ("avx512-vnni", "neon-i8mm") else ())
+    pytest.param(
+        each, marks=pytest.mark.slow if name in ("amx", "avx512-vnni", "neon-i8mm") else ()
+    )
     for name, each in zip(TARGETS, RUNNABLE, strict=True)
 ]
 

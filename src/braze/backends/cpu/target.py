@@ -9,6 +9,7 @@ from llvmlite import ir
 from braze import settings
 from braze.backends.cpu.instructions import Bfloat16Dot, ByteDot, PairDot, ShortDot
 from braze.backends.cpu.language.values import Value, call_intrinsic, constant, intrinsic, where
+from braze.backends.cpu.matrix_units import Amx, MatrixUnit, Smmla
 from braze.errors import SettingError, warn_once
 from braze.runtime.processor import processor
 
@@ -24,6 +25,7 @@ class Target:
     registers: int
     dot: ByteDot
     byte_lookup: str | None
+    matrix_unit: MatrixUnit | None = None
     bfloat16_dot: Bfloat16Dot | None = None
     short_dot: ShortDot = field(default_factory=ShortDot)
 
@@ -54,7 +56,9 @@ class Target:
 
     def runs_here(self) -> bool:
         host = processor()
-        return self.machine == host.architecture and host.features.issuperset(self.features)
+        if self.machine != host.architecture or not host.features.issuperset(self.features):
+            return False
+        return self.matrix_unit is None or self.matrix_unit.is_permitted()
 
     def emulated(self) -> "Target":
         """The same layouts, tiles and arithmetic in generic instructions, to test them anywhere."""
@@ -66,6 +70,7 @@ class Target:
             features=host.features,
             dot=type(self.dot)(None, self.dot.weight_offset),
             byte_lookup=None,
+            matrix_unit=self.matrix_unit and replace(self.matrix_unit, is_native=False),
             bfloat16_dot=self.bfloat16_dot and Bfloat16Dot(None),
             short_dot=ShortDot(),
         )
@@ -130,6 +135,12 @@ _AVX512_BF16 = replace(
     features=(*_AVX512_VNNI.features, "avx512bf16"),
     bfloat16_dot=Bfloat16Dot("llvm.x86.avx512bf16.dpbf16ps.512"),
 )
+_AMX = replace(
+    _AVX512_VNNI,
+    name="amx",
+    features=(*_AVX512_VNNI.features, "amx-tile", "amx-int8"),
+    matrix_unit=Amx(),
+)
 _NEON = Target(
     name="neon",
     architecture="aarch64",
@@ -143,13 +154,14 @@ _NEON_I8MM = replace(
     _NEON,
     name="neon-i8mm",
     features=(*_NEON.features, "i8mm", "bf16"),
+    matrix_unit=Smmla(),
     bfloat16_dot=Bfloat16Dot("llvm.aarch64.neon.bfdot.v4f32.v8bf16"),
 )
 _GENERIC = Target(
     "generic", None, (), lanes=4, registers=16, dot=ByteDot(None, 0), byte_lookup=None
 )
 
-_X86 = _AVX512_BF16, _AVX512_VNNI, _AVX512, _AVX2_VNNI, _AVX2
+_X86 = _AMX, _AVX512_BF16, _AVX512_VNNI, _AVX512, _AVX2_VNNI, _AVX2
 TARGETS = {each.name: each for each in (*_X86, _NEON_I8MM, _NEON, _GENERIC)}
 """Every target, the fastest first."""
 

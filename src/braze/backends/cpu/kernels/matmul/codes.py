@@ -68,10 +68,10 @@ class CodeScheme(QuantizedScheme):
 
     @property
     def code_planes(self) -> tuple[Record, ...]:
-        """The words of `runs` runs are dealt out over these planes."""
-        words = self.runs * self.format.bits
+        """The words of `runs` runs are dealt out over these planes, each run over all of them."""
+        words = self.format.bits
         count = max(n for n in range(1, _MOST_PLANES + 1) if words % n == 0)
-        return (Record(torch.int32, words // count * self.width),) * count
+        return (Record(torch.int32, self.runs * words // count * self.width),) * count
 
     @property
     def flips_sign(self) -> bool:

@@ -13,7 +13,8 @@ from typing import NamedTuple
 import torch
 
 from braze.backends.cpu.kernels.matmul.floats import FloatScheme
-from braze.backends.cpu.kernels.matmul.panels import Panels, Place, chunk_steps
+from braze.backends.cpu.kernels.matmul.integers import IntegerScheme
+from braze.backends.cpu.kernels.matmul.panels import Panels, Place, chunk_steps, stream_steps
 from braze.backends.cpu.kernels.matmul.prefetch import Prefetcher
 from braze.backends.cpu.kernels.matmul.scheme import Panel, Scheme
 from braze.backends.cpu.language import (
@@ -27,20 +28,28 @@ from braze.backends.cpu.language import (
     minimum,
     where,
 )
+from braze.backends.cpu.language.kernel import CACHE_LINE
 from braze.runtime.arithmetic import cdiv
 from braze.runtime.processor import compute_units
 
 BLOCK_ROWS = 264
-"""How many rows one pass over the weights can serve on any target: whole tiles of 4 or of 6."""
+"""How many rows one pass over the weights can serve on any target."""
 
 GROUP_COLUMNS = 128
 """Outputs are finished this many at a time, so that whole cache lines are written."""
 
-_FEW_TILES = 4
+FEW_ROWS = 24
+"""Up to this many rows, reading the weights takes about as long as multiplying by them."""
+
+# Few rows take little time to finish, so their pieces are short, and threads end close together.
+_FEW_GROUP_COLUMNS = 64
 _PIECES_PER_THREAD = 8
 # Each band reads the weights anew, so bands are few, and have this many tiles to use them on.
 _BANDED_PIECES_PER_THREAD = 2
 _BAND_TILES = 8
+# Strips are a kernel of their own, with narrower tiles, so halving them must save this much.
+_STRIP_COST = 1.15
+_MANY_THREADS = 8
 
 
 class Piece(NamedTuple):
@@ -67,7 +76,7 @@ def pass_rows(scheme: Scheme) -> int:
 
 def block_rows(scheme: Scheme, rows: int, columns: int) -> int:
     """How many rows to stage at a time: the fewest equal blocks, of whole tiles, that cover all."""
-    most = pass_rows(scheme)
+    most = pass_rows(scheme) - pass_rows(scheme) % scheme.tile_heights[0]
     if rows > most:  # Threads that have too few panels to share take a band of rows each.
         threads, panels = compute_units(), cdiv(columns, scheme.width)
         most *= min(max(_PIECES_PER_THREAD * threads // panels, 1), threads)
@@ -77,18 +86,36 @@ def block_rows(scheme: Scheme, rows: int, columns: int) -> int:
     return size + -size % scheme.tile_heights[0]
 
 
+def strips(scheme: Scheme, rows: int, panels: int, halves: int, threads: int) -> int:
+    """Into how many strips to divide each panel, when there are too few to occupy the threads.
+
+    Many rows are divided into bands instead. A strip is at least a cache line wide, and holds
+    matching parts of both `halves`.
+    """
+    if rows > FEW_ROWS or not isinstance(scheme, IntegerScheme) or threads < _MANY_THREADS:
+        return 1
+    most = scheme.width * 4 // CACHE_LINE // halves
+    choices = [count for count in (1, 2, 4) if count == 1 or count <= most]
+    return min(choices, key=lambda n: cdiv(panels * n, threads) / n * _STRIP_COST ** math.log2(n))
+
+
 @contextmanager
 def pieces(k: Kernel, scheme: Scheme, rows: Value, panels: Int, sliced: Value) -> Iterator[Piece]:
     """Loop over this thread's pieces of a product. See `Kernel.stealing` for `sliced`."""
     tallest, is_shared = scheme.tile_heights[0], k.threads > 1
     wanted = where(is_shared, _PIECES_PER_THREAD * k.threads, 1)
-    group = minimum(maximum(panels // wanted, 1), group_panels(scheme))
+    widest = where(rows <= FEW_ROWS, cdiv(_FEW_GROUP_COLUMNS, scheme.width), group_panels(scheme))
+    group = minimum(maximum(panels // wanted, 1), widest)
     groups = (panels + group - 1) // group
     # With too few panels to go round, the rows are divided into bands too. A thread's slice is
     # then mostly the rows that it staged.
-    tiles, passes = (rows + tallest - 1) // tallest, (rows - 1) // pass_rows(scheme) + 1
+    tiles = (rows + tallest - 1) // tallest
+    passes = (tiles - 1) // (pass_rows(scheme) // tallest) + 1
     enough = where(is_shared, (_BANDED_PIECES_PER_THREAD * k.threads + groups - 1) // groups, 1)
-    bands = maximum(minimum(enough, tiles // _BAND_TILES), passes)
+    # On many cores, short bands are better than idle threads. Few rows have strips for that.
+    most = where(rows <= FEW_ROWS, minimum(k.threads // groups, tiles), tiles)
+    most = where(k.threads >= _MANY_THREADS, most, tiles // _BAND_TILES)
+    bands = maximum(minimum(enough, most), passes)
     with k.stealing(groups * bands, sliced) as index:
         band, first = index // groups, index % groups * group
         top = tiles * band // bands * tallest
@@ -117,32 +144,34 @@ def multiply(
 
     # Many rows stay in L2 while a chunk of every panel passes. A few rows stay in L1 anyway, so
     # for them each panel is read to its end, and the weights are read in unbroken streams.
-    chunk = chunk_steps(scheme)
-    chunks = max(cdiv(scheme.steps, chunk), 1)
-    count = panel_count * chunks
+    are_few = row_count <= FEW_ROWS
+    chunk = where(are_few, stream_steps(scheme), chunk_steps(scheme))
+    panel_number, step = Var(0), Var(0)
+    with k.repeat(lambda: panel_number.value < panel_count):
+        number, first = panel_number.value, step.value
+        ends_panel, ends_group = first + chunk >= scheme.steps, number == panel_count - 1
+        # The chunk after the last is the first of the next group.
+        moves_across = where(are_few, ends_panel, ends_panel | ~ends_group)
+        panel_number.value = where(moves_across, number + 1, where(are_few, number, 0))
+        restarts = ends_panel & (are_few | ends_group)
+        step.value = where(restarts, 0, where(moves_across, first, first + chunk))
 
-    def locate(number: Value) -> Place:
-        """The chunk after the last is the first of the next group."""
-        by_panel = _are_few(scheme, row_count) | (number == count)
-        panel = where(by_panel, number // chunks, number % panel_count)
-        step = where(by_panel, number % chunks, number // panel_count) * chunk
-        return Place(first_panel + panel, step)
-
-    with k.loop(count) as number:
-        place = locate(number)
-        steps = minimum(scheme.steps - place.step, chunk)
+        place, steps = Place(first_panel + number, first), minimum(scheme.steps - first, chunk)
+        later = Place(first_panel + panel_number.value, step.value)
+        if scheme.adds_each_step:  # A stream keeps its lead, even through a short last chunk.
+            later = Place(
+                where(are_few, place.panel, later.panel), where(are_few, first + chunk, later.step)
+            )
         current = weights.chunk(*place, steps)
-        ahead = weights.prefetcher(k, place, locate(number + 1), maximum(row_count, 1))
+        ahead = weights.prefetcher(k, place, later, maximum(row_count, 1))
 
         def after_tile(top: Value, bottom: Value) -> None:
-            with k.when(number == count - 1):
+            with k.when(ends_panel & ends_group):
                 with k.loop(top, bottom) as row, k.loop(panel_count) as panel:
                     finish(row, first_panel + panel, sums.at(panel, row))
 
-        sums_at = partial(sums.at, place.panel - first_panel)
-        accumulate(
-            k, scheme, row_count, rows.at, sums_at, current, place.step, steps, ahead, after_tile
-        )
+        sums_at = partial(sums.at, number)
+        accumulate(k, scheme, row_count, rows.at, sums_at, current, first, steps, ahead, after_tile)
 
 
 def accumulate(
@@ -163,13 +192,14 @@ def accumulate(
     """
     dtype, size = scheme.row_step
     tiles = [(height, count >= height, scheme, chunk) for height in scheme.tile_heights]
+    is_worth_it = count > FEW_ROWS
     if scheme.widened != scheme:
-        wide, is_worth_it = _scratch_chunk(k, scheme.widened), ~_are_few(scheme, count)
+        wide = _scratch_chunk(k, scheme.widened)
         scheme.widen(k, chunk, where(is_worth_it, steps, 0), wide)
         tiles[0] = scheme.tile_heights[0], is_worth_it, scheme.widened, wide
 
     done = Var(0)
-    with k.repeat(lambda: done.value < count):
+    with scheme.widened.enabled(k, is_worth_it), k.repeat(lambda: done.value < count):
         top = done.value
         for height, is_allowed, form, panel in tiles:
             with k.when(is_allowed & (done.value == top) & (top + height <= count)):
@@ -178,11 +208,6 @@ def accumulate(
                 form.multiply(k, rows, panel, steps, [sums_at(n) for n in numbers], ahead)
                 done.value += height
         after_tile(top, done.value)
-
-
-def _are_few(scheme: Scheme, rows: Value) -> Value:
-    """Whether reading the weights takes about as long as multiplying these rows by them."""
-    return rows <= _FEW_TILES * scheme.tile_heights[0]
 
 
 def _scratch_chunk(k: Kernel, scheme: Scheme) -> Panel:

@@ -43,6 +43,10 @@ class Float8Scheme(QuantizedScheme):
         return self.target.tile_rows, 4, 2, 1
 
     @property
+    def adds_each_step(self) -> bool:
+        return True
+
+    @property
     def widened(self) -> Scheme:
         return replace(self, is_wide=True)
 

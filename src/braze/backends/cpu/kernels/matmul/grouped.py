@@ -14,9 +14,10 @@ from torch import Tensor
 from braze.backends.base.codes import EACH_BYTE
 from braze.backends.base.formats import RUN
 from braze.backends.base.quantized import QuantizedMatrix, row_parts
-from braze.backends.cpu.kernels.matmul.codes import RUN_WORDS, CodeScheme, widen_scale
+from braze.backends.cpu.kernels.matmul.codes import RUN_WORDS, widen_scale
+from braze.backends.cpu.kernels.matmul.integers import Bytes, IntegerScheme, Sums
 from braze.backends.cpu.kernels.matmul.prefetch import Prefetcher
-from braze.backends.cpu.kernels.matmul.scheme import Panel, Reader, Record, Scheme
+from braze.backends.cpu.kernels.matmul.scheme import Panel, Reader, Record
 from braze.backends.cpu.language import (
     Array,
     Int,
@@ -38,19 +39,13 @@ _SCALE = RUN_WORDS
 _PAIR = 2 * 127
 _INT16_MAX = 2**15 - 1
 
-Bytes = Callable[[int, Lanes], Value]
-"""Gives one word of a run's weights for a vector of columns, as the dot product reads it."""
-
 
 @dataclass(frozen=True)
-class GroupedScheme(CodeScheme):
+class GroupedScheme(IntegerScheme):
     """A step is the runs that share a float scale.
 
-    If `is_wide`, a step holds a byte a weight, and then float32 factors: for each unit its scale,
-    and its offset if the format has any. The arithmetic is the same either way.
+    A wide step's factors are each unit's scale, and its offset if the format has any.
     """
-
-    is_wide: bool = False
 
     @property
     def runs(self) -> int:
@@ -62,29 +57,19 @@ class GroupedScheme(CodeScheme):
 
     @property
     def row_step(self) -> Record:
-        return Record(torch.int32, self._step_runs * self._staged_words)
+        return Record(torch.int32, self.step_runs * self._staged_words)
 
     @property
     def planes(self) -> tuple[Record, ...]:
         if self.is_wide:
-            factors = self._step_runs * self._units * self._kinds * self.width
-            words = self._step_runs * RUN_WORDS * self.width
-            return Record(torch.int32, words), Record(torch.float32, factors)
-        codes = (Record(each.dtype, each.size * self._step_runs) for each in self.code_planes)
+            factors = self.step_runs * self._units * self._kinds * self.width
+            return self.wide_plane, Record(torch.float32, factors)
+        codes = (Record(each.dtype, each.size * self.step_runs) for each in self.code_planes)
         return *codes, *(Record(dtype, n * self.width) for dtype, n in self._scale_parts.values())
 
     @property
-    def tile_heights(self) -> tuple[int, ...]:
-        return self.target.tile_rows, 4, 2, 1
-
-    @property
-    def widened(self) -> Scheme:
-        """With many rows, codes and scales are decoded once for all."""
-        return replace(self, is_wide=True)
-
-    @property
-    def _step_runs(self) -> int:
-        return self.step_size // RUN
+    def unit_words(self) -> int:
+        return RUN_WORDS // self._units
 
     @property
     def _units(self) -> int:
@@ -147,14 +132,9 @@ class GroupedScheme(CodeScheme):
 
     def widen(self, k: Kernel, panel: Panel, steps: Int, wide: Panel) -> None:
         with k.loop(steps) as step:
-            planes, (words, factors) = panel.at(step), wide.at(step)
-            self._widen_factors(k, planes, factors)
-            words = words.view(torch.int32, self._step_runs, RUN_WORDS, self.width)
-            with k.loop(self._step_runs) as run:
-                codes = self._run_planes(planes, run)
-                for word in range(RUN_WORDS):
-                    for i in self.vectors:
-                        words[run, word, i] = self.load_bytes(codes, word, i)
+            planes, wide_planes = panel.at(step), wide.at(step)
+            self._widen_factors(k, planes, wide_planes[1])
+            self.widen_codes(k, planes, wide_planes)
 
     def multiply(
         self,
@@ -167,54 +147,43 @@ class GroupedScheme(CodeScheme):
     ) -> None:
         with k.loop(steps) as step:
             planes = panel.at(step)
-            factors = planes[1] if self.is_wide else k.scratch(*self.widened.planes[1])
+            factors = (
+                planes[1] if self.is_wide else k.scratch(*replace(self, is_wide=True).planes[1])
+            )
             if not self.is_wide:
                 self._widen_factors(k, planes, factors)
-            with k.loop(self._step_runs) as run:
-                ahead.fetch(len(rows), 1 / self._step_runs)
+            with k.loop(self.step_runs) as run:
                 inputs = [row.at(step).offset(run * self._staged_words) for row in rows]
-                weights = self._bytes(planes, run)
                 for unit in range(self._units):
-                    products = self._dot(k, inputs, weights, unit)
+                    products = self._dot(k, inputs, planes, run, unit, ahead)
                     own = self._by_unit(factors).at(run * self._units + unit)
                     self._add(products, inputs, unit, own, sums)
 
     def unpack(
         self, k: Kernel, panel: Panel, column: Value, write: Callable[[Lanes, Value], None]
     ) -> None:
-        factors = k.scratch(torch.float32, self._step_runs * self._units, self._kinds)
+        factors = k.scratch(torch.float32, self.step_runs * self._units, self._kinds)
         with k.loop(self.steps) as step:
             planes = panel.at(step)
             for unit, kinds in enumerate(self._factors(planes, Lanes(column, 1))):
                 for kind, value in enumerate(kinds):
                     factors[unit, kind] = value[0]
-            with k.loop(self._step_runs) as run:
+            with k.loop(self.step_runs) as run:
                 own, units = factors.offset(run * self._units), range(self._units)
                 scale, *offset = (
                     concat([own[unit, kind].broadcast(RUN // self._units) for unit in units])
                     for kind in range(self._kinds)
                 )
-                levels = self.column_levels(self._run_planes(planes, run), column)
+                levels = self.column_levels(self.run_planes(planes, run), column)
                 values = levels.to(torch.float32) * scale
                 i = Lanes(step * self.step_size + run * RUN, RUN)
                 write(i, values + offset[0] if offset else values)
 
-    def _run_planes(self, planes: Sequence[Array], run: Value) -> list[Array]:
-        records = self.code_planes
-        return [plane.offset(run * each.size) for plane, each in zip(planes, records, strict=False)]
-
-    def _bytes(self, planes: Sequence[Array], run: Value) -> Bytes:
-        if self.is_wide:
-            words = planes[0].view(torch.int32, self._step_runs, RUN_WORDS, self.width).at(run)
-            return lambda word, i: words[word, i]
-        codes = self._run_planes(planes, run)
-        return lambda word, i: self.load_bytes(codes, word, i)
-
     def _by_unit(self, factors: Array) -> Array:
-        return factors.view(torch.float32, self._step_runs * self._units, self._kinds, self.width)
+        return factors.view(torch.float32, self.step_runs * self._units, self._kinds, self.width)
 
     def _widen_factors(self, k: Kernel, planes: Sequence[Array], factors: Array) -> None:
-        with k.loop(0, self.width, k.lanes) as first:
+        with k.loop(0, self.width, k.lanes * self.strips) as first:
             i = Lanes(first, k.lanes)
             for unit, values in enumerate(self._factors(planes, i)):
                 for kind, value in enumerate(values):
@@ -254,32 +223,32 @@ class GroupedScheme(CodeScheme):
         return (field >> shift & (1 << bits) - 1).to(torch.float32)
 
     def _dot(
-        self, k: Kernel, inputs: Sequence[Array], weights: Bytes, unit: int
-    ) -> list[list[Value]]:
-        """A unit's exact int32 products, by row and vector."""
-        dot, size = self.target.dot, RUN_WORDS // self._units
-        zero = constant(0, torch.int32, k.lanes)
+        self,
+        k: Kernel,
+        inputs: Sequence[Array],
+        planes: Sequence[Array],
+        run: Value,
+        unit: int,
+        ahead: Prefetcher,
+    ) -> Sums:
+        """A unit's exact int32 products."""
+        dot, size = self.target.dot, self.unit_words
+        zero, words = constant(0, torch.int32, k.lanes), range(unit * size, (unit + 1) * size)
         starts = [row[_SCALE + 1 + self._units + unit] if self.zero else 0 for row in inputs]
+        if self.matrix_unit is not None:
+            own = [row.offset(words[0]) for row in inputs]
+            return self.unit_products(k, own, planes, run * RUN_WORDS + words[0], starts, ahead)
         totals = [[zero + start] * len(self.vectors) for start in starts]
-
-        def run_through(words: range, tile: list[list[Value]], load: Bytes) -> list[list[Value]]:
-            for word in words:
-                loaded = [load(word, i) for i in self.vectors]
-                for row, sums in zip(inputs, tile, strict=True):
-                    spread = row[word].broadcast(k.lanes)
-                    sums[:] = (dot.step(*pair, spread) for pair in zip(sums, loaded, strict=True))
-            return tile
-
-        words = range(unit * size, (unit + 1) * size)
-        if not dot.narrow:
-            return run_through(words, totals, weights)
-        if self._sums_fit_int16:
-            return [[*map(dot.total, sums)] for sums in run_through(words, totals, weights)]
+        weights = self.run_bytes(planes, run)
+        if not dot.narrow or self._sums_fit_int16:
+            tile = self.add_words(k, dot, inputs, weights, words, totals, ahead)
+            return [[*map(dot.total, sums)] for sums in tile]
         for shift, largest, load in self._digits(weights):
             span = min(size, 1 << (_INT16_MAX // (_PAIR * largest)).bit_length() - 1)
             for first in words[::span]:
                 tile = [[zero] * len(self.vectors) for _ in inputs]
-                tile = run_through(range(first, first + span), tile, load)
+                part = range(first, first + span)
+                tile = self.add_words(k, dot, inputs, load, part, tile, None if shift else ahead)
                 for total, sums in zip(totals, tile, strict=True):
                     total[:] = (
                         a + (dot.total(b) << shift) for a, b in zip(total, sums, strict=True)
@@ -300,7 +269,7 @@ class GroupedScheme(CodeScheme):
 
     def _add(
         self,
-        products: list[list[Value]],
+        products: Sums,
         inputs: Sequence[Array],
         unit: int,
         factors: Array,

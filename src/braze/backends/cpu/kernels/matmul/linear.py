@@ -12,15 +12,19 @@ from braze.backends.base import calls
 from braze.backends.cpu import tuning
 from braze.backends.cpu.arguments import Workspace
 from braze.backends.cpu.kernels.matmul import core
+from braze.backends.cpu.kernels.matmul.bfloat16 import Bfloat16Scheme
 from braze.backends.cpu.kernels.matmul.floats import FloatScheme
 from braze.backends.cpu.kernels.matmul.panels import Columns, MatrixPanels, PackedPanels, Panels
 from braze.backends.cpu.kernels.matmul.scheme import Scheme
 from braze.backends.cpu.kernels.matmul.staging import ColumnMap, stage
 from braze.backends.cpu.kernels.matmul.weights import PanelWeight
 from braze.backends.cpu.language import Array, Kernel, Lanes, Value, minimum, where
+from braze.backends.cpu.language.values import as_value
 from braze.backends.cpu.launch import kernel
 from braze.backends.cpu.lowering import lower
 from braze.backends.cpu.target import current_target
+from braze.runtime.arithmetic import cdiv
+from braze.runtime.processor import compute_units
 
 _TRIAL_ROWS = (2, 4, 8, 16)
 _TRIAL_COLUMNS = 1024
@@ -62,7 +66,13 @@ def _launch(call: calls.Linear, out: Tensor, is_private: bool) -> None:
         scheme, source, data = weight.scheme, "packed", weight.data
         mapping, sliced = weight.mapping, weight.sliced
 
-    block_rows = core.block_rows(scheme, rows, out.shape[1] * (1 + call.gated))
+    if _is_all_bfloat16(call, scheme):
+        scheme = Bfloat16Scheme(scheme.target, depth, torch.bfloat16, is_paired=source == "matrix")
+    halves = 1 + call.gated
+    panels = cdiv(out.shape[1] * halves, scheme.width)
+    if (strips := core.strips(scheme, rows, panels, halves, compute_units())) > 1:
+        scheme = replace(scheme, strips=strips)
+    block_rows = core.block_rows(scheme, rows, out.shape[1] * halves)
     linear(
         call.x,
         call.norm_gain,
@@ -77,9 +87,16 @@ def _launch(call: calls.Linear, out: Tensor, is_private: bool) -> None:
         target=scheme.target,
         scheme=scheme,
         source=source,
-        halves=1 + call.gated,
+        halves=halves,
         epilogue=call.epilogue,
     )
+
+
+def _is_all_bfloat16(call: calls.Linear, scheme: Scheme) -> bool:
+    """Whether the target's bfloat16 dot product can take the call without rounding anything."""
+    if scheme.target.bfloat16_dot is None or not isinstance(scheme, FloatScheme):
+        return False
+    return call.norm_gain is None and call.x.dtype == call.weight.dtype == torch.bfloat16
 
 
 @kernel
@@ -107,10 +124,6 @@ def linear(
     products), each stages the few rows for itself and goes straight on to stream its weights.
     """
     columns = Columns(out.size(1), scheme.width, halves)
-    weights: Panels = PackedPanels(scheme, data)
-    if source != "packed":
-        assert isinstance(scheme, FloatScheme)
-        weights = MatrixPanels(k, scheme, data, columns, transposed=source == "transposed")
     private, block_rows = is_private != 0, staging.size(1)
     staged = staging.at(where(private, k.thread, 0)).view(
         staging.dtype, block_rows, scheme.row_size
@@ -126,17 +139,26 @@ def linear(
         with k.when(~private):
             k.barrier()
 
-        with core.pieces(k, scheme, count, columns.panels, is_sliced != 0) as piece:
+        with core.pieces(k, scheme, count, columns.panels * scheme.strips, is_sliced != 0) as piece:
+            first_panel, strip = (
+                piece.first_panel // scheme.strips,
+                piece.first_panel % scheme.strips,
+            )
+            weights: Panels = PackedPanels(scheme, data, first_column=strip * k.lanes)
+            if source != "packed":
+                assert isinstance(scheme, FloatScheme)
+                weights = MatrixPanels(k, scheme, data, columns, transposed=source == "transposed")
 
             def finish(row: Value, panel: Value, sums: Array) -> None:
-                _finish(
-                    k, columns, epilogue, operands, out, base + piece.first_row + row, panel, sums
-                )
+                row += base + piece.first_row
+                start = panel * columns.per_panel + strip * k.lanes
+                size = columns.per_panel if scheme.strips == 1 else k.lanes
+                for first in range(0, columns.per_panel, size * scheme.strips):
+                    i = Lanes(start + first, size)
+                    _finish(k, columns, epilogue, operands, out, row, i, sums.offset(first))
 
             rows = staged.offset(piece.first_row)
-            core.multiply(
-                k, scheme, rows, piece.rows, weights, piece.first_panel, piece.panels, finish
-            )
+            core.multiply(k, scheme, rows, piece.rows, weights, first_panel, piece.panels, finish)
 
 
 def _finish(
@@ -146,15 +168,14 @@ def _finish(
     operands: Sequence[Array],
     out: Array,
     row: Value,
-    panel: Value,
+    outputs: Lanes,
     sums: Array,
 ) -> None:
-    """Run the epilogue on one row's sums for one panel, and store the result."""
-    size = columns.per_panel
-    start = panel * size
-    is_whole = start + size <= columns.count
+    """Run the epilogue on one row's sums for some outputs of a panel, and store the result."""
+    size, halves = outputs.count, range(columns.halves)
+    is_whole = as_value(outputs.start) + size <= columns.count
     for condition, stop in ((is_whole, None), (~is_whole, columns.count)):
         with k.when(condition):
-            i = Lanes(start, size, stop)
-            products = [sums[Lanes(half * size, size)] for half in range(columns.halves)]
+            i = Lanes(outputs.start, size, stop)
+            products = [sums[Lanes(half * columns.per_panel, size)] for half in halves]
             out[row, i] = lower(epilogue, [*products, *(each[row, i] for each in operands)])

@@ -1,7 +1,11 @@
 """Where the core gets its weights: packed ahead, or from a plain matrix a piece at a time."""
 
 from abc import ABC, abstractmethod
+from contextlib import nullcontext
 from dataclasses import dataclass
+from fractions import Fraction
+from functools import reduce
+from operator import or_
 from typing import NamedTuple
 
 import torch
@@ -14,16 +18,24 @@ from braze.backends.cpu.language.kernel import CACHE_LINE
 from braze.runtime.arithmetic import cdiv
 
 # A chunk of a panel is reused by every tile of rows, so it should stay in L1.
-_CHUNK_BYTES = 25 << 10
-# How far a single tile prefetches in each plane, in bytes, to cover the latency of memory.
-_STREAM_AHEAD = 512
-_MOST_AHEAD = 1024
+_CHUNK_BYTES = 26_112
+# How far a few rows prefetch, to cover the latency of memory. Both what they multiply and what is
+# on its way then stay in L1. If not, loads from L2 queue behind the lines that come from memory.
+_STREAM_BYTES = 9216
+_FLOAT_AHEAD = 4096
 
 
 def chunk_steps(scheme: Scheme) -> int:
-    """How many steps are multiplied at a time. It fixes the order of the sums."""
+    """How many steps many rows multiply at a time. It fixes the order of float weights' sums."""
     most = max(_CHUNK_BYTES // scheme.widened.step_bytes, 1)
     return min(most - most % 16 if most > 16 else most, scheme.steps) or 1
+
+
+def stream_steps(scheme: Scheme) -> int:
+    """How many steps a few rows multiply at a time, and prefetch ahead."""
+    if not scheme.adds_each_step:
+        return chunk_steps(scheme)
+    return min(max(_STREAM_BYTES // scheme.step_bytes, 1), chunk_steps(scheme))
 
 
 @dataclass(frozen=True)
@@ -79,12 +91,13 @@ class Panels(ABC):
 class PackedPanels(Panels):
     """Panels packed into `data` [panels, bytes]: all of the first plane, then all of the next."""
 
-    def __init__(self, scheme: Scheme, data: Array) -> None:
+    def __init__(self, scheme: Scheme, data: Array, first_column: Int = 0) -> None:
         self._scheme = scheme
         self._planes, panels, before = [], data.size(0), 0
         for plane in scheme.planes:
             start = data.view(torch.uint8, 1).offset(panels * (scheme.steps * before))
-            self._planes.append(start.view(plane.dtype, panels, scheme.steps, plane.size))
+            whole = start.view(plane.dtype, panels, scheme.steps, plane.size)
+            self._planes.append(whole.offset(0, 0, first_column))
             before += plane.nbytes
 
     def panel(self, index: Value) -> Panel:
@@ -96,27 +109,24 @@ class PackedPanels(Panels):
     def prefetcher(self, k: Kernel, now: Place, later: Place, rows: Value) -> Prefetcher:
         scheme = self._scheme
         distance = (later.panel - now.panel) * scheme.steps + later.step - now.step
-        # A single tile just keeps a little ahead of itself, at full pace.
-        is_single = rows <= scheme.tile_heights[0]
-        longest, starts = scheme.planes[0].nbytes, []
-        for plane, record in zip(
-            self.panel(now.panel).offset(now.step).planes, scheme.planes, strict=True
-        ):
-            # Scales are read as a step begins, so they must be whole steps ahead.
-            near = cdiv(_STREAM_AHEAD, longest) * record.nbytes
-            near = min(near, _MOST_AHEAD) if record == scheme.planes[0] else near
-            lead = where(is_single, near, distance * record.nbytes)
-            starts.append(plane.view(torch.uint8, 1).offset(lead))
+        if not scheme.adds_each_step:  # Chunks are long, and one tile need not reach that far.
+            near = minimum(distance, cdiv(_FLOAT_AHEAD, scheme.step_bytes))
+            distance = where(reduce(or_, (rows == n for n in scheme.tile_heights)), near, distance)
+        planes = self.panel(now.panel).offset(now.step + distance).planes
+        longest = scheme.planes[0].nbytes
+        skip = scheme.strips  # A strip reads only every few lines.
 
         def fetch(line: Value, level: int) -> None:
-            for start, record in zip(starts, scheme.planes, strict=True):
+            level = 1 if scheme.adds_each_step else level
+            for plane, record in zip(planes, scheme.planes, strict=True):
                 # A short plane has fewer lines, and asking for one twice slows the others.
-                every = 1 << max((longest // record.nbytes).bit_length() - 1, 0)
-                pace = cdiv(CACHE_LINE * record.nbytes << 8, longest)
-                with k.when(line & every - 1 == 0):
-                    start.prefetch(line * pace >> 8, level=level)
+                every = 1 << max((longest // (record.nbytes * skip)).bit_length() - 1, 0)
+                pace = Fraction(CACHE_LINE * skip * record.nbytes, longest)
+                offset = line * pace.numerator // pace.denominator
+                with k.when(line & every - 1 == 0) if every > 1 else nullcontext():
+                    plane.view(torch.uint8, 1).prefetch(offset, level=level)
 
-        return Prefetcher(k, where(is_single, 1, rows), longest, fetch)
+        return Prefetcher(k, rows, longest // skip, fetch)
 
 
 class MatrixPanels(Panels):

@@ -23,12 +23,12 @@ class Prefetcher:
         self, k: Kernel, rows: Value, step_bytes: int, fetch_line: Callable[[Value, int], None]
     ) -> None:
         self._k, self._step_bytes, self._fetch_line = k, step_bytes, fetch_line
-        self._pace, self._position = _WHOLE // rows, Var(0)
+        self._pace, self._position = (rows + _WHOLE - 1) // rows, Var(0)
 
     def fetch(self, height: int, steps: float) -> None:
         """Called for each `steps` steps that a tile of `height` rows multiplies."""
         share, nbytes = minimum(self._pace * height, _WHOLE), int(steps * self._step_bytes)
         first = self._position.value >> _FRACTION
-        self._position.value += (share * nbytes) >> _LINE_BITS
+        self._position.value += (share * nbytes + CACHE_LINE - 1) >> _LINE_BITS
         with self._k.loop(first, self._position.value >> _FRACTION) as line:
             self._fetch_line(line, 1 if height <= _SHORT_TILE else 2)

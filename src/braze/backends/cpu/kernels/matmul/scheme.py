@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -51,11 +52,13 @@ class Scheme(ABC):
     """How rows and weights of `depth` values are laid out, and how a tile of them is multiplied.
 
     Weights lie in panels of `width` output columns. A panel and a staged input row are each a run
-    of steps along the depth, so both are read in order.
+    of steps along the depth, so both are read in order. With `strips`, a tile covers only every
+    `strips`-th vector of a panel, so that as many threads can share it.
     """
 
     target: Target
     depth: int
+    strips: int = field(default=1, kw_only=True)
 
     @property
     def width(self) -> int:
@@ -63,9 +66,9 @@ class Scheme(ABC):
 
     @property
     def vectors(self) -> list[Lanes]:
-        """The columns of a panel."""
+        """The columns of a panel that a tile covers."""
         lanes = self.target.lanes
-        return [Lanes(start, lanes) for start in range(0, self.width, lanes)]
+        return [Lanes(start, lanes) for start in range(0, self.width, lanes * self.strips)]
 
     @cached_property
     def row_size(self) -> int:
@@ -85,6 +88,15 @@ class Scheme(ABC):
     def widened(self) -> "Scheme":
         """The scheme whose panels the tallest tile reads. If it is another, `widen` fills them."""
         return self
+
+    @property
+    def adds_each_step(self) -> bool:
+        """Whether `multiply` adds step by step to the sums, so that chunks can be any length."""
+        return False
+
+    def enabled(self, k: Kernel, is_used: Value) -> AbstractContextManager[None]:
+        """Goes around calls of `multiply`, for instructions that must be set up."""
+        return nullcontext()
 
     def widen(self, k: Kernel, panel: Panel, steps: Int, wide: Panel) -> None:
         """Copy `steps` steps of `panel` to one in the form of `widened`."""

@@ -23,6 +23,7 @@ from braze.backends.cpu.kernels.matmul.rotated import RotatedScheme
 from braze.backends.cpu.kernels.matmul.rotated_layout import has_short_runs, packs_short_runs
 from braze.backends.cpu.kernels.matmul.scheme import Scheme
 from braze.backends.cpu.kernels.matmul.staging import ColumnMap
+from braze.backends.cpu.kernels.matmul.unit_check import checked
 from braze.backends.cpu.language import Array, Kernel, Value
 from braze.backends.cpu.launch import kernel
 from braze.backends.cpu.target import current_target
@@ -185,11 +186,12 @@ def _scheme(
         depth if mapping.order is None else len(mapping.order), format.column_multiple
     )
     if not format.rotated:
-        kind = GroupedScheme if format.integers else Float8Scheme
-        return kind(target, depth, format, stored)
+        if not format.integers:
+            return Float8Scheme(target, depth, format, stored)
+        return checked(GroupedScheme(target, depth, format, stored))
     if has_wide_scales:  # Other backends round to a rotated format with float32 scales.
         format = replace(format, scale_dtype=torch.float32)
-    return RotatedScheme(target, depth, format, stored, target.dot.narrow and is_short)
+    return checked(RotatedScheme(target, depth, format, stored, target.dot.narrow and is_short))
 
 
 def _data_shape(facts: Facts, scheme: Scheme) -> tuple[int, int]:

@@ -57,7 +57,7 @@ def launch(call: expert_calls.Moe, outs: Sequence[Tensor]) -> None:
     up, down = call.gate_up, call.down
     assert isinstance(up, PanelWeight)
     assert isinstance(down, PanelWeight)
-    if up.scheme.target != down.scheme.target:
+    if up.scheme.target.name != down.scheme.target.name:
         raise ArgumentError("the experts' two matrices were packed for different instruction sets")
     tokens, top_k = call.ids.shape
     pairs = tokens * (top_k + call.shared)
