@@ -72,6 +72,7 @@ class Settings(Schema):
             "avx512",
             "avx512-vnni",
             "avx512-bf16",
+            "amx",
             "neon",
             "neon-i8mm",
         ],
