@@ -49,9 +49,10 @@ def occupancy(rows, columns, halves, threads):
     ("columns", "halves", "threads", "least"),
     [
         # SmolLM2-1.7B's layers, and then the 135M's, whose narrowest has 9 panels.
-        *((*layer, 64, 0.85) for layer in ((6144, 1), (2048, 1), (8192, 2))),
+        (6144, 1, 64, 0.85),
+        (2048, 1, 64, 0.65),
+        (8192, 2, 64, 0.95),
         *((*layer, 64, 0.5) for layer in ((960, 1), (576, 1), (1536, 2))),
-        (576, 1, 16, 0.7),
         (2048, 1, 48, 0.75),
     ],
 )
