@@ -110,48 +110,47 @@ class Format(NamedTuple):
 class IntegerKeys(Keys):
     """Read in place. `group_at(position)` must be safe past a sequence's last key too.
 
-    Memory is fetched a piece ahead, as far as the key `horizon`.
+    No key from `horizon` on will be used, so none is worth prefetching.
     """
 
     def __init__(
         self, k: Kernel, format: Format, group_at: Callable[[Value], Group], horizon: Value
     ) -> None:
         self._k, self.format, self._group_at, self._horizon = k, format, group_at, horizon
-        self._addresses = k.scratch(torch.int64, PIECE // GROUP, 2)
+        # For this piece and the next: where each group's keys are, and its values.
+        self._addresses = k.scratch(torch.int64, 2 * PIECE // GROUP, 2)
         self.key_scales, self.value_scales = (k.scratch(torch.float32, PIECE) for _ in range(2))
-        self._fetched = Var(0)
+        self._is_first = Var(True)
 
     def open(self, start: Value, first: Value, stop: Value) -> None:
-        k, self._start, i = self._k, start, Lanes(0, GROUP)
-        begin, end = first & -WEIGHT_BLOCK, stop + WEIGHT_BLOCK - 1 & -WEIGHT_BLOCK
-        self._fetched.value = maximum(self._fetched.value, start + begin)
-        self.prefetch(lambda key: key < 2 * GROUP)
+        k, i = self._k, Lanes(0, GROUP)
+        begin, end = first & -WEIGHT_BLOCK, (stop + WEIGHT_BLOCK - 1) & -WEIGHT_BLOCK
         with k.loop(begin, end, GROUP) as key:
-            group = self._group_at(start + key)
-            for side, memory in enumerate(group):
-                self._addresses[key // GROUP, side] = memory.address
-            of_keys, of_values = (each[i] for each in self.format.scales(group))
+            position = start + key
+            upcoming = where(position + PIECE < self._horizon, position + PIECE, position)
+            for place, at in ((key, position), (key + PIECE, upcoming)):
+                for side, memory in enumerate(self._group_at(at)):
+                    self._addresses[place // GROUP, side] = memory.address
+            with k.when(self._is_first.value):  # No tile has fetched this piece ahead.
+                for memory, words in zip(self._group(key), self.format.group_words, strict=True):
+                    with k.loop(0, words, 16) as word:
+                        memory.prefetch(word)
+        self._is_first.value = False
+        with k.loop(begin, end, GROUP) as key:
+            of_keys, of_values = (each[i] for each in self.format.scales(self._group(key)))
             # A value that is not finite spoils its score instead, which a mask can hide.
             self.key_scales[i + key] = of_keys + of_values * 0.0
             self.value_scales[i + key] = where(of_values * 0.0 == 0.0, of_values, 0.0)
 
-    def prefetch(self, is_due: Callable[[Value], Value]) -> None:
-        """Go on fetching, while `is_due` is true of a key's number in the next piece."""
-        k, position = self._k, self._fetched
-        with k.repeat(
-            lambda: (position.value < self._horizon) & is_due(position.value - self._start - PIECE)
-        ):
-            group = self._group_at(position.value)
-            for memory, words in zip(group, self.format.group_words, strict=True):
-                for word in range(0, words, 16):
-                    memory.prefetch(word, level=2)
-            position.value += GROUP
+    def _group(self, key: Value) -> Group:
+        addresses = self._addresses.at(key >> 4)
+        return Group(*(Array.dense(addresses[side], torch.int32, 1) for side in range(2)))
 
     def key_columns(self, key: Value) -> Array:
-        """[words, lanes]."""
-        group = Array.dense(self._addresses[key >> 4, 0], torch.int32, self.format.key_words, GROUP)
-        return group.offset(0, key & GROUP - 1)
+        """[words, lanes], and then a row of scales. `key` may lie in the next piece."""
+        columns = self._group(key).keys.view(torch.int32, self.format.key_words, GROUP)
+        return columns.offset(0, key & (GROUP - 1))
 
     def value_words(self, key: Value) -> Array:
-        """[4, size] for the group that starts at `key`."""
-        return Array.dense(self._addresses[key >> 4, 1], torch.int32, 4, self.format.value_size)
+        """[4, size], and then the scales, for the group at `key`. It may lie in the next piece."""
+        return self._group(key).values.view(torch.int32, 4, self.format.value_size)

@@ -200,8 +200,13 @@ class ScoreTile(ABC, Generic[KeysT]):
         k = self.k
         with k.when(self.first < self.stop):
             self._score(queries.offset(self.top))
+            last = self.top + self.rows - 1
+            first, stop = self._visible(last, last)[0], self._visible(self.top, self.top)[1]
             with k.loop(self.rows) as row:
-                self._mask(row)
+                if self.block.heads.capped:
+                    self._cap(row)
+                with k.when(stop - first < PIECE):  # Some row does not see the whole piece.
+                    self._mask(row)
                 self._find_peak(row)
             with k.loop(self.rows) as row:
                 self._exponentiate(row)
@@ -209,13 +214,14 @@ class ScoreTile(ABC, Generic[KeysT]):
             with k.loop(self.rows) as row:
                 states.merge(self.top + row, self.results.at(row))
 
+    def _cap(self, row: Value) -> None:
+        with self.k.loop(*self.scored, self.k.lanes) as key:
+            i = Lanes(key, self.k.lanes)
+            self.scores[row, i] = tanh(self.scores[row, i]) * (self.block.scoring.soft_cap * LOG2_E)
+
     def _mask(self, row: Value) -> None:
-        """Cap the row's scores if asked, and hide those of keys that it does not see."""
+        """Hide the scores of keys that the row does not see."""
         k, scores = self.k, self.scores.at(row)
-        if self.block.heads.capped:
-            with k.loop(*self.scored, k.lanes) as key:
-                i = Lanes(key, k.lanes)
-                scores[i] = tanh(scores[i]) * (self.block.scoring.soft_cap * LOG2_E)
         first, stop = self._visible(self.top + row, self.top + row)
         for edge in ((self.scored[0], first), (stop - stop % k.lanes, self.scored[1])):
             with k.loop(*edge, k.lanes) as key:

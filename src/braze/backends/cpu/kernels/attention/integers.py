@@ -13,7 +13,17 @@ from braze.backends.base.kv_codes import GROUP
 from braze.backends.cpu.kernels.attention.codes import WEIGHT_BLOCK, IntegerKeys, quantize
 from braze.backends.cpu.kernels.attention.core import Heads, ScoreTile, States
 from braze.backends.cpu.kernels.attention.keys import PIECE
-from braze.backends.cpu.language import Array, Kernel, Lanes, Value, Var, constant, fma, maximum
+from braze.backends.cpu.language import (
+    Array,
+    Kernel,
+    Lanes,
+    Value,
+    Var,
+    constant,
+    fma,
+    maximum,
+    where,
+)
 from braze.backends.cpu.language.maths import polynomial
 
 _BLOCKS = PIECE // WEIGHT_BLOCK
@@ -64,10 +74,13 @@ class IntegerTile(ScoreTile[IntegerKeys]):
         self._units = k.scratch(torch.float32, self.height, 2, _BLOCKS)
         super().run(queries, states)
 
-    def _prefetch(self, progress: Value) -> None:
-        """Each tile fetches its share of the next piece, as `progress` goes from 0 to `PIECE`."""
-        due = self.top * PIECE + self.rows * progress
-        self.keys.prefetch(lambda key: key * self.block.count < due)
+    def _ahead(self, key: Value) -> Value:
+        """The key to prefetch while `key` is in use: its like in the next piece, or itself.
+
+        The block's tiles share that piece out, so that memory streams all the time.
+        """
+        row = ((key >> 4) * 7 & 15) * self.block.count >> 4
+        return where((row >= self.top) & (row < self.top + self.height), key + PIECE, key)
 
     def _score(self, queries: Array) -> None:
         k, format = self.k, self.keys.format
@@ -75,15 +88,19 @@ class IntegerTile(ScoreTile[IntegerKeys]):
         step = k.target.dot.widening.step if has_bytes else k.target.short_dot.step
         codes, i = queries.view(torch.int32, self.height, words + 2), Lanes(0, k.lanes)
         with k.loop(*self.scored, self.vectors * k.lanes) as key:
-            self._prefetch((key + WEIGHT_BLOCK) * 5 >> 3)
             starts = [key + vector * k.lanes for vector in range(self.vectors)]
             columns = [self.keys.key_columns(start) for start in starts]
+            upcoming = [self.keys.key_columns(self._ahead(x)) for x in starts[:: GROUP // k.lanes]]
+            for each in upcoming:
+                each.prefetch(words, level=2)
             sums = [
                 [Var(codes[row, words + 1].broadcast(k.lanes)) for _ in starts]
                 for row in range(self.height)
             ]
             with k.loop(0, words, 2) as first:
                 for word in range(2):
+                    for each in upcoming:
+                        each.offset(first).prefetch(word, level=2)
                     vectors = [each.offset(first)[word, i] for each in columns]
                     if has_bytes and k.target.dot.weight_offset:
                         vectors = [each ^ 0x80808080 - 2**32 for each in vectors]
@@ -131,7 +148,6 @@ class IntegerTile(ScoreTile[IntegerKeys]):
         k, size = self.k, self.block.heads.value_size
         self._round_weights()
         with k.loop(*self.scored, WEIGHT_BLOCK) as block:
-            self._prefetch(PIECE * 5 + (block + WEIGHT_BLOCK) * 3 >> 3)
             for span in k.vectors(size, self.vectors * k.lanes):
                 used = span.count if span.stop is None else size % span.count
                 parts = [Lanes(span.start + at, k.lanes) for at in range(0, used, k.lanes)]
@@ -142,9 +158,12 @@ class IntegerTile(ScoreTile[IntegerKeys]):
         zero = constant(0, torch.int32, k.lanes)
         sums = [[Var(zero) for _ in parts] for _ in range(self.height)]
         with k.loop(block, block + WEIGHT_BLOCK, GROUP) as key:
-            values = self.keys.value_words(key)
+            values, upcoming = map(self.keys.value_words, (key, self._ahead(key)))
+            upcoming.prefetch(4, level=2)
             weights = self._weights.offset(0, key).view(torch.int32, self.height, PIECE // 4)
             for word in range(GROUP // 4):
+                for i in parts[:: GROUP // k.lanes]:
+                    upcoming.prefetch(word, i.start, level=2)
                 vectors = [values[word, i] for i in parts]
                 for row, totals in enumerate(sums):
                     weight = weights[row, word].broadcast(k.lanes)
