@@ -13,6 +13,9 @@ from braze.ops.attention import fast_key_codes
 from braze.runtime.arithmetic import cdiv
 
 PAGE_SIZE = 32  # tokens
+# Keys of 8 bits add about a third to the KL divergence of 8-bit weights. By default only models
+# narrower than this pay that, since the narrower a model, the more of its time is attention.
+_WIDE = 1024
 
 
 class CacheSize(NamedTuple):
@@ -81,18 +84,20 @@ class CacheSpec:
         device: torch.device,
         *,
         window: int | None,
-        has_plain_keys: bool,
+        hidden_size: int = _WIDE,
+        has_plain_keys: bool = False,
     ) -> Self:
         """Keys and values of `sizes`, in the format that `kv_cache_dtype` asks for.
 
         Plain keys have neither a bias nor a norm's gain. Either can make a few channels hundreds
         of times the size of the rest, so other keys never get as few as 8 bits.
         """
-        codes = _key_codes(device, has_plain_keys) if kv_codes.can_hold(*sizes) else None
+        has_codes = kv_codes.can_hold(*sizes)
+        codes = _key_codes(device, hidden_size, has_plain_keys) if has_codes else None
         dtypes = (codes, torch.int8) if codes else (torch.float16, torch.float16)
         key, value = (n + kv_codes.scale_room(each) for n, each in zip(sizes, dtypes, strict=True))
         shapes = (heads, key, PAGE_SIZE), (heads, PAGE_SIZE, value)
-        if not kv_codes.can_hold(*sizes):
+        if not has_codes:
             return cls.paged(*shapes, window=window)
         return cls(shapes, dtypes, _paged_retention(window))
 
@@ -111,11 +116,14 @@ def _paged_retention(window: int | None) -> Retention:
     return Retention(window if settings.current().paged_kv else None)
 
 
-def _key_codes(device: torch.device, has_plain_keys: bool) -> torch.dtype | None:
+def _key_codes(device: torch.device, hidden_size: int, has_plain_keys: bool) -> torch.dtype | None:
     """The dtype of an integer cache's keys, or None for a cache of floats."""
-    current, safe = settings.current(), [torch.int8] * has_plain_keys + [torch.int16]
-    if current.kv_cache_dtype != "auto":
-        return safe[0] if current.kv_cache_dtype == "int8" else None
+    current = settings.current()
+    if current.kv_cache_dtype == "float16":
+        return None
+    if current.kv_cache_dtype == "int8":
+        return torch.int8 if has_plain_keys else torch.int16
     if current.quantization != "auto" and not ops.weight_format(current.quantization).is_quantized:
         return None
-    return next((each for each in fast_key_codes(device) if each in safe), None)
+    allowed = [torch.int16] + [torch.int8] * (has_plain_keys and hidden_size < _WIDE)
+    return next((each for each in fast_key_codes(device) if each in allowed), None)

@@ -48,6 +48,7 @@ class Attention:
             (self.head_dim, self.head_dim),
             self.buffers.device,
             window=self.window,
+            hidden_size=self.qkv.weight.in_features,
             has_plain_keys=not self.head_norms and all(each.bias is None for each in parts),
         )
 

@@ -124,14 +124,15 @@ class IntegerTile(ScoreTile[IntegerKeys]):
                 weights = _rough_exp2(self.scores[row, i] - peak)
                 total.value += weights
                 self.scores[row, i] = scaled = weights * self.keys.value_scales[i]
+                if k.target.dot.narrow:  # A pair of products fits int16 if its weights fit a byte.
+                    scaled += scaled.shuffle(lane ^ 1 for lane in range(k.lanes))
                 largest = maximum(largest, scaled)
             self._peaks[row, Lanes(block // WEIGHT_BLOCK * k.lanes, k.lanes)] = largest
         self.results[row, size + 1] = total.value.sum()
 
     def _round_weights(self) -> None:
-        k, dot = self.k, self.k.target.dot
-        # Signed bytes hold 7 bits of a weight. So do those whose pairs of products must fit int16.
-        largest = 255.0 if dot.weight_offset and not dot.narrow else 127.0
+        k = self.k
+        largest = 255.0 if k.target.dot.weight_offset else 127.0  # Arm's bytes are signed.
         with k.loop(self.rows) as row:
             peaks = self._peaks[row, Lanes(0, _BLOCKS * k.lanes)].fold(maximum, k.lanes)
             self._units[row, 0, Lanes(0, _BLOCKS)] = peaks * (1 / largest)
