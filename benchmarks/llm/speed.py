@@ -1,10 +1,10 @@
 """Tokens per second of every engine, and the machine's limits, in the same rounds."""
 
 import functools
-import statistics
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 
 from benchmarks.harness import cores, interleave, progress
 from benchmarks.llm.engines import CONTENDERS, Contender
@@ -12,7 +12,7 @@ from benchmarks.llm.models import THIN, prefill_operations, read_config
 from benchmarks.llm.worker import Worker
 from benchmarks.llm.workloads import WARM_UP, Workload, prompts, workloads_for
 
-TRIAL_ROUNDS = 3
+TRIAL_ROUNDS, TRIAL_STEPS = 3, 12
 
 
 def tokens_per_second(
@@ -54,12 +54,14 @@ def fastest_settings(model: str, contender: Contender, keys: list[str]) -> dict[
 
         for key in keys:
             workload = workloads_for(model)[key]
+            workload = replace(workload, steps=min(workload.steps, TRIAL_STEPS))
             inputs, run = (
                 (workload, contender.settings, cores()),
                 functools.partial(trial, workload),
             )
             speeds = contender.remembered(trial_model, f"settings-{key}", inputs, run)
-            fastest[key] = max(speeds, key=lambda name: statistics.median(speeds[name]))
+            # Turns are short, and what disturbs one only slows it, so each setting's best counts.
+            fastest[key] = max(speeds, key=lambda name: max(speeds[name]))
     return fastest
 
 

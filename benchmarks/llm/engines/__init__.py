@@ -79,12 +79,11 @@ def llama_cpp_with(format: str, bits: int) -> Contender:
 
 
 def ik_llama_cpp_with(format: str, bits: int) -> Contender:
-    repack, q8_cache = {"repack": True}, {"keys": "q8_0", "values": "q8_0"}
+    repack, q8_cache = {"repack": True}, {"q8_cache": True}
     settings = {  # By its own flags. Flash attention is on by default.
         "-rtr -fa 0": repack | {"flash_attention": False},
         "default": {},
         "-rtr": repack,
-        "-rtr -mqkv": repack | {"merge_qkv": True},
         "-ctk q8_0 -ctv q8_0": q8_cache,
         "-rtr -ctk q8_0 -ctv q8_0": repack | q8_cache,
     }
@@ -93,9 +92,12 @@ def ik_llama_cpp_with(format: str, bits: int) -> Contender:
 
 
 def openvino_with(format: str, bits: int) -> Contender:
-    settings = {  # The default computes in bfloat16 where the processor can.
+    # By default it quantises activations in groups of 32, and computes in bfloat16 if it can.
+    group, float32 = "DYNAMIC_QUANTIZATION_GROUP_SIZE", {"INFERENCE_PRECISION_HINT": "f32"}
+    settings = {
         "default": {},
-        "f32": {"INFERENCE_PRECISION_HINT": "f32"},
+        "groups of 128": {group: 128},
+        "groups of 128, f32": {group: 128} | float32,
     }
     title, file = f"OpenVINO GenAI {format}", f"openvino-{format}"
     return Contender(title, "openvino_genai", installed.OPENVINO, format, bits, settings, file=file)

@@ -1,16 +1,18 @@
 """ik_llama.cpp, a fork of llama.cpp with faster CPU kernels, on the files that llama.cpp runs."""
 
 import ctypes
+import hashlib
 import subprocess
 import sys
-import tempfile
 from ctypes import POINTER, c_bool, c_char_p, c_float, c_int8, c_int32, c_void_p
 from pathlib import Path
 
 from benchmarks.harness import cores
 from benchmarks.llm.engines import installed
 from benchmarks.llm.engines.llama_api import LlamaEngine
-from benchmarks.llm.models import CACHE, gguf_name
+from benchmarks.llm.models import CACHE, cached, gguf_name
+
+PARAMETERS = Path(__file__).with_name("ik_parameters.cpp")
 
 
 class Batch(ctypes.Structure):
@@ -27,8 +29,8 @@ class Batch(ctypes.Structure):
 
 
 SIGNATURES = {
-    "load_model": (c_void_p, c_char_p, c_bool, c_bool),
-    "new_context": (c_void_p, c_void_p, c_int32, c_int32, c_int32, c_bool, c_char_p, c_char_p),
+    "load_model": (c_void_p, c_char_p, c_bool),
+    "new_context": (c_void_p, c_void_p, c_int32, c_int32, c_int32, c_bool, c_bool),
     "llama_batch_init": (Batch, c_int32, c_int32, c_int32),
     "llama_decode": (c_int32, c_void_p, Batch),
     "llama_free": (None, c_void_p),
@@ -37,16 +39,19 @@ SIGNATURES = {
 }
 
 
-def load_library() -> ctypes.CDLL:
+def compile_parameters(path: Path) -> None:
     source = installed.ik_source()
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "ik_parameters.so"
-        command = ["c++", "-shared", "-fPIC", Path(__file__).with_name("ik_parameters.cpp")]
-        command += ["-I", source / "include", "-I", source / "ggml/include", "-o", path]
-        for library in installed.ik_libraries():
-            command += [library, f"-Wl,-rpath,{library.parent}"]
-        subprocess.run(command, check=True)
-        api = ctypes.CDLL(path)
+    command = ["c++", "-shared", "-fPIC", PARAMETERS, "-o", path]
+    command += ["-I", source / "include", "-I", source / "ggml/include"]
+    for library in installed.ik_libraries():
+        command += [library, f"-Wl,-rpath,{library.parent}"]
+    subprocess.run(command, check=True)
+
+
+def load_library() -> ctypes.CDLL:
+    inputs = PARAMETERS.read_text(), installed.ik_source(), installed.version(installed.IK)
+    name = f"parameters-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]}.so"
+    api = ctypes.CDLL(cached(installed.IK, name, compile_parameters))
     for name, (result, *arguments) in SIGNATURES.items():
         function = getattr(api, name)
         function.restype, function.argtypes = result, arguments
@@ -59,21 +64,19 @@ class Engine(LlamaEngine):
         model: str,
         format: str,
         repack: bool = False,
-        merge_qkv: bool = False,
         flash_attention: bool = True,
-        keys: str = "f16",
-        values: str = "f16",
+        q8_cache: bool = False,
     ) -> None:
         path = CACHE / model / gguf_name(format)
         if not path.exists():  # In another process, since both libraries have the same symbols.
             quantizer = [sys.executable, "-m", "benchmarks.llm.engines.llama_cpp", model, format]
             subprocess.run(quantizer, check=True)
         api = load_library()
-        loaded = api.load_model(bytes(path), repack, merge_qkv)
+        loaded = api.load_model(bytes(path), repack)
         if not loaded:
             raise RuntimeError(f"ik_llama.cpp could not load {path}.")
         super().__init__(model, path, api, loaded)
-        self.attention = flash_attention, keys.encode(), values.encode()
+        self.attention = flash_attention, q8_cache
 
     def new_context(self, sequences: int, length: int) -> object:
         return self.api.new_context(self.model, sequences, length, cores(), *self.attention)
