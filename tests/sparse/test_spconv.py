@@ -14,6 +14,7 @@ from torch import nn
 
 import braze.sparse.spconv.pytorch as spconv
 from braze.errors import BrazeError
+from braze.sparse.conv_weights import quantize_convolutions
 from braze.sparse.spconv import sites
 from braze.sparse.spconv.pytorch.functional import sparse_add
 from braze.sparse.spconv.pytorch.utils import PointToVoxel, gather_features_by_pc_voxel_id
@@ -123,9 +124,9 @@ def test_pools(agree, ndim):
     y, max_pool, avg_pool = largest(x), *(getattr(F, f"{n}_pool{ndim}d") for n in ("max", "avg"))
     shares = avg_pool(occupancy(x), *sizes)
     assert y.indices.tolist() == shares[:, 0].nonzero().tolist()
-    items = [x.features[x.indices[:, 0] == item] for item in (0, 2)]
 
     def by_item(reduce):
+        items = [x.features[x.indices[:, 0] == item] for item in (0, 2)]
         return torch.stack([reduce(items[0], 0), torch.zeros(IN), reduce(items[1], 0)])
 
     for ours, oracle in (
@@ -134,7 +135,6 @@ def test_pools(agree, ndim):
         (lambda: spconv.SparseGlobalAvgPool()(x), lambda: by_item(torch.mean)),
         (lambda: spconv.SparseGlobalMaxPool()(x), lambda: by_item(torch.amax)),
     ):
-        items = [x.features[x.indices[:, 0] == item] for item in (0, 2)]
         agree(ours, oracle, [x.features])
 
 
@@ -201,6 +201,41 @@ def test_training_keeps_only_the_inputs():
         layer(x)
     floats = sum(each.numel() for each in saved if each.is_floating_point())
     assert floats == x.features.numel() + layer.weight.numel()
+
+
+@pytest.mark.parametrize("case", ["plain", "no affine", "hooked", "training", "subclass"])
+@torch.no_grad()
+def test_norm_and_relu_are_fused_where_no_one_can_tell(case):
+    class Doubling(spconv.SubMConv3d):
+        def forward(self, x):
+            return super().forward(x + x)
+
+    x, norm = cloud(), nn.BatchNorm1d(IN, affine=case != "no affine").train(case == "training")
+    for each in (*norm.parameters(), norm.running_mean, norm.running_var):
+        each.uniform_(0.5, 2)
+    if case == "hooked":
+        norm.register_forward_hook(lambda module, inputs, result: -result)
+    conv = (Doubling if case == "subclass" else spconv.SubMConv3d)(IN, IN, 3)
+    expected = norm(conv(x).features).relu().tanh()
+    with mock.patch.object(F, "batch_norm", wraps=F.batch_norm) as apart:
+        actual = spconv.SparseSequential(conv, norm, nn.ReLU(), nn.Tanh())(x)
+    torch.testing.assert_close(actual.features, expected)
+    assert apart.call_count == (case not in ("plain", "no affine"))
+
+
+def test_quantised_weights_follow_the_floats():
+    x, layer = cloud(channels=64), spconv.SubMConv3d(64, OUT, 3, bias=False)
+    exact = layer(x).features
+    quantize_convolutions(layer, "int8")
+    assert torch.equal(layer(x).features, exact)  # A gradient is needed.
+    with torch.no_grad():
+        rounded = layer(x).features
+        assert 1e-3 < (rounded - exact).norm() / exact.norm() < 0.02
+        assert torch.equal(copy.deepcopy(layer)(x).features, rounded)
+        layer.load_state_dict({"weight": -layer.weight})
+        torch.testing.assert_close(layer(x).features, -rounded)
+        quantize_convolutions(layer, None)
+        assert torch.equal(layer(x).features, -exact)
 
 
 def test_no_voxels():

@@ -50,6 +50,7 @@ def sparse_conv(
     format: str | None = None,
     activation: str | None = None,
     residual: bool = False,
+    scale: bool = False,
 ) -> Trial:
     """About half of the neighbours are absent. With a `format`, the weight is packed."""
     x = data.normal(voxels, depth, dtype=dtype)
@@ -58,10 +59,11 @@ def sparse_conv(
     rows = torch.randint(-voxels - 1, voxels, (taps, sites), generator=data.generator)
     neighbours = data.place(rows.clamp(min=-1).int())
     offsets = data.normal(columns, dtype=dtype) if bias else None
+    factors = data.uniform(columns) if scale else None
     skip = data.normal(sites, columns, dtype=dtype) if residual else None
     return Trial(
         lambda: ops.sparse_conv(
-            x, weight, neighbours, offsets, activation=activation, residual=skip
+            x, weight, neighbours, offsets, scale=factors, activation=activation, residual=skip
         ),
         0.0 if format in (None, "none") else _INPUT_ROUNDING,
     )
@@ -138,7 +140,7 @@ def _convolution() -> Iterator[Case]:
         {"depth": 601, "dtype": F16},
         {"depth": 64, "columns": 64, "dtype": BF16},
         {"depth": 230, "dtype": BF16},
-        {"depth": 32, "activation": "relu", "residual": True},
+        {"depth": 32, "activation": "relu", "residual": True, "scale": True},
         {"format": "none", "columns": 130, "dtype": BF16, "bias": False, "residual": True},
         {"format": "int8", "depth": 450, "columns": 130, "activation": "silu"},
         {"format": "int8", "depth": 450, "activation": "silu", "voxels": 9000, "sites": 2000},

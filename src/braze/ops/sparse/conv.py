@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cache
+from itertools import count
 
 import torch
 import torch.nn.functional as F
@@ -98,15 +99,16 @@ def sparse_conv(
     neighbours: Tensor,
     bias: Tensor | None = None,
     *,
+    scale: Tensor | None = None,
     activation: str | None = None,
     residual: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """For each site, `activation(total + bias) + residual`, as `linear` finishes a product.
+    """For each site, `activation(total * scale + bias) + residual`.
 
     The total is the sum over taps of `weight[:, tap] @ x[neighbours[tap, site]]`. `x` is
     [voxels, in], `weight` is [out, taps, in], and `neighbours` is [taps, sites], with -1 where a
-    tap finds no voxel.
+    tap finds no voxel. `scale` and `bias` are [out], and can hold a batch norm.
     """
     if not isinstance(weight, PackedConvWeight):
         checks.floats("weight", weight, ("out_channels", "taps", "in_channels"))
@@ -117,9 +119,10 @@ def sparse_conv(
     checks.choice("activation", activation, (None, *expr.ACTIVATIONS))
     shape = (neighbours.shape[1], out_channels)
     operands = []
-    if bias is not None:
-        checks.floats("bias", bias, (out_channels,))
-        operands.append(layout.dense(bias).expand(shape))
+    for name, vector in (("scale", scale), ("bias", bias)):
+        if vector is not None:
+            checks.floats(name, vector, (out_channels,))
+            operands.append(layout.dense(vector).expand(shape))
     if residual is not None:
         checks.floats("residual", residual, shape)
         # A view of its own: the output may lie over this tensor as the residual, but not as `x`.
@@ -129,7 +132,7 @@ def sparse_conv(
         weight=layout.dense(weight) if isinstance(weight, Tensor) else weight.matrix,
         out_channels=out_channels,
         neighbours=layout.dense(neighbours),
-        epilogue=_epilogue(bias is not None, activation, residual is not None),
+        epilogue=_epilogue(scale is not None, bias is not None, activation, residual is not None),
         operands=tuple(operands),
     )
     output = dispatch.Output("out", out, shape, x.dtype, shape)
@@ -138,7 +141,9 @@ def sparse_conv(
 
 
 @cache
-def _epilogue(biased: bool, activation: str | None, residual: bool) -> expr.Expr:
-    total: expr.Expr = expr.Input(0) + expr.Input(1) if biased else expr.Input(0)
+def _epilogue(scaled: bool, biased: bool, activation: str | None, residual: bool) -> expr.Expr:
+    operands = map(expr.Input, count(1))
+    total: expr.Expr = expr.Input(0) * next(operands) if scaled else expr.Input(0)
+    total = total + next(operands) if biased else total
     total = total if activation is None else expr.Apply(activation, (total,))
-    return total + expr.Input(1 + biased) if residual else total
+    return total + next(operands) if residual else total

@@ -110,18 +110,26 @@ def link(source: Sites, window: Window, spatial_shape: Sequence[int], transposed
     _check_size(shape)
     keys, *columns = source.indices.long().unbind(1)
     rows, taps = torch.arange(len(source), device=keys.device), torch.zeros_like(keys)
-    for column, length, size, stride, padding, dilation in zip(
-        columns, spatial_shape, *window, strict=True
-    ):
-        reach, own = torch.arange(size, device=keys.device) * dilation, column[rows, None]
-        places = own * stride - padding + reach if transposed else own + padding - reach
-        step = 1 if transposed else stride
-        is_link = (places >= 0) & (places < length * step) & (places % step == 0)
-        kept, tap = is_link.nonzero().unbind(1)
-        rows, taps = rows[kept], taps[kept] * size + tap
-        keys = keys[kept] * length + places[kept, tap] // step
+    for column, length, size, *sizes in zip(columns, spatial_shape, *window, strict=True):
+        places = _reached(column, length, size, *sizes, transposed=transposed).index_select(0, rows)
+        kept, tap = (places >= 0).nonzero().unbind(1)
+        rows, taps, keys = (each.index_select(0, kept) for each in (rows, taps, keys))
+        taps = torch.add(tap, taps, alpha=size)
+        keys = torch.add(places.take(torch.add(tap, kept, alpha=size)), keys, alpha=length)
     distinct, sites = torch.unique(keys, return_inverse=True)
     return Links(source, Sites(indices_of(distinct, shape), shape), window, taps, rows, sites)
+
+
+def _reached(column: Tensor, length: int, *sizes: int, transposed: bool) -> Tensor:
+    """[rows, taps]: the place along one axis that each tap takes each row to, or a negative one."""
+    size, stride, padding, dilation = sizes
+    offsets = torch.arange(size, device=column.device) * dilation - padding
+    if transposed:
+        places = (column * stride)[:, None] + offsets
+    else:  # Division is slow, so rows and taps are each divided alone.
+        places = (column // stride)[:, None] - offsets // stride
+        places.masked_fill_((column % stride)[:, None] != offsets % stride, -1)
+    return places.masked_fill_(places >= length, -1)
 
 
 def keys_of(indices: Tensor, shape: Shape) -> Tensor:

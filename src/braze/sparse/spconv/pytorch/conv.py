@@ -13,6 +13,7 @@ from braze.ops import checks
 from braze.ops.sparse import sparse_conv
 from braze.sparse.conv_weights import WeightPacking
 from braze.sparse.spconv.core import ConvAlgo
+from braze.sparse.spconv.epilogue import Epilogue, is_unobserved, take_epilogue
 from braze.sparse.spconv.gradients import SparseConvFunction
 from braze.sparse.spconv.pytorch.core import Sizes, SparseConvTensor, expand_nd, sparse_input
 from braze.sparse.spconv.pytorch.window import WindowModule
@@ -91,39 +92,46 @@ class SparseConvolution(WindowModule):
         self, input: SparseConvTensor, add_input: SparseConvTensor | None = None
     ) -> SparseConvTensor:
         """`add_input`'s features are added to the result's, row by row."""
+        residual = None if add_input is None else sparse_input(add_input).features
+        return self._forward(input, Epilogue(self.bias, residual=residual))
+
+    def _forward_fused(self, input: Any, following: list[nn.Module]) -> Any:
+        is_plain = type(self).forward is SparseConvolution.forward and is_unobserved(self)
+        if self.conv1x1 or torch.is_grad_enabled() or not is_plain:
+            return self(input)
+        return self._forward(input, take_epilogue(self.bias, self.out_channels, following))
+
+    def _forward(self, input: SparseConvTensor, epilogue: Epilogue) -> SparseConvTensor:
         x = sparse_input(input, self.ndim)
         checks.floats("features", x.features, ("voxels", self.in_channels))
-        residual = None if add_input is None else sparse_input(add_input).features
         if self.conv1x1:
             # spconv reads this weight's memory as [in, out], and checkpoints were trained so.
             matrix = self.weight.reshape(self.in_channels, self.out_channels).T
-            return x.replace_feature(ops.linear(x.features, matrix, self.bias, residual=residual))
+            features = ops.linear(x.features, matrix, self.bias, residual=epilogue.residual)
+            return x.replace_feature(features)
         if self.inverse:
             links = self._links_to_invert(x)
-            return x.on_sites(self._convolve(x, links.inverse_map(), residual), links.source)
+            return x.on_sites(self._convolve(x, links.inverse_map(), epilogue), links.source)
         if not self.subm:
             links = self._link(x, self.output_padding if self.transposed else None)
-            features = self._convolve(x, links.forward_map(), residual)
+            features = self._convolve(x, links.forward_map(), epilogue)
             return self._result(x, features, links.source, links)
         if (keyed := x.find_indice_pair(self.indice_key)) is not None and not keyed.is_subm:
             raise ArgumentError(f"indice_key={self.indice_key!r} is taken by a strided layer")
         sites = x.sites(self.indice_key)
         neighbours = sites.submanifold_map(tuple(self.kernel_size), tuple(self.dilation))
-        return self._result(x, self._convolve(x, neighbours, residual), sites, None)
+        return self._result(x, self._convolve(x, neighbours, epilogue), sites, None)
 
-    def _convolve(self, x: SparseConvTensor, neighbours: Tensor, residual: Tensor | None) -> Tensor:
-        features, bias = x.features, self.bias
-        weight, neighbours = (
-            self.packing.current(self.weight, features),
-            neighbours.to(features.device),
-        )
+    def _convolve(self, x: SparseConvTensor, neighbours: Tensor, epilogue: Epilogue) -> Tensor:
+        weight = self.packing.current(self.weight, x.features)
+        operands = x.features, weight, neighbours.to(x.features.device)
         if not (torch.is_grad_enabled() and isinstance(weight, Tensor)):
-            return sparse_conv(features, weight, neighbours, bias, residual=residual)
-        result: Tensor = SparseConvFunction.apply(features, weight, neighbours, bias)  # type: ignore[no-untyped-call]
-        if residual is None:
+            return sparse_conv(*operands, **epilogue._asdict())
+        result: Tensor = SparseConvFunction.apply(*operands, self.bias)  # type: ignore[no-untyped-call]
+        if epilogue.residual is None:
             return result
-        checks.floats("residual", residual, result.shape)
-        return result + residual
+        checks.floats("residual", epilogue.residual, result.shape)
+        return result + epilogue.residual
 
     def _links_to_invert(self, x: SparseConvTensor) -> Links:
         keyed, layer = x.find_indice_pair(self.indice_key), f"indice_key={self.indice_key!r}"

@@ -17,6 +17,10 @@ class SparseModule(nn.Module):
         self.name = name
         self._sparse_unique_name = ""
 
+    def _forward_fused(self, input: Any, following: list[nn.Module]) -> Any:
+        """Call this module. It may also do the work of the first of `following`, and drop them."""
+        return self(input)
+
 
 class _OnFeatures(nn.Module):
     """Lets the PyTorch layer that comes next in a class's bases take either kind of tensor."""
@@ -80,8 +84,12 @@ class SparseSequential(SparseModule):
         return list(self)[idx]
 
     def forward(self, input: Any) -> Any:
-        for module in self:
-            if isinstance(input, SparseConvTensor) and not is_spconv_module(module):
+        remaining = list(self)
+        while remaining:
+            module = remaining.pop(0)
+            if isinstance(module, SparseModule):
+                input = module._forward_fused(input, remaining)
+            elif isinstance(input, SparseConvTensor) and not is_spconv_module(module):
                 input = input.replace_feature(module(input.features))
             else:
                 input = module(input)
