@@ -234,8 +234,10 @@ def test_quantised_weights_follow_the_floats():
         assert torch.equal(copy.deepcopy(layer)(x).features, rounded)
         layer.load_state_dict({"weight": -layer.weight})
         torch.testing.assert_close(layer(x).features, -rounded)
+        layer.weight.data.neg_()
+        assert torch.equal(layer(x).features, rounded)
         quantize_convolutions(layer, None)
-        assert torch.equal(layer(x).features, -exact)
+        assert torch.equal(layer(x).features, exact)
 
 
 def test_no_voxels():

@@ -25,6 +25,8 @@ _ONES = (1, 1, 1)
 class _Filter(nn.Module):
     """`weight` [out, kx, ky, kz, in] and `bias`. Checkpoints keep them in a child named `conv`."""
 
+    packing = WeightPacking()
+
     def __init__(self, in_channels: int, out_channels: int, kernel_size: Sizes, bias: bool) -> None:
         super().__init__()
         check_variables()
@@ -33,7 +35,6 @@ class _Filter(nn.Module):
         self.kernel_size = triple("kernel_size", kernel_size, low=1)
         self.weight = nn.Parameter(torch.empty(out_channels, *self.kernel_size, in_channels))
         self.bias = nn.Parameter(torch.empty(out_channels)) if bias else None
-        self.packing = WeightPacking()
         self.reset_parameters()
 
     def reset_parameters(self) -> None:

@@ -27,6 +27,8 @@ class SparseConvolution(WindowModule):
     `algo`, `fp32_accum` and `large_kernel_fast_algo` change nothing: sums are always float32.
     """
 
+    packing = WeightPacking()
+
     def __init__(
         self,
         ndim: int,
@@ -72,7 +74,6 @@ class SparseConvolution(WindowModule):
         self.bias: nn.Parameter | None
         offsets = nn.Parameter(self.weight.new_empty(out_channels)) if bias else None
         self.register_parameter("bias", offsets)
-        self.packing = WeightPacking()
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
