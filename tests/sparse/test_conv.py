@@ -1,5 +1,6 @@
 """Convolution against PyTorch's dense one, and resampling."""
 
+from dataclasses import replace
 from unittest import mock
 
 import psutil
@@ -11,8 +12,10 @@ from hypothesis import strategies as st
 
 import braze.sparse as sp
 from braze import ops
+from braze.conformance import Case, run_case
+from braze.conformance import sparse as trials
 from braze.errors import ArgumentError
-from braze.ops.sparse import neighbour_map, sparse_conv
+from braze.ops.sparse import neighbour_map, pack_conv_weight, sparse_conv
 from braze.sparse import maps
 
 counts = st.lists(st.integers(0, 120), min_size=1, max_size=3).filter(any)
@@ -103,6 +106,13 @@ def test_new_weights_are_used_at_once(scatter):
     assert torch.equal(layer(x).feats, 2 * before)
 
 
+def test_more_rows_than_a_thread_keeps_staged():
+    sizes = {"voxels": 9000, "sites": 700, "taps": 27, "depth": 450, "columns": 9}
+    assert run_case(
+        Case(trials.sparse_conv, sizes | {"format": "int8", "activation": "silu"})
+    ).passed
+
+
 def test_maps_are_made_once_for_each_coordinate_set(scatter):
     x, conv = scatter([90, 20], 5), sp.SparseConv3d(5, 5, 3)
     net = torch.nn.Sequential(conv, sp.SparseDownsample(2), conv, sp.SparseUpsample(2), conv)
@@ -187,7 +197,7 @@ def test_layers_that_keep_the_voxels_keep_the_way_back(scatter):
 def test_bad_layers_and_inputs(scatter):
     x = scatter([60], 5)
     far = sp.SparseTensor(torch.ones(1, 5), torch.tensor([[0, 4095, 0, 0]]))
-    strided = sp.SparseConv3d(5, 5, 2, 2, indice_key="a")(x)
+    strided, taps = sp.SparseConv3d(5, 5, 2, 2, indice_key="a")(x), far.coords[:, 1:]
     for message, call in {
         "needs odd sizes": lambda: sp.SparseConv3d(5, 5, 2),
         "stride is 0": lambda: sp.SparseConv3d(5, 5, 3, 0),
@@ -197,6 +207,11 @@ def test_bad_layers_and_inputs(scatter):
         r"had \(2, 2, 2\)": lambda: sp.SparseInverseConv3d(5, 5, 3, indice_key="a")(strided),
         "subdividing": lambda: sp.SparseSubdivide()(far),
         "puts sites out": lambda: sp.SparseConv3d(5, 5, 3, padding=2)(far),
+        "too large for 3 axes": lambda: neighbour_map(*[far.coords] * 2, taps, grid_size=2**21),
+        "batch column of sites": lambda: neighbour_map(
+            far.coords, far.coords + 4, taps, grid_size=2**20
+        ),
+        "not 2 taps": lambda: replace(pack_conv_weight(torch.ones(1, 1, 5), "none"), taps=2),
         "neighbours holds 60": lambda: sparse_conv(
             x.feats, torch.ones(1, 1, 5), torch.tensor([[60]])
         ),

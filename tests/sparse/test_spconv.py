@@ -224,7 +224,7 @@ def test_norm_and_relu_are_fused_where_no_one_can_tell(case):
 
 
 def test_quantised_weights_follow_the_floats():
-    x, layer = cloud(channels=64), spconv.SubMConv3d(64, OUT, 3, bias=False)
+    x, layer = cloud(channels=450), spconv.SubMConv3d(450, OUT, 3, bias=False)
     exact = layer(x).features
     quantize_convolutions(layer, "int8")
     assert torch.equal(layer(x).features, exact)  # A gradient is needed.

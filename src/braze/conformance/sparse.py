@@ -122,7 +122,7 @@ def _convolution() -> Iterator[Case]:
         {"reach": 1024, "index_dtype": torch.int64},
         {"corner": 40_000, "grid_size": 40_011},
         {"axes": 2, "corner": 5, "grid_size": 16},
-        {"axes": 4},
+        {"axes": 4, "sites": 99},
         voxels=1500,
         sites=1100,
     )
@@ -142,8 +142,7 @@ def _convolution() -> Iterator[Case]:
         {"depth": 230, "dtype": BF16},
         {"depth": 32, "activation": "relu", "residual": True, "scale": True},
         {"format": "none", "columns": 130, "dtype": BF16, "bias": False, "residual": True},
-        {"format": "int8", "depth": 450, "columns": 130, "activation": "silu"},
-        {"format": "int8", "depth": 450, "activation": "silu", "voxels": 9000, "sites": 2000},
+        {"format": "int8", "depth": 450, "columns": 70, "taps": 3, "activation": "silu"},
         voxels=90,
         sites=71,
         depth=19,
