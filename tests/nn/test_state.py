@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -63,13 +64,25 @@ def test_codes_move_between_backends(format):
 
 
 def test_plain_values_are_quantised_to_the_layer_s_format():
-    """As are those of a state dict from 0.1.0, which had no codes."""
     model = braze.quantize(make_model(1), "int4")
     model.load_state_dict(make_model().state_dict())
     assert torch.equal(model(X), braze.quantize(make_model(), "int4")(X))
     model.load_state_dict(braze.quantize(make_model(2), "int8").state_dict())
     assert set(quantization_report(model).converted.values()) == {"int4"}
     assert error(model(X), make_model(2)(X)) < 0.2
+
+
+def test_an_int4_state_dict_of_0_1_0_is_not_rounded_a_second_time():
+    """The file is that version's `state_dict()` of a quantised `Linear(64, 128)`."""
+    state = safetensors.torch.load_file(Path(__file__).with_name("int4_of_0_1_0.safetensors"))
+    layer, other, fresh = (braze.quantize(torch.nn.Linear(64, 128), "int4") for _ in range(3))
+    layer.load_state_dict(state)
+    assert error(layer.weight.unpack(), state["weight"]) < 0.02  # A rounding moves it by 0.08.
+    assert torch.equal(layer.bias, state["bias"])
+    other.load_state_dict(through_a_file(layer.state_dict()))
+    assert torch.equal(other.weight.unpack(), layer.weight.unpack())
+    layer.load_state_dict(torch.nn.Linear(64, 128).state_dict())
+    assert layer.packed.format == fresh.packed.format
 
 
 def test_values_that_were_edited_win_over_their_codes():

@@ -1,13 +1,14 @@
 """Weight formats that are defined outside the package, and the stored form of any weight."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
 
 from braze import BrazeError, ops, runtime, settings
 from braze.backends.base import formats
-from braze.backends.base.rotation import rotate
+from braze.backends.base.rotation import column_balance, rotate
 from braze.backends.cpu import target as targets
 from braze.settings.declarations import weight_format_names
 
@@ -69,12 +70,45 @@ def test_a_new_format_packs_experts():
     assert error(ops.moe(x, ops.pack_experts(gate_up, down, NEW[1][0]), *choice), exact) < 0.07
 
 
+def test_rows_that_avoid_a_large_input_are_not_swamped_by_it():
+    """As the values of a fused q, k and v do, while queries and keys read it."""
+    matrix, x = normal(320, 128), normal(50, 128)
+    matrix[256:, [3, 70]] /= 30
+    x[:, [3, 70]] *= 30
+    errors = []
+    for format in (formats.INT4, replace(formats.INT4, band_gain=1)):
+        values = ops.pack_weight(matrix, format).unpack()[256:]
+        errors.append(error(x @ values.T, x @ matrix[256:].T))
+    assert errors[0] < 0.14
+    assert errors[1] > 0.25
+
+
+@pytest.mark.parametrize("share", [0, 0.02, 0.3, 0.9])
+@pytest.mark.parametrize("rows", [1, 65, 300])
+def test_bands_of_zeros_with_ordinary_inputs_cost_a_bounded_error(rows, share):
+    matrix = normal(rows, 131)
+    matrix[64:128, : round(131 * share)] = 0
+    matrix[128:200] = 0
+    errors = [
+        error(ops.pack_weight(matrix, format).unpack(), matrix)
+        for format in (formats.INT4, replace(formats.INT4, band_gain=1))
+    ]
+    assert errors[0] <= errors[1] * (1.5**0.5 if share and rows == 300 else 1.02)
+
+
+def test_the_balance_ignores_autocast():
+    matrix = normal(150, 131)
+    with torch.autocast("cpu"):
+        balance = column_balance(matrix, formats.INT4)
+    assert balance.equal(column_balance(matrix, formats.INT4))
+
+
 def test_what_the_engine_asks_of_a_format(registry):
     format = ops.register_format(NEW[0][0])
     assert ops.weight_format("int3") is format
     assert (format.module, format.table_format, format.column_multiple) == (__name__, "int8", 64)
     bits = [ops.weight_format(name).bits_per_weight for name in ("int8", "int4", "none")]
-    assert bits == [8.25, 4.5, None]
+    assert bits == [8.25, 4.25, None]
     with pytest.raises(BrazeError, match="int8, int4, none, int3"):
         ops.pack_weight(normal(2, 2), "int5")
     with pytest.raises(BrazeError, match="int8, int4, none, int3"):
@@ -93,6 +127,7 @@ def test_what_the_engine_asks_of_a_format(registry):
         ({"group": 48}, "group must be"),
         ({"group": 128}, "rotated=False"),
         ({"name": "Big"}, "lower case"),
+        ({"band_gain": 0.5}, "band_gain must be"),
     ],
 )
 def test_a_format_that_kernels_cannot_run_is_refused(fields, message):

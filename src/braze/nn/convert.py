@@ -173,7 +173,7 @@ def _falls_short(wanted: dict[str, nn.Module], format: ops.WeightFormat) -> bool
     done = left = 0
     for layer in wanted.values():
         size = sum(matrix.numel() for matrix in _matrices(layer))
-        if (packed := _packed(layer)) is not None and packed.format == format:
+        if (packed := _packed(layer)) is not None and packed.format.name == format.name:
             done += size
         elif isinstance(layer, tuple(_quantized_classes())):
             return True

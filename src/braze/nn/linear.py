@@ -12,6 +12,10 @@ from braze.nn.weight import PackedTensor, WeightView
 # The attribute of a state dict's weight that holds its codes, or None for exact, written values.
 # An attribute, not a key, so that the model that was not quantised can load the same dict.
 _CODES = "braze_codes"
+# The state dicts of 0.1.0 hold no codes, only values that were unpacked from this.
+_INT4_OF_0_1 = ops.WeightFormat(
+    "int4", (-45, -36, -29, -23, -17, -12, -8, -4, 0, 4, 9, 13, 18, 24, 31, 39), band_gain=1
+)
 
 
 class QuantizedLayer(nn.Module):
@@ -80,15 +84,23 @@ class QuantizedLayer(nn.Module):
             if attributes[_CODES] is None:
                 return None
             saved = _restored(attributes[_CODES], values.device)
-            is_wanted = current is None or current.format == saved.format
+            is_wanted = current is None or current.format.name == saved.format.name
             if is_wanted and self._unpacks_to(saved, values):
                 return saved
         if current is None or self._unpacks_to(current, values):
             return current
-        return self.pack(values, current.format)
+        if current.format not in (int4 := ops.weight_format("int4"), _INT4_OF_0_1):
+            return self.pack(values, current.format)
+        # Values that lie on the older format's levels stay there. Others fit both about as well.
+        new, old = (self.pack(values, format) for format in (int4, _INT4_OF_0_1))
+        new_error, old_error = (torch.dist(self._unpacked(x), values.float()) for x in (new, old))
+        return old if old_error < new_error / 2 else new
+
+    def _unpacked(self, packed: ops.PackedWeight) -> Tensor:
+        return packed.unpack().t() if self.is_transposed else packed.unpack()
 
     def _unpacks_to(self, packed: ops.PackedWeight, values: Tensor) -> bool:
-        matrix = packed.unpack().t() if self.is_transposed else packed.unpack()
+        matrix = self._unpacked(packed)
         if matrix.shape != values.shape or not values.is_floating_point():
             return False
         # Backends sum the rotation in different orders, and the values have been rounded since.

@@ -23,6 +23,8 @@ GROUPS = (16, 32, 64, 128, 256)
 SCALE_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.uint8)
 """A uint8 scale `e` is an exponent, and stands for `2 ** (e - 128)`."""
 
+_COMPANIONS = "table_format", "last_mlp_format"
+
 
 @dataclass(frozen=True)
 class WeightFormat:
@@ -40,7 +42,10 @@ class WeightFormat:
         trials: Quantising maps a group's largest weight to each of these times the lowest level,
             and keeps the best fit. With none, it maps it to the highest level.
         balance: The power of its variance by which a column is divided before it is rotated.
-        table_format: The format that a model's embedding and output head take.
+        band_gain: That variance is lowered for columns that some band of rows avoids, by at most
+            this factor on average over a block. With 1, it is the variance over all rows.
+        table_format: The format that a model's embedding and output head take, or its name.
+        last_mlp_format: Likewise for the MLP or experts of a model's last layer, if it is another.
         module: The module that registered the format. Other processes import it.
     """
 
@@ -55,7 +60,9 @@ class WeightFormat:
     subscale_bits: int = 0
     trials: Sequence[float] = (0.9, 0.97, 1.04, 1.11, -0.9, -1.0)
     balance: float = 0.5
-    table_format: str = "int8"
+    band_gain: float = 1.5
+    table_format: "str | WeightFormat" = "int8"
+    last_mlp_format: "str | WeightFormat | None" = None
     module: str = field(default=__name__, compare=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -76,6 +83,10 @@ class WeightFormat:
                 "its name must be in lower case, as settings are",
             ),
             (type(self.group) is int and self.group in GROUPS, f"group must be one of {GROUPS}"),
+            (
+                isinstance(self.band_gain, int | float) and self.band_gain >= 1,
+                "band_gain must be at least 1",
+            ),
             (self.scale_dtype in SCALE_DTYPES, f"scale_dtype must be one of {SCALE_DTYPES}"),
             (
                 self.offset in (None, "zero_point")
@@ -170,6 +181,7 @@ class WeightFormat:
     def describe(self) -> dict[str, Any]:
         """The format as JSON values, from which `from_description` makes an equal one."""
         facts = {each.name: getattr(self, each.name) for each in fields(self) if each.compare}
+        facts |= {name: x.describe() for name, x in facts.items() if isinstance(x, WeightFormat)}
         levels: object = self.levels
         if isinstance(levels, range):
             levels = {"start": levels.start, "stop": levels.stop}
@@ -187,6 +199,9 @@ class WeightFormat:
         elif isinstance(levels, str):
             levels = named_dtype(levels)
         values = {"levels": levels, "scale_dtype": named_dtype(facts["scale_dtype"])}
+        for name in _COMPANIONS:
+            if isinstance(facts.get(name), Mapping):
+                values[name] = WeightFormat.from_description(facts[name])
         format = WeightFormat(**{**facts, **values})
         return _registered[format.name] if _registered.get(format.name) == format else format
 
@@ -221,8 +236,17 @@ def named_dtype(name: str) -> torch.dtype:
 
 # The inputs' own rounding matters as much as these weights', and gains from half the balance.
 INT8 = WeightFormat("int8", range(-128, 128), 64, trials=(), balance=0.25)
-# Rotated weights are near Gaussian, so the levels crowd at zero.
-INT4 = WeightFormat("int4", (-45, -36, -29, -23, -17, -12, -8, -4, 0, 4, 9, 13, 18, 24, 31, 39))
+_INT6 = WeightFormat("int6", range(-32, 32), 64, trials=(0.97, 1.0, 1.02))
+# Rotated weights are near Gaussian, so the levels crowd at zero. Levels and trials are those with
+# the least squared error on such weights.
+INT4 = WeightFormat(
+    "int4",
+    (-45, -35, -28, -22, -17, -12, -8, -4, 0, 4, 8, 13, 17, 23, 29, 38),
+    64,
+    trials=(0.96, 1.0, 1.04, 1.1, -0.86, -0.94),
+    table_format=_INT6,
+    last_mlp_format=_INT6,
+)
 NONE = WeightFormat("none", None, rotated=False, table_format="none")
 
 _registered = {format.name: format for format in (INT8, INT4, NONE)}
@@ -236,8 +260,9 @@ def register_format(format: WeightFormat) -> WeightFormat:
         raise ArgumentError(f"another weight format is already registered as {format.name!r}")
     if format.is_quantized and not format.can_quantize:
         raise ArgumentError(f"floats cannot be rounded to {format}, so it cannot be registered")
-    if format.table_format != format.name:
-        weight_format(format.table_format)
+    for name in _COMPANIONS:
+        if (companion := getattr(format, name)) not in (None, format.name):
+            weight_format(companion)
     if format.name not in weight_format_names:
         weight_format_names.append(format.name)
     caller = sys._getframe(1).f_globals.get("__name__", "__main__")

@@ -1,6 +1,7 @@
 """Turns a checkpoint's tensors into packed layers as they are read."""
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
@@ -33,6 +34,7 @@ from braze.runtime.devices import free_bytes
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _LAYER_EMBEDDING = "model.embed_tokens_per_layer.weight"  # It is never read whole.
+_MLP = re.compile(r"(?:^|\.)(?:layers|h|blocks)\.(\d+)\.\w*(?:mlp|ffn|feed_forward|moe|experts)")
 _COMPARED_ELEMENTS = 1 << 20
 PADDING_ROOM = 1.08  # Packed matrices are padded, and bring their columns' balance.
 
@@ -40,6 +42,13 @@ PADDING_ROOM = 1.08  # Packed matrices are padded, and bring their columns' bala
 def float_format(quantization: str) -> ops.WeightFormat:
     """The format that a value of the `quantization` setting gives to matrices of floats."""
     return ops.weight_format("int8" if quantization == "auto" else quantization)
+
+
+def layer_format(format: ops.WeightFormat, name: str, layer_count: int) -> ops.WeightFormat:
+    """The format of the matrix `name` in a model that is quantised to `format`."""
+    found = _MLP.search(name)
+    is_last_mlp = found is not None and int(found[1]) == layer_count - 1
+    return ops.weight_format(format.last_mlp_format or format) if is_last_mlp else format
 
 
 def require_memory(needed: float, quantization: str, device: torch.device) -> None:
@@ -54,6 +63,7 @@ class WeightLoader:
     """Loads the whole of every layer. Families ask it which part of each `Split` to work with."""
 
     _uses_tables = True, True  # the embedding, and the head
+    _layer_count = 0  # of the whole model, once `layers` has been told it
 
     def __init__(
         self,
@@ -80,8 +90,9 @@ class WeightLoader:
         """Refuse a model that would not fit, before any of it is read. We hold `share` of it."""
         packed, largest, widest = 0.0, 0.0, 0.0
         for name, (count, stored) in self.checkpoint.sizes().items():
-            is_table = name in (_EMBEDDING, _HEAD, _LAYER_EMBEDDING)
-            format = ops.weight_format(self.format.table_format) if is_table else self.format
+            format = layer_format(self.format, name, config.num_hidden_layers)
+            if name in (_EMBEDDING, _HEAD, _LAYER_EMBEDDING):
+                format = ops.weight_format(self.format.table_format)
             has_codes = self.checkpoint.scheme is not None and stored < 2 * count
             keeps_codes = has_codes and format.is_quantized and name not in self.checkpoint.widened
             read = 4 * count if has_codes and not keeps_codes else stored
@@ -99,7 +110,8 @@ class WeightLoader:
 
     def layers(self, count: int) -> range:
         """Which of a model's `count` layers to load."""
-        return range(count)
+        self._layer_count = count
+        return self._held_layers(count)
 
     def columns(self, width: int) -> Split:
         """A dimension whose items do not depend on each other, such as an MLP's inner one."""
@@ -203,7 +215,8 @@ class WeightLoader:
                 "blocks for this tensor_parallel_size; use fewer tensor ranks, or pipeline stages"
             )
         stored = StoredExperts(tuple(names), held, hidden, inner, interleaved)
-        pack = partial(stored.pack, self.checkpoint, self._matrix, self.format, self._packed.warn)
+        format = layer_format(self.format, names[0], self._layer_count)
+        pack = partial(stored.pack, self.checkpoint, self._matrix, format, self._packed.warn)
         gate_up, down = self._packed.get(stored, pack)
         experts = ops.Experts(gate_up, down, routed=held.size, shared=0)
         biases = stored.biases(self.read) if bias else (None, None)
@@ -215,7 +228,7 @@ class WeightLoader:
         """For `head_linear`, from MLA's `kv_b_proj`: queries to latents, and latents to values."""
         rows = heads.times(key_size + value_size)
 
-        def read(name: str, *dimensions: Dimension) -> tuple[torch.Tensor, str]:
+        def read(name: str, *dimensions: Dimension) -> tuple[torch.Tensor, str | ops.WeightFormat]:
             matrix, format = self._matrix(name, *dimensions), self.format.table_format
             if not isinstance(matrix, torch.Tensor):  # Codes cannot be transposed.
                 matrix, format = matrix.dequantize().bfloat16(), "none"
@@ -231,6 +244,9 @@ class WeightLoader:
 
         absorb, expand = self._packed.get((name, rows, key_size, rank), pack)
         return absorb, expand
+
+    def _held_layers(self, count: int) -> range:
+        return range(count)
 
     def _held_experts(self, count: int) -> Split:
         return as_split(count)
@@ -278,7 +294,8 @@ class WeightLoader:
             [self._matrix(f"{name}.weight", run, inputs) for name, run in runs]
         )
         is_whole = len(joined) == 1
-        return [matrices.pack(each, self.format, gated=gated and is_whole) for each in joined]
+        format = layer_format(self.format, runs[0][0], self._layer_count)
+        return [matrices.pack(each, format, gated=gated and is_whole) for each in joined]
 
     def _tables(
         self,

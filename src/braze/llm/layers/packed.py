@@ -100,7 +100,8 @@ def build_cached(
     scheme = checkpoint.scheme if format.is_quantized else None
     label = " ".join(filter(None, [str(checkpoint.path), scheme or format.name, part]))
     key = f"{label} {current_target().name}"
-    formats = [each.describe() for each in (format, ops.weight_format(format.table_format))]
+    used = format, format.table_format, format.last_mlp_format or format
+    formats = [ops.weight_format(each).describe() for each in used]
     samples = [_sample(path) for path, opened in checkpoint.stamps.items() if opened]
     facts = stamps, samples, config_fields, formats, toolchain(), source_digest(*_PACKAGES)
     origin = hashlib.sha256(json.dumps(facts, default=str).encode()).hexdigest()
