@@ -46,7 +46,7 @@ class ShardLoader(WeightLoader):
             pooled, zeros = torch.zeros(shape, dtype=torch.float32, device=self.device)
             self.replicas = Replicas(mesh.expert_reducer, self._shard.replica, pooled, zeros)
 
-    def layers(self, count: int) -> range:
+    def _held_layers(self, count: int) -> range:
         return split(count, self._shard.layout.pipeline)[self._shard.stage]
 
     def columns(self, width: int) -> Split:
