@@ -111,12 +111,13 @@ def test_every_sequence_finishes_and_reads_only_its_own_past(
     )
     speculator = Speculator(manager, drafts, llm.tokenizer.token_bytes) if drafts else None
     scheduler = Scheduler(manager, stages, speculator)
-    memory, everyone, doomed = Memory(pools), [], set()
+    memory, everyone, doomed, in_flight = Memory(pools), [], set(), []
 
     def advance():
         with drafting(lambda tokens: [0] * (len(tokens) % 19) + [1] * (len(tokens) % 2)):
             step = scheduler.schedule(offline=False)
-        assert step.sequences or not scheduler.queued or any(each.finish_reason for each in doomed)
+        is_idle = not (step.sequences or in_flight)
+        assert not (is_idle and scheduler.queued) or any(each.finish_reason for each in doomed)
         assert sum(len(each.token_ids) for each in step.plan.chunks) <= MAX_STEP_TOKENS
         for number, pool in enumerate(manager.pools.values()):
             tables = [list(s.cache.tables[number].values()) for s in everyone if s.cache.tables]
@@ -125,7 +126,10 @@ def test_every_sequence_finishes_and_reads_only_its_own_past(
                 held |= {s.cache.draft_state for s in everyone} - {None}
             assert pool.free == pool.size - len(held)
             assert not pool.contiguous or all(t[-1] - t[0] == len(t) - 1 for t in tables)
-        scheduler.complete(step, memory.run(step), seconds=0.5)
+        if step.sequences:
+            in_flight.append((step, memory.run(step)))
+        if in_flight and (len(in_flight) == stages or not step.sequences):
+            scheduler.complete(*in_flight.pop(0), seconds=0.5)
         for sequence in doomed:
             if sequence.generated >= 3:
                 sequence.cancel()

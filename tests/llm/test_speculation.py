@@ -7,8 +7,10 @@ from dataclasses import replace
 from itertools import count
 
 import pytest
+from typer.testing import CliRunner
 
 from braze import LLM, SamplingParams, StructuredOutputsParams, runtime, settings
+from braze.cli.commands import app
 from braze.errors import BrazeError
 from braze.llm.engine.speculation.costs import Prices, StepCosts
 from braze.llm.engine.speculation.ngrams import Ngrams
@@ -25,6 +27,13 @@ GREEDY = replace(LONG, temperature=0)
 PROMPTS = [prompt_of(length, seed=length) for length in (1, 30, 64)]
 
 
+def without_clock(patch):
+    """Only the priors decide."""
+    patch.setattr(StepCosts, "needs_plain_step", lambda *_: False)
+    patch.setattr(StepCosts, "observe", lambda self, n, *_, **__: self.plain_seconds.update({n: 9}))
+    patch.setattr("braze.llm.engine.speculation.speculator.smoothed", lambda *_: 0.9)
+
+
 @contextmanager
 def drafting(guess=lambda tokens: ()):
     """Steps take every draft, whatever it costs. `guess` stands in for the n-grams."""
@@ -38,7 +47,7 @@ def drafting(guess=lambda tokens: ()):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(StepCosts, "prices", prices)
         patch.setattr(StepCosts, "choose", choose)
-        patch.setattr(StepCosts, "observe", lambda *_, **__: None)
+        without_clock(patch)
         patch.setattr(Prices, "between", lambda *_: 0.0)
         patch.setattr("braze.llm.sampling.constraints._SLOW_MASK_SECONDS", 60)
         patch.setattr(Ngrams, "guesses", lambda self: ((x, 0.9) for x in guess(self._token_ids)))
@@ -149,6 +158,11 @@ def test_the_next_turn_reuses_the_pages_of_accepted_drafts(tmp_path, name):
     assert (second.num_cached_tokens, [second]) == (96, expected)
 
 
+def test_on_quantised_weights_and_an_integer_cache(folder):
+    with LLM(folder, quantization="int8", device="cpu", kv_cache_dtype="int8") as llm:
+        check(llm, lambda: llm.generate([*PROMPTS, prompt_of(250)], LONG))
+
+
 def test_after_an_image(tmp_path):
     write_family(tmp_path, "qwen2_vl")
     with LLM(tmp_path, **EXACT) as llm:
@@ -167,8 +181,16 @@ def test_a_grammar_drafts_the_text_that_it_forces(llm, plans):
     assert len(plans) <= 5 < 40 < len(expected[0].outputs[0].token_ids)
 
 
+def test_a_grammar_with_slow_masks_gets_no_drafts(llm, monkeypatch):
+    params = replace(LONG, structured_outputs=StructuredOutputsParams(regex="a fixed text"))
+    monkeypatch.setattr("time.thread_time", count(step=61).__next__)
+    with drafting(), counting(llm) as counts:
+        assert llm.generate("Hi", params)[0].outputs[0].text == "a fixed text"
+    assert counts == [0, 0]
+
+
 def test_the_default_takes_few_steps_for_an_answer_that_repeats(folder, plans, monkeypatch):
-    monkeypatch.setattr(StepCosts, "observe", lambda *_, **__: None)  # Only priors, and no clock.
+    without_clock(monkeypatch)
     params = replace(GREEDY, allowed_token_ids=[7])
     with LLM(folder, **EXACT) as llm, LLM(folder, **EXACT, speculative_config=NONE) as other:
         plans.clear()
@@ -245,8 +267,8 @@ def test_a_smaller_draft_model_with_a_shorter_context_and_vocabulary(folder, tmp
         assert llm.engine.scheduler.speculator.drafter._manager.usage == 0
 
 
-def test_a_draft_model_that_is_always_wrong_is_hardly_run(folder, tmp_path, plans, monkeypatch):
-    monkeypatch.setattr(StepCosts, "observe", lambda *_, **__: None)
+def test_a_draft_model_that_is_mostly_wrong_is_hardly_run(folder, tmp_path, plans, monkeypatch):
+    without_clock(monkeypatch)
     monkeypatch.setattr(Ngrams, "guesses", lambda _: iter(()))
     draft = {"model": write_checkpoint(tmp_path, num_hidden_layers=1), "quantization": "none"}
     with LLM(folder, **EXACT, speculative_config=draft) as llm:
@@ -290,6 +312,17 @@ def test_through_transformers_only_when_asked(folder):
 def test_refusals(folder, config, options, message):
     with pytest.raises(BrazeError, match=message):
         LLM(folder, **EXACT, speculative_config=config, **options)
+
+
+@pytest.mark.parametrize(
+    ("text", "status", "said"),
+    [('{"method": "none"}', 0, ""), ("{method: none}", 2, "not JSON"), ("3", 2, "JSON object")],
+)
+def test_the_commands_take_json(folder, text, status, said):
+    options = "--quantization", "none", "--max-tokens", "2", "--speculative-config", text
+    result = CliRunner().invoke(app, ["generate", str(folder), "Hi", *options], input="")
+    assert result.exit_code == status
+    assert said in result.stderr
 
 
 def test_a_draft_model_with_another_tokenizer_is_refused(folder, tmp_path):

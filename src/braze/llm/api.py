@@ -10,13 +10,13 @@ import torch
 from braze import settings
 from braze.errors import ArgumentError, ArgumentTypeError, warn_once
 from braze.llm.arguments import (
-    check_count,
     check_flag,
+    check_ranks,
     check_vllm_options,
+    checked_capacity,
     naming_prompt,
     one_each,
 )
-from braze.llm.cache.sizing import Capacity
 from braze.llm.engine.request import Request, Requests, Stream
 from braze.llm.engine.sequence import Prompt, Sequence
 from braze.llm.engine.speculation.config import SpeculativeConfig
@@ -111,15 +111,9 @@ class LLM:
         seed = SamplingParams(seed=seed).seed
         if generation_config not in ("auto", "vllm"):
             raise ArgumentError(f"generation_config is 'auto' or 'vllm', not {generation_config!r}")
-        for name, count in (("max_model_len", max_model_len), ("kv_cache_tokens", kv_cache_tokens)):
-            if count is not None:
-                check_count(name, count)
+        capacity = checked_capacity(max_model_len, kv_cache_tokens, enable_prefix_caching)
         sizes = tensor_parallel_size, pipeline_parallel_size, data_parallel_size
-        for kind, size in zip(("tensor", "pipeline", "data"), sizes, strict=True):
-            check_count(f"{kind}_parallel_size", size)
-        check_flag("enable_prefix_caching", enable_prefix_caching)
-        if enable_expert_parallel is not None:
-            check_flag("enable_expert_parallel", enable_expert_parallel)
+        check_ranks(sizes, enable_expert_parallel)
         options = LoadOptions(
             revision=revision,
             tokenizer=tokenizer,
@@ -132,7 +126,6 @@ class LLM:
             pooler_config=pooler_config,
             speculation=SpeculativeConfig.of(speculative_config),
         )
-        capacity = Capacity(max_model_len, kv_cache_tokens, enable_prefix_caching)
         given = {"quantization": quantization, "device": None if device is None else str(device)}
         given["kv_cache_dtype"] = kv_cache_dtype
         overrides = {name: value for name, value in given.items() if value is not None}

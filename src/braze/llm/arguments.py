@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from braze.errors import ArgumentError, ArgumentTypeError, BrazeError
+from braze.llm.cache.sizing import Capacity
 
 # These tune vLLM's own scheduler, compiler, limits or logs. No answer depends on them.
 _WITHOUT_EFFECT = frozenset(
@@ -56,6 +57,23 @@ def check_vllm_options(options: Mapping[str, object]) -> None:
                 raise ArgumentError(f"this value of {name} is not supported: {advice}")
         elif name not in _WITHOUT_EFFECT:
             raise ArgumentTypeError(f"LLM does not support the argument {name}")
+
+
+def checked_capacity(
+    max_model_len: int | None, kv_cache_tokens: int | None, prefix_caching: bool
+) -> Capacity:
+    for name, count in (("max_model_len", max_model_len), ("kv_cache_tokens", kv_cache_tokens)):
+        if count is not None:
+            check_count(name, count)
+    check_flag("enable_prefix_caching", prefix_caching)
+    return Capacity(max_model_len, kv_cache_tokens, prefix_caching)
+
+
+def check_ranks(sizes: tuple[int, int, int], split_experts: bool | None) -> None:
+    for kind, size in zip(("tensor", "pipeline", "data"), sizes, strict=True):
+        check_count(f"{kind}_parallel_size", size)
+    if split_experts is not None:
+        check_flag("enable_expert_parallel", split_experts)
 
 
 def check_flag(name: str, value: object) -> None:

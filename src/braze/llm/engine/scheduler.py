@@ -97,6 +97,7 @@ class Scheduler:
         for sequence, chunk in chunks.items():
             self.cache.commit(sequence.cache, chunk.known_end)
             sequence.last_step = self._steps
+            sequence.steps_in_flight += 1
         sequences = sorted(chunks, key=lambda each: _TASK_ORDER.index(chunks[each].task))
         adapters = self._adapters.admit(chunks, self._all())
         plan = StepPlan([chunks[each] for each in sequences], adapters=adapters)
@@ -105,6 +106,8 @@ class Scheduler:
     def complete(self, step: Step, result: StepResult, seconds: float) -> None:
         """Apply the result of a step that took `seconds`."""
         chunks = step.plan.chunks
+        for sequence in step.sequences:
+            sequence.steps_in_flight -= 1
         for sequence, chunk, outcome in zip(step.sequences, chunks, result.chunks, strict=False):
             sequence.apply_run(chunk.known_end, outcome)
         if self.speculator:
@@ -144,7 +147,7 @@ class Scheduler:
             self.speculator.clear()
         for request in list(self.requests):
             for sequence in request:
-                sequence.siblings = request
+                sequence.siblings, sequence.steps_in_flight = request, 0
                 sequence.settle()
             if not request:
                 self.requests.remove(request)

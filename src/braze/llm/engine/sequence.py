@@ -80,7 +80,7 @@ class Sequence:
         )
         self.cached_tokens: int | None = None  # what the prefix cache spared it when it first ran
         self.siblings: list[Sequence] = []  # its request's unfinished sequences, itself included
-        self.last_step = 0
+        self.last_step = self.steps_in_flight = 0
 
         self._images = prompt.images
         self.sampling = SamplingSpec.of(params, index, self.prompt_length)

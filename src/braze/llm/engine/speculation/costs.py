@@ -19,6 +19,7 @@ _LEAST_SLOPE = 0.005
 # A batch ends with its slowest sequence, so the delay to the others counts for more.
 _OTHERS_WEIGHT = 1.5
 _STALE_STEPS = 2048  # After these, a shape that seemed too slow gets another chance.
+_MOST_STEPS_WITH_DRAFTS = 128  # in a row
 _LEAST_SPEEDUP = math.log(1.02)  # Any less is lost in the noise of measuring.
 
 
@@ -53,7 +54,12 @@ class StepCosts:
         self._forgone: dict[tuple[int, int], float] = {}  # in steps, for want of a graph
         self._recording_seconds = 0.0
         self._prices: dict[int, Prices] = {}
-        self._steps = 0
+        self._steps = self._last_plain_step = 0
+
+    def needs_plain_step(self, sequences: int) -> bool:
+        """Other steps are judged by it, so it is measured first, and again now and then."""
+        is_old = self._steps - self._last_plain_step >= _MOST_STEPS_WITH_DRAFTS
+        return is_old or sequences not in self.plain_seconds
 
     def observe(self, sequences: int, extra: int, seconds: float, *, is_replay: bool) -> None:
         """Speed drifts with the context and the machine's load, so a shape keeps only a ratio."""
@@ -62,21 +68,21 @@ class StepCosts:
             self._forget_stale()
         plain = self.plain_seconds.get(sequences)
         if not extra:
+            self._last_plain_step = self._steps
             if is_replay:
                 self.plain_seconds[sequences] = smoothed(plain, seconds)
             return
         ratios = self.prices(sequences).ratios
         shape, ratio = (sequences, extra), ratios[min(extra, len(ratios) - 1)]
         measured = self._measured[shape] = self._measured.pop(shape, None) or _Measured(ratio, 0)
-        measured.step = self._steps
+        measured.step, measured.ratio = self._steps, measured.ratio if measured.samples else ratio
         if len(self._measured) > MOST_SHAPES:
             del self._measured[next(iter(self._measured))]
-        if not is_replay:
-            if plain is not None:
-                self._recording_seconds = max(seconds - plain * ratio, 0)
-            return
         if plain is None:
-            plain = seconds / measured.ratio
+            return
+        if not is_replay:
+            self._recording_seconds = max(seconds - plain * ratio, 0)
+            return
         measured.samples += 1
         error = min(max(seconds / (plain * measured.ratio), 0.5), 2)
         share = max(1 / measured.samples, 0.1)
@@ -93,7 +99,7 @@ class StepCosts:
         return self._prices[sequences]
 
     def _ratios(self, sequences: int) -> list[float]:
-        """A shape that is not measured lies on the line from a plain step to the next that is."""
+        """Shapes that are not measured follow from the next larger one that is."""
         most = min(MAX_STEP_SEQUENCES - sequences, sequences * self._longest_draft)
         known = {
             extra: max(each.ratio, 1 + _LEAST_SLOPE * extra)
@@ -103,12 +109,14 @@ class StepCosts:
         slope = 1 / (sequences + _FIXED_ROWS)
         if known:
             slope = max(slope, (known[max(known)] - 1) / max(known))
-        ratios, ceiling = [1.0] * (most + 1), math.inf
+        ratios, ceiling, each_row = [1.0] * (most + 1), math.inf, math.inf
         for extra in range(most, 0, -1):
             if extra in known:
                 ceiling = min(known[extra], ceiling)  # Fewer rows take no longer.
-                slope = (ceiling - 1) / extra
-            ratios[extra] = 1 + slope * extra
+                slope, each_row = (ceiling - 1) / extra, ceiling / (sequences + extra)
+            # At worst the time grows evenly. At best it is flat, until arithmetic is the limit.
+            worst = 1 + slope * extra
+            ratios[extra] = (worst + min(max(each_row * (sequences + extra), 1), worst)) / 2
         return ratios
 
     def choose(self, prices: Prices, first: int, gains: Sequence[float], overhead: float) -> int:
@@ -131,7 +139,7 @@ class StepCosts:
         forgone = self._forgone.pop(shape, 0.0) + math.expm1(
             (best[0] - best_recorded[0]) / sequences
         )
-        if forgone * self.plain_seconds.get(sequences, 0.0) >= self._recording_seconds:
+        if forgone * self.plain_seconds[sequences] >= self._recording_seconds:
             return best[1]
         self._forgone[shape] = forgone
         return best_recorded[1]

@@ -39,7 +39,8 @@ class Speculator:
         token_bytes: Callable[[int], bytes],
         drafter: Drafter | None = None,
     ) -> None:
-        self._cache, self._longest_draft, self.drafter = cache, longest_draft, drafter
+        self._cache, self._longest_draft = cache, longest_draft
+        self.drafter = drafter  # Any thread may drop it, to close the engine.
         self.costs, self._forced = StepCosts(longest_draft), ForcedTokens(token_bytes)
         self.drafted = self.accepted = 0
         self._records: dict[Sequence, _Record] = {}
@@ -55,10 +56,13 @@ class Speculator:
         prices, redone = self.costs.prices(len(chunks)), rows - len(chunks)
         for chunk in chunks.values() if redone else ():
             chunk.task = "verify"
-        if prices.per_row >= math.log(2):  # Not even a sure token would pay.
+        # A sure token gains the most: it doubles its sequence's speed.
+        if prices.per_row >= math.log(2) or self.costs.needs_plain_step(len(chunks)):
             return
-        drafts = [self._free_draft(sequence, prices.per_row) for sequence in chunks]
-        overhead = self._add_guesses(self.drafter, drafts, prices, redone) if self.drafter else 0.0
+        # In a pipeline, one that was pre-empted in flight may yet get tokens from that step.
+        ready = (each for each in chunks if not each.steps_in_flight)
+        drafts, drafter = [self._free_draft(each, prices.per_row) for each in ready], self.drafter
+        overhead = self._add_guesses(drafter, drafts, prices, redone) if drafter else 0.0
         self._unchecked.update((each.sequence, each) for each in drafts if each.guesses)
         ranked = sorted(
             (-gain, place)
@@ -90,21 +94,21 @@ class Speculator:
                 self.accepted += end - known
             if draft := self._unchecked.pop(sequence, None):
                 self._check_guesses(draft, sequence.token_ids[known:])
-        if self.drafter:
-            self.drafter.follow(chunks)
+        if drafter := self.drafter:
+            drafter.follow(chunks)
         return seconds
 
     def forget(self, sequence: Sequence) -> None:
         """It has given up its pages."""
         self._records.pop(sequence, None)
         self._unchecked.pop(sequence, None)
-        if self.drafter:
-            self.drafter.forget(sequence)
+        if drafter := self.drafter:
+            drafter.forget(sequence)
 
     def clear(self) -> None:
         self._records, self._unchecked, self._drafting_seconds = {}, {}, 0.0
-        if self.drafter:
-            self.drafter.clear()
+        if drafter := self.drafter:
+            drafter.clear()
 
     def _free_draft(self, sequence: Sequence, least_gain: float) -> Draft:
         record = self._records.get(sequence)
@@ -136,7 +140,7 @@ class Speculator:
         plain, overhead = self.costs.plain_seconds.get(prices.sequences), 0.0
         active = {each: self._records[each.sequence].guesses for each in drafts if not each.tokens}
         for record in active.values():
-            record.fade(_ANY, 0.995)  # So a drafter that seemed useless is tried now and then.
+            record.fade(_ANY, 0.998)  # So a drafter that seemed useless is tried now and then.
         while True:
             hopes = {each: each.gain(active[each].rates[_ANY]) for each in active if each.is_open}
             hopes = {each: gain for each, gain in hopes.items() if gain > prices.per_row}
