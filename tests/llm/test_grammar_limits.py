@@ -112,6 +112,7 @@ def test_a_slow_grammar_is_not_compiled_again_between_steps(llm, new, monkeypatc
 def test_time_for_masks_is_charged_to_the_request(
     llm, new, monkeypatch, prompts, n, seconds, masks
 ):
+    monkeypatch.setattr(llm.engine.scheduler, "speculator", None)  # Drafts make masks of their own.
     sequences = [each for _ in range(prompts) for each in new("a+", n=n)]
     advance, made = grammar.GrammarState.advance, []
     monkeypatch.setattr(grammar.GrammarState, "advance", lambda *a: made.append(1) or advance(*a))

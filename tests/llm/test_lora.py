@@ -123,6 +123,7 @@ def test_decoding_chat_and_streams_use_the_adapter(llm, oracle, loras):
 
 
 def test_a_decode_step_is_one_native_replay(llm, loras, monkeypatch):
+    monkeypatch.setattr(llm.engine.scheduler, "speculator", None)
     prompts, replay, seen = ["Hi"] * 3, LaunchGraph.replay, []
     completions(llm, prompts, [loras[1], loras[0], None])
     monkeypatch.setattr(LaunchGraph, "replay", lambda graph: seen.append(replay(graph)))
