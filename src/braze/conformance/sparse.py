@@ -139,7 +139,7 @@ def _convolution() -> Iterator[Case]:
         {"depth": 1, "bias": False},
         {"depth": 601, "dtype": F16},
         {"depth": 64, "columns": 64, "dtype": BF16},
-        {"depth": 230, "dtype": BF16},
+        {"depth": 231, "dtype": BF16},
         {"depth": 32, "activation": "relu", "residual": True, "scale": True},
         {"format": "none", "columns": 130, "dtype": BF16, "bias": False, "residual": True},
         {"format": "int8", "depth": 450, "columns": 70, "taps": 3, "activation": "silu"},

@@ -5,6 +5,7 @@ order, so the result does not depend on how the work is divided.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 from braze import expr
 from braze.backends.base import sparse_calls as calls
 from braze.backends.cpu.kernels.matmul import core
+from braze.backends.cpu.kernels.matmul.bfloat16 import Bfloat16Scheme
 from braze.backends.cpu.kernels.matmul.floats import FloatScheme
 from braze.backends.cpu.kernels.matmul.panels import (
     Columns,
@@ -25,11 +27,11 @@ from braze.backends.cpu.kernels.matmul.panels import (
 from braze.backends.cpu.kernels.matmul.scheme import Scheme
 from braze.backends.cpu.kernels.matmul.staging import ColumnMap, stage
 from braze.backends.cpu.kernels.matmul.weights import PanelWeight
-from braze.backends.cpu.kernels.sparse.schemes import plain_scheme
 from braze.backends.cpu.language import Array, Kernel, Lanes, Value, Var, constant, minimum, where
 from braze.backends.cpu.language.kernel import CACHE_LINE
 from braze.backends.cpu.launch import kernel
 from braze.backends.cpu.lowering import lower
+from braze.backends.cpu.target import current_target
 from braze.runtime.arithmetic import cdiv
 from braze.runtime.processor import compute_units
 
@@ -45,19 +47,46 @@ _STAGING_BYTES = 2 << 20
 _STAGING_HINTS = 1 << 13
 
 
-def launch(call: calls.SparseConv, outs: Sequence[Tensor]) -> None:
-    (sites, columns), x, weight = outs[0].shape, call.x, call.weight
+@dataclass(frozen=True)
+class _NarrowScheme(FloatScheme):
+    """Panels of `panel_vectors` vectors, which fit layers of 16, 32 or 96 channels exactly."""
+
+    panel_vectors: int
+
+    @property
+    def width(self) -> int:
+        return self.panel_vectors * self.target.lanes
+
+
+def _scheme(call: calls.SparseConv) -> Scheme:
+    weight, depth, target = call.weight, call.x.shape[1], current_target()
     scheme: Scheme
+    if isinstance(weight, PanelWeight):
+        scheme, target = weight.scheme, weight.scheme.target
+    else:
+        vectors = cdiv(call.out_channels, target.lanes)
+        panel_vectors = cdiv(vectors, cdiv(vectors, target.tile_vectors))
+        scheme = _NarrowScheme(target, depth, torch.float32, panel_vectors)
+    is_bfloat16 = call.x.dtype == weight.dtype == torch.bfloat16 and isinstance(scheme, FloatScheme)
+    if is_bfloat16 and target.bfloat16_dot is not None:
+        pairs = Bfloat16Scheme(target, depth, torch.bfloat16, isinstance(weight, Tensor))
+        if 2 * scheme.width > pairs.width:  # Or a narrow panel is as fast.
+            return pairs
+    return scheme
+
+
+def launch(call: calls.SparseConv, outs: Sequence[Tensor]) -> None:
+    (sites, columns), scheme, weight = outs[0].shape, _scheme(call), call.weight
     if isinstance(weight, Tensor):
-        (scheme, x, data), mapping = plain_scheme(x, weight), ColumnMap()
+        data, mapping = weight, ColumnMap()
     else:
         assert isinstance(weight, PanelWeight)
-        scheme, data, mapping = weight.scheme, weight.data, weight.mapping
+        data, mapping = weight.data, weight.mapping
     panels, blocks = cdiv(columns, scheme.width), cdiv(sites, _BLOCK_SITES)
     groups = cdiv(_TASKS_PER_THREAD * compute_units(), blocks)
     group_panels = max(cdiv(panels, groups), core.group_panels(scheme))
     sparse_conv(
-        x,
+        call.x,
         mapping,
         data,
         call.neighbours,
