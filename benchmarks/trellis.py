@@ -28,6 +28,7 @@ from braze.trellis import accelerate
 from braze.trellis.checkout import import_trellis
 
 _CONDITION_TOKENS = 1374
+_FLOW_MODELS = ("sparse_structure_flow_model", "slat_flow_model")
 
 
 class _OnFeatures(nn.Module):
@@ -125,6 +126,7 @@ def main() -> None:
     parser.add_argument("--steps", type=harness.positive, default=2, help="for run")
     parser.add_argument("--rounds", type=harness.positive, default=1, help="for steps")
     parser.add_argument("--blocks", type=harness.positive, help="for steps: fewer than 24")
+    parser.add_argument("--model", choices=_FLOW_MODELS, help="for steps: only this one")
     args = parser.parse_args()
     print(harness.describe_machine(["torch"]), flush=True)
     if args.part == "run":
@@ -139,7 +141,7 @@ def main() -> None:
                 trellis.models, configs, "dinov2_vitl14_reg", args.folder
             )
             return
-        for name in ("sparse_structure_flow_model", "slat_flow_model"):
+        for name in [args.model] if args.model else _FLOW_MODELS:
             configs[name]["args"]["num_blocks"] = args.blocks or configs[name]["args"]["num_blocks"]
             _compare(trellis, name, configs[name], args.rounds)
 

@@ -23,8 +23,9 @@ from benchmarks.trellis import in_pytorch
 from benchmarks.trellis_weights import distances_to_sphere, random_model
 from braze import ops
 from braze.cli import main
-from braze.errors import ArgumentError, DeviceError, StateError
+from braze.errors import ArgumentError, DeviceError, MissingFileError, StateError
 from braze.trellis import accelerate, generate, to_glb
+from braze.trellis.checkout import load_pipeline
 from braze.trellis.encoder import ImageEncoder, normalize_pixels
 from braze.trellis.surface import SurfaceExtractor
 from braze.trellis.transformer import FlowTransformer
@@ -240,6 +241,20 @@ def test_a_damaged_model_is_named(model, image, braze_trellis, tmp_path, file, c
     damaged = shutil.copytree(model, tmp_path / "damaged")
     (damaged / file).write_text(content)
     assert message in braze_trellis(image, "-o", "a.glb", "--model", damaged)
+
+
+def test_a_pipeline_may_borrow_checkpoints_from_the_hub(trellis, model, tmp_path):
+    def download(repository, name):
+        assert repository == "owner/base"
+        return str(model / name)
+
+    config = (model / "pipeline.json").read_text().replace("ckpts/", "owner/base/ckpts/")
+    (tmp_path / "pipeline.json").write_text(config)
+    with mock.patch("huggingface_hub.hf_hub_download", download):
+        pipeline = load_pipeline(trellis, str(tmp_path), ["slat_flow_model"])
+        assert pipeline.models.keys() == {"slat_flow_model", "image_cond_model"}
+        with pytest.raises(MissingFileError, match="no folder owner/absent"):
+            load_pipeline(trellis, "owner/absent", [])
 
 
 def test_a_shape_too_large_for_memory_is_refused(image, braze_trellis):

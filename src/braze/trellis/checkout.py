@@ -81,10 +81,14 @@ def load_pipeline(trellis: Any, model: str, names: Iterable[str]) -> Any:
 
 def _checkpoint(model: str, stem: str) -> str:
     """The path of a model's two files, less their suffixes. `stem` may name another repository."""
-    parts = stem.split("/", 2)
-    if len(parts) == 3 and not Path(model, f"{stem}.json").expanduser().exists():
-        model, stem = "/".join(parts[:2]), parts[2]
-    find_file(model, f"{stem}.json")
+    try:
+        find_file(model, f"{stem}.json")
+    except MissingFileError:
+        if stem.count("/") < 2:
+            raise
+        owner, repository, stem = stem.split("/", 2)
+        model = f"{owner}/{repository}"
+        find_file(model, f"{stem}.json")
     return str(find_file(model, f"{stem}.safetensors").with_suffix(""))
 
 

@@ -53,7 +53,8 @@ def generate(request: Request, stage: Stage) -> list[Path]:
             photo = cut_out(photo)
         with stage("Loading the models"):
             decoders = [name for suffix, name in _DECODERS.items() if suffix in files]
-            pipeline = load_pipeline(trellis, request.model, [*_FOR_SAMPLING, *decoders])
+            # The mesh decoder first, since its constructor briefly takes 2 GB.
+            pipeline = load_pipeline(trellis, request.model, [*decoders[::-1], *_FOR_SAMPLING])
         latents = _sample(pipeline, photo, request, stage)
         if ".ply" in files:
             with stage("Decoding the Gaussians"):

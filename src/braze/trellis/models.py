@@ -35,8 +35,9 @@ def _accelerate(model: Any, format: str) -> None:
     if blocks and all(map(_is_flow_block, blocks)):
         model.blocks = nn.ModuleList([FlowTransformer(blocks, format)])
         _compute_in_float32(model)
-        if format != "none":
-            quantize_convolutions(model, format)
+        # Not those after the blocks: guidance multiplies what its two passes round differently.
+        if format != "none" and hasattr(model, "input_blocks"):
+            quantize_convolutions(model.input_blocks, format)
     for layer in model.modules():
         if type(layer) is nn.Linear:
             layer.__class__ = Linear

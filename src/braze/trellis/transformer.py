@@ -72,7 +72,7 @@ class _Block:
         self.cross = _Attention(block.cross_attn, format)
         self.qkv = _Projection(block.self_attn.to_qkv, format)
         self.cross_query = _Projection(block.cross_attn.to_q, format)
-        self.cross_kv = _Projection(block.cross_attn.to_kv, format)
+        self.cross_kv = _Projection(block.cross_attn.to_kv, "none")  # It runs once a sample.
         self.up, self.down = (_Projection(block.mlp.mlp[index], format) for index in (0, 2))
 
     def read(self, context: Tensor) -> _Keys | Tensor:

@@ -50,10 +50,11 @@ class SLatFlowModel(Flow):
     block = sp.transformer.ModulatedSparseTransformerCrossBlock
 
     def ends(self, width):
-        return sp.SparseLinear(8, width), sp.SparseConv3d(width, 8, 3)
+        self.input_blocks = nn.Sequential(sp.SparseConv3d(width, width, 3))
+        return sp.SparseLinear(8, width), sp.SparseLinear(width, 8)
 
     def forward(self, x, t, cond):
-        return self.out_layer(self.run_blocks(self.input_layer(x), t, cond))
+        return self.out_layer(self.run_blocks(self.input_blocks(self.input_layer(x)), t, cond))
 
 
 class SparseStructureDecoder(nn.Module):
