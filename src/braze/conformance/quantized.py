@@ -1,4 +1,4 @@
-"""The cases for weights that other tools quantised, and for formats that users define."""
+"""The cases for weights that other tools quantised, and for further formats of our own."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -16,6 +16,7 @@ _INPUT_ROUNDING = 0.02
 _NF4 = (-127, -88, -67, -50, -36, -23, -12, 0, 10, 20, 31, 43, 56, 71, 92, 127)
 _DEFINED = {
     "int3": ops.WeightFormat("int3", range(-4, 4)),
+    "int6": ops.weight_format(ops.weight_format("int4").table_format),
     "nf4": ops.WeightFormat("nf4", _NF4, 128, rotated=False),
 }
 FORMATS = (*ops.GGUF_FORMATS, "awq", "gptq", "w8", "fp8", *_DEFINED)
