@@ -11,7 +11,7 @@ from transformers import Conv1D
 
 from braze import ops
 from braze.errors import ModelError, warn_once
-from braze.llm.layers.loader import PADDING_ROOM
+from braze.llm.layers.loader import PADDING_ROOM, layer_format
 from braze.llm.layers.packed import PackedWeights
 from braze.llm.models.transformers.checkpoint import ConvertedCheckpoint
 from braze.llm.models.transformers.experts import expert_matrices, pack_experts, routed_share
@@ -84,11 +84,11 @@ class Weights:
                 setattr(module, name, buffer.to(device))
 
         held: dict[tuple[str, object], torch.Tensor] = {}  # Tied weights stay one.
-        stacks: dict[str, list[Callable[[], torch.Tensor]]] = defaultdict(list)
+        stacks: dict[tuple[str, Any], list[Callable[[], torch.Tensor]]] = defaultdict(list)
         for path, name, source, format, _ in self._weights:
             module, key = model.get_submodule(path), (source, format and format.name)
             if name in expert_matrices(module):
-                stacks[path].append(partial(read, source))
+                stacks[path, format].append(partial(read, source))
                 continue
             old = getattr(module, name)
             if key in held:
@@ -102,10 +102,8 @@ class Weights:
                 new = new.t() if is_transposed else new
             held[key] = new
             (module._parameters if name in module._parameters else module._buffers)[name] = new
-        for path, (up, down) in stacks.items():
-            pack_experts(
-                model.get_submodule(path), up, down, self._format, partial(packed.get, path)
-            )
+        for (path, format), (up, down) in stacks.items():
+            pack_experts(model.get_submodule(path), up, down, format, partial(packed.get, path))
 
     def _distinct(self) -> Iterator[tuple[int, int, float]]:
         return map(self._sizes, {(x.source, x.format): x for x in self._weights}.values())
@@ -133,16 +131,20 @@ class Weights:
                 tensor, whole = getattr(module, name), f"{path}.{name}".lstrip(".")
                 names = [whole, *aliases[id(tensor)]]
                 if source := next((each for each in names if each in self._checkpoint), None):
-                    yield _Weight(path, name, source, self._format_of(model, module, name), share)
+                    format = self._format_of(model, module, path, name)
+                    yield _Weight(path, name, source, format, share)
                 elif tensor is not None and (tensor.is_meta or whole in missing):
                     raise ModelError(f"config.json calls for {whole}, which no weight file holds")
 
-    def _format_of(self, model: Any, module: nn.Module, name: str) -> ops.WeightFormat | None:
+    def _format_of(
+        self, model: Any, module: nn.Module, path: str, name: str
+    ) -> ops.WeightFormat | None:
+        text = model.config.get_text_config(decoder=True)
+        format = layer_format(self._format, path, getattr(text, "num_hidden_layers", 0))
         if name in expert_matrices(module):
-            return self._format
+            return format
         if name != "weight" or not isinstance(module, nn.Linear | nn.Embedding | Conv1D):
             return None
-        text = model.config.get_text_config(decoder=True)
         rows, columns = module.weight.shape
         outputs = columns if isinstance(module, Conv1D) else rows
         if isinstance(module, nn.Embedding) or module is model.get_output_embeddings():
@@ -150,7 +152,7 @@ class Weights:
             return ops.weight_format(self._format.table_format) if is_vocabulary else None
         counts = [count for field, count in vars(text).items() if field.endswith("experts")]
         is_router = outputs in counts  # A small error there would choose another expert.
-        return ops.weight_format("none") if outputs <= _FEW_OUTPUTS or is_router else self._format
+        return ops.weight_format("none") if outputs <= _FEW_OUTPUTS or is_router else format
 
 
 def _pack(
