@@ -156,15 +156,15 @@ class IntegerTile(ScoreTile[IntegerKeys]):
 
     def _weigh_block(self, block: Value, parts: Sequence[Lanes]) -> None:
         k, step = self.k, self.k.target.dot.widening.step
-        zero = constant(0, torch.int32, k.lanes)
+        zero, width = constant(0, torch.int32, k.lanes), len(parts) * k.lanes
         sums = [[Var(zero) for _ in parts] for _ in range(self.height)]
         with k.loop(block, block + WEIGHT_BLOCK, GROUP) as key:
             values, upcoming = map(self.keys.value_words, (key, self._ahead(key)))
             upcoming.prefetch(4, level=2)
             weights = self._weights.offset(0, key).view(torch.int32, self.height, PIECE // 4)
             for word in range(GROUP // 4):
-                for i in parts[:: GROUP // k.lanes]:
-                    upcoming.prefetch(word, i.start, level=2)
+                for line in range(word * width, (word + 1) * width, 16):  # In memory's order.
+                    upcoming.offset(0, 4 * parts[0].start).prefetch(0, line, level=2)
                 vectors = [values[word, i] for i in parts]
                 for row, totals in enumerate(sums):
                     weight = weights[row, word].broadcast(k.lanes)
