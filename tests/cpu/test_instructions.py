@@ -12,7 +12,7 @@ from braze.backends.cpu.kernels.matmul import linear, unit_check
 from braze.backends.cpu.language import Lanes
 from braze.backends.cpu.launch import kernel
 from braze.backends.cpu.target import TARGETS
-from braze.conformance import quantized
+from braze.conformance import Case, quantized, run_case, trials
 from braze.conformance.data import Data
 
 SLOW = pytest.mark.slow
@@ -67,6 +67,15 @@ def test_bfloat16_layers_lose_nothing_to_the_pairs(monkeypatch, name, source):
     # Only sums that lie at a tie may round the other way.
     assert (actual != exact.bfloat16()).float().mean() < 0.005
     torch.testing.assert_close(actual.double(), exact, atol=1e-4, rtol=2**-8)
+
+
+def test_an_odd_depth_is_paired_within_its_rows(monkeypatch):
+    """The rows end at guard pages."""
+    use(monkeypatch, runnable("avx512-bf16"))
+    dtypes = {"dtype": torch.bfloat16, "weight_dtype": torch.bfloat16}
+    with settings.override(gemv_threshold=1):
+        case = Case(trials.linear, {"rows": 3, "depth": 421, "columns": 75, **dtypes})
+        assert run_case(case, "cpu").passed
 
 
 @pytest.mark.parametrize(
@@ -134,6 +143,7 @@ def test_a_faulty_matrix_unit_is_found_and_left_out(monkeypatch, unit):
     target = replace(runnable("neon"), name=unit.__name__, matrix_unit=unit())
     use(monkeypatch, target)
     monkeypatch.setattr(tuning, "tuned", lambda name, measure: measure())
+    monkeypatch.setattr(unit_check, "_PANELS", 1)
     warnings = []
     monkeypatch.setattr(unit_check, "warn_once", warnings.append)
     scheme = ops.pack_weight(torch.randn(75, 512), "int8").scheme

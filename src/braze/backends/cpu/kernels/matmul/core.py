@@ -41,7 +41,7 @@ GROUP_COLUMNS = 128
 FEW_ROWS = 24
 """Up to this many rows, reading the weights takes about as long as multiplying by them."""
 
-# Few rows take little time to finish, so their pieces are short, and threads end close together.
+# A piece of few rows is a single wide panel, or a single strip of one.
 _FEW_GROUP_COLUMNS = 64
 _PIECES_PER_THREAD = 8
 # Each band reads the weights anew, so bands are few, and have this many tiles to use them on.
