@@ -70,11 +70,11 @@ def test_bfloat16_layers_lose_nothing_to_the_pairs(monkeypatch, name, source):
 
 
 def test_an_odd_depth_is_paired_within_its_rows(monkeypatch):
-    """The rows end at guard pages."""
+    """NaN lies between the rows."""
     use(monkeypatch, runnable("avx512-bf16"))
     dtypes = {"dtype": torch.bfloat16, "weight_dtype": torch.bfloat16}
     with settings.override(gemv_threshold=1):
-        case = Case(trials.linear, {"rows": 3, "depth": 421, "columns": 75, **dtypes})
+        case = Case(trials.linear, {"rows": 3, "depth": 421, "columns": 75, **dtypes}, "padded")
         assert run_case(case, "cpu").passed
 
 
