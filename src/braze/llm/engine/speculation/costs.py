@@ -81,7 +81,8 @@ class StepCosts:
         if plain is None:
             return
         if not is_replay:
-            self._recording_seconds = max(seconds - plain * ratio, 0)
+            stall = max(seconds - plain * ratio, 0)
+            self._recording_seconds = smoothed(self._recording_seconds or None, stall)
             return
         measured.samples += 1
         error = min(max(seconds / (plain * measured.ratio), 0.5), 2)

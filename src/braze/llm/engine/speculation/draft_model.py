@@ -11,8 +11,6 @@ from braze.llm.engine.speculation.draft import Draft, agreeing
 from braze.llm.engine.speculation.drafter import Drafter, Guess
 from braze.llm.limits import MAX_STEP_SEQUENCES, MAX_STEP_TOKENS
 
-_MOST_REPEATED_TOKENS = 4  # A step with up to this many for each sequence is worth a graph.
-
 
 class DraftModel(Drafter):
     """It has a cache of its own, and catches up with a sequence only when it is asked to draft."""
@@ -75,11 +73,10 @@ class DraftModel(Drafter):
                 cache.take_new_pages(),
                 self._admission(sequence) if is_new else None,
             )
-        most = min(_MOST_REPEATED_TOKENS * len(chunks), MAX_STEP_SEQUENCES)
         for draft, chunk in chunks.items():
             manager.commit(self._caches[draft.sequence], chunk.end)
-            if chunk.task == "sample" and MAX_STEP_TOKENS - budget <= most:
-                chunk.task = "verify"
+            if chunk.task == "sample" and MAX_STEP_TOKENS - budget <= MAX_STEP_SEQUENCES:
+                chunk.task = "verify"  # Such a step gets a graph.
         return dict(sorted(chunks.items(), key=lambda pair: not pair[1].draws))
 
     def _lag(self, draft: Draft) -> int:
