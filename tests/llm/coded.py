@@ -82,7 +82,7 @@ class Coded(SafetensorsCheckpoint):
 def coded_llm(folder, stacks=False, **options):
     with (
         mock.patch.object(Folder, "checkpoint", lambda self, _: Coded(self.path, stacks)),
-        LLM(folder, device="cpu", **options) as llm,
+        LLM(folder, device="cpu", kv_cache_dtype="float16", **options) as llm,
     ):
         yield llm
 
