@@ -12,6 +12,7 @@ from braze.llm.sampling import grammar, trial
 from braze.llm.text.replies import tool_schema
 from braze.server.errors import ApiError
 from tests.llm.reply_formats import family, tool
+from tests.llm.test_speculation import drafting
 
 ASK = [{"role": "user", "content": "Go"}]
 SMALL_GRAMMAR = grammar._SMALL_BYTES + grammar._FIRST_LEXER_STATES * grammar._STATE_BYTES
@@ -120,6 +121,24 @@ def test_time_for_masks_is_charged_to_the_request(
     is_fine = masks == 40 * len(sequences)
     assert run(llm, sequences) == {"length" if is_fine else "error"}
     assert len(made) == masks if is_fine else len(made) < masks + 10
+
+
+def test_slow_masks_that_only_drafts_lead_to_have_a_limit_too(llm, new, monkeypatch):
+    [[a], [b]] = (llm.tokenizer.encode(each, add_special_tokens=False) for each in "ab")
+    [sequence] = new("[ab]+", logit_bias={b: -100.0}, max_tokens=100)
+    follow, slow = grammar.GrammarState._follow, []
+
+    def noting(state, token_ids, start):
+        slow.extend([0.5] * (token_ids[-1] == b))
+        return follow(state, token_ids, start)
+
+    monkeypatch.setattr(grammar.GrammarState, "_follow", noting)
+    monkeypatch.setattr("time.thread_time", lambda: sum(slow))
+    with drafting(lambda _: [b]):
+        assert run(llm, [sequence]) == {"length"}
+    assert sequence.output().token_ids == [a] * 100
+    # The documented second in reserve, 22 ms for each token, and the mask that overdraws it.
+    assert 2 < sum(slow) <= 1 + 100 * 0.022 + 0.5
 
 
 def tool_request(model):

@@ -192,7 +192,7 @@ class Sequence:
         if constraints is None or constraints.has_lapsed(self.generated):
             return None
         state = self.token_ids, self.prompt_length, self._grammar, self._allowed
-        return Lookahead(constraints, *state)
+        return Lookahead(constraints, *state, self.allowance)
 
     def settle(self) -> None:
         """Bring the text, the mask and `finish_reason` up to date with the tokens.

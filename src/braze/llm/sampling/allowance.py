@@ -11,10 +11,13 @@ SPENT = (
 
 
 class TimeAllowance:
-    """All of a request's completions draw on one. Once it is spent, it stays so."""
+    """All of a request's completions draw on one. Once it is spent, it stays so.
+
+    Masks for drafts get as much again. While that is spent there are no drafts, and nothing fails.
+    """
 
     def __init__(self) -> None:
-        self.seconds = _SPARE_SECONDS
+        self.seconds = self.draft_seconds = _SPARE_SECONDS
         self._charged: set[int] = set()  # in this step
 
     @property
@@ -29,3 +32,4 @@ class TimeAllowance:
             earned += _SECONDS_PER_STEP
         self._charged.add(id(completion))
         self.seconds = min(self.seconds + earned - (time.thread_time() - began), _SPARE_SECONDS)
+        self.draft_seconds = min(self.draft_seconds + earned, _SPARE_SECONDS)

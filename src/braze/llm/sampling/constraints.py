@@ -7,6 +7,7 @@ state for them. Bit `t % 8` of byte `t // 8` stands for token `t`, in whole 32-b
 from collections.abc import Collection, Iterable, Sequence
 
 from braze.errors import GrammarError
+from braze.llm.sampling.allowance import TimeAllowance
 from braze.llm.sampling.grammar import Grammar, GrammarState
 from braze.runtime.arithmetic import cdiv
 
@@ -107,9 +108,10 @@ class Lookahead:
         start: int,
         state: GrammarState | None,
         mask: bytes | None,
+        allowance: TimeAllowance | None,
     ) -> None:
         self._constraints, self._token_ids, self._start = constraints, token_ids, start
-        self._state, self._is_forked = state, False
+        self._state, self._is_forked, self._allowance = state, False, allowance
         self.mask = mask  # for the next token
 
     def allows(self, token: int) -> bool:
@@ -117,8 +119,10 @@ class Lookahead:
 
     def push(self, token: int) -> bool:
         """Go past `token`, if it may come and another may follow. If not, this is spent."""
-        state = self._state
+        state, allowance = self._state, self._allowance
         if not self.allows(token) or (state and state.mask_seconds > _SLOW_MASK_SECONDS):
+            return False
+        if allowance and allowance.draft_seconds < 0:
             return False
         if not self._is_forked:
             self._token_ids, self._start = self._token_ids[self._start :], 0
@@ -133,4 +137,7 @@ class Lookahead:
             self.mask = self._constraints.mask(self._token_ids, 0, state)
         except GrammarError:  # The completion will say so itself, if it comes to that.
             return False
+        finally:
+            if state and allowance:  # A draft may lead to a slow mask that the answer never meets.
+                allowance.draft_seconds -= state.mask_seconds
         return True
