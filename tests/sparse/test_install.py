@@ -14,7 +14,7 @@ from matplotlib.image import imread
 
 import braze.sparse as sp
 from braze import settings
-from braze.errors import SettingError, StateError
+from braze.errors import BrazeWarning, SettingError, StateError
 from braze.sparse import switches
 
 EXAMPLE = Path(__file__).parents[2] / "examples/sparse_shape.py"
@@ -45,8 +45,9 @@ def _restore(monkeypatch):
     monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
     with mock.patch.dict(os.environ), mock.patch.dict(switches._chosen):
         yield
-    for name in [name for name in sys.modules if name.partition(".")[0] == "trellis"]:
-        del sys.modules[name]
+    for name in list(sys.modules):
+        if name.partition(".")[0] in ("trellis", "spconv", "cumm"):
+            del sys.modules[name]
 
 
 @pytest.fixture
@@ -80,6 +81,20 @@ def test_installing_too_late_is_an_error(trellis):
     importlib.import_module("trellis.modules.sparse")
     with pytest.raises(StateError, match="before importing TRELLIS"):
         sp.install()
+
+
+def test_a_real_spconv_that_is_in_use_stays_whole(trellis, tmp_path, monkeypatch):
+    monkeypatch.setattr("braze.errors._warned", set())
+    for file in ("spconv/__init__.py", "spconv/utils.py", "cumm/__init__.py"):
+        (tmp_path / file).parent.mkdir(exist_ok=True)
+        (tmp_path / file).touch()
+    importlib.invalidate_caches()
+    importlib.import_module("spconv")
+    with pytest.warns(BrazeWarning, match="spconv is not replaced"):
+        sp.install()
+    for name in ("spconv.utils", "cumm"):
+        assert Path(importlib.import_module(name).__file__).is_relative_to(tmp_path)
+    assert importlib.import_module("trellis.models.flow").sp is sp
 
 
 @pytest.mark.parametrize(

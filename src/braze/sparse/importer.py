@@ -9,7 +9,7 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import find_spec
 from types import ModuleType
 
-from braze.errors import StateError
+from braze.errors import StateError, warn_once
 from braze.sparse.adapting import AdaptingLoader, is_installed
 from braze.sparse.switches import check_variables
 
@@ -38,23 +38,33 @@ def install() -> None:
     is present, that variable is set to "sdpa".
     """
     check_variables()
-    for theirs, (ours, project) in _REPLACEMENTS.items():
-        if sys.modules.get(theirs) not in (None, sys.modules.get(ours)):
-            raise StateError(
-                f"{theirs} is already imported; call install() before importing {project}"
-            )
+    for project, package in _imported_originals().items():
+        problem = f"{package} is already imported; call install() before importing {project}"
+        if project != "spconv":
+            raise StateError(problem)
+        # Many libraries import it, and a program may want only TRELLIS's layers replaced.
+        warn_once(f"spconv is not replaced, because {problem}")
     if not any(isinstance(finder, _Redirect) for finder in sys.meta_path):
         sys.meta_path[:0] = _Redirect(), _Adapt()
     if not os.environ.get("ATTN_BACKEND") and not is_installed("flash_attn"):
         os.environ["ATTN_BACKEND"] = "sdpa"
 
 
+def _imported_originals() -> dict[str, str]:
+    """The projects whose own packages are in use, each with one of those."""
+    return {
+        project: theirs
+        for theirs, (ours, project) in _REPLACEMENTS.items()
+        if sys.modules.get(theirs) not in (None, sys.modules.get(ours))
+    }
+
+
 class _Redirect(MetaPathFinder, Loader):
     """Gives our modules themselves, not copies, so that each class exists once."""
 
     def find_spec(self, fullname: str, *_: object, **__: object) -> ModuleSpec | None:
-        for theirs, (ours, _project) in _REPLACEMENTS.items():
-            if f"{fullname}.".startswith(f"{theirs}."):
+        for theirs, (ours, project) in _REPLACEMENTS.items():
+            if f"{fullname}.".startswith(f"{theirs}.") and project not in _imported_originals():
                 name = ours + fullname.removeprefix(theirs)
                 return ModuleSpec(fullname, self, loader_state=name) if find_spec(name) else None
         return None
