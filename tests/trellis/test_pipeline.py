@@ -23,7 +23,8 @@ from benchmarks.trellis import in_pytorch
 from benchmarks.trellis_weights import distances_to_sphere, random_model
 from braze import ops
 from braze.cli import main
-from braze.errors import ArgumentError, DeviceError, MissingFileError, StateError
+from braze.errors import ArgumentError, BrazeWarning, DeviceError, MissingFileError, StateError
+from braze.sparse import trellis2
 from braze.trellis import accelerate, generate, to_glb
 from braze.trellis.checkout import load_pipeline
 from braze.trellis.encoder import ImageEncoder, normalize_pixels
@@ -77,6 +78,30 @@ def test_flow_models_agree_with_pytorch(trellis, configs, name):
         torch.testing.assert_close(features(exact(*inputs)), expected, atol=2e-4, rtol=1e-3)
         assert F.cosine_similarity(rounded.flatten(), expected.flatten(), dim=0) > 0.999
         assert not torch.allclose(rounded, expected, atol=2e-4, rtol=1e-3)
+
+
+def test_an_accelerated_model_is_not_saved_loaded_or_quantised_in_part(trellis, configs):
+    model = random_model(trellis.models, configs["sparse_structure_flow_model"])
+    weights = model.state_dict()
+    accelerate(accelerate(model, "int8"), "int8")
+    with pytest.raises(StateError, match="cannot be saved"):
+        model.state_dict()
+    with pytest.raises(StateError, match="or loaded into"):
+        model.load_state_dict(weights, strict=False)
+    with pytest.raises(StateError, match="already accelerated with quantization int8"):
+        accelerate(model, "none")
+
+
+def test_blocks_of_another_kind_keep_their_results(monkeypatch):
+    monkeypatch.setattr("braze.errors._warned", set())
+    kind, model = trellis2.transformer.ModulatedSparseTransformerCrossBlock, nn.Module()
+    model.blocks = nn.ModuleList([kind(64, 64, 2, share_mod=True)])
+    x = trellis2.SparseTensor(torch.randn(21, 64), torch.ones(1, 21, 1, 1).nonzero())
+    inputs = x, torch.randn(1, 384), torch.randn(1, 5, 64)
+    expected = model.blocks[0](*inputs).feats
+    with pytest.warns(BrazeWarning, match="not quantised or fused"):
+        accelerate(model, "none")
+    torch.testing.assert_close(model.blocks[0](*inputs).feats, expected)
 
 
 def test_each_item_has_its_own_modulation_and_condition(trellis):

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 from torch import float32, nn
 
 from braze import settings
-from braze.errors import ArgumentError
+from braze.errors import ArgumentError, StateError, warn_once
 from braze.sparse.conv_weights import quantize_convolutions
 from braze.sparse.dense import Linear
 from braze.trellis.conv import GridConv3d
@@ -32,7 +32,18 @@ def accelerate(model: Model, quantization: str | None = None) -> Model:
 
 def _accelerate(model: Any, format: str) -> None:
     blocks = getattr(model, "blocks", ())
-    if blocks and all(map(_is_flow_block, blocks)):
+    if blocks and isinstance(blocks[0], FlowTransformer) and blocks[0].format != format:
+        raise StateError(
+            f"this model is already accelerated with quantization {blocks[0].format}; for "
+            f"{format}, set BRAZE_QUANTIZATION before it is loaded"
+        )
+    is_flow_model = bool(blocks) and all(map(_is_flow_block, blocks))
+    if is_flow_model and not all(map(_can_fuse, blocks)):
+        warn_once(
+            "this flow model's blocks are not quantised or fused: that needs TRELLIS's own, with "
+            "full attention and no rotary positions"
+        )
+    elif is_flow_model:
         model.blocks = nn.ModuleList([FlowTransformer(blocks, format)])
         _compute_in_float32(model)
         # Not those after the blocks: guidance multiplies what its two passes round differently.
@@ -50,7 +61,11 @@ def _accelerate(model: Any, format: str) -> None:
 
 
 def _is_flow_block(block: Any) -> bool:
-    if not (hasattr(block, "share_mod") and hasattr(block, "cross_attn")):
+    return hasattr(block, "share_mod") and hasattr(block, "cross_attn")
+
+
+def _can_fuse(block: Any) -> bool:
+    if hasattr(block, "modulation"):  # TRELLIS.2's learned offsets.
         return False
     return block.self_attn.attn_mode == "full" and not block.self_attn.use_rope
 

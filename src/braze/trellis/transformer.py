@@ -1,12 +1,13 @@
 """The blocks of a flow model, dense or sparse, as few passes over Braze's operators."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from braze import ops
+from braze.errors import StateError
 from braze.expr import Expr
 from braze.ops.formulas import Formula
 from braze.ops.sparse import activate, head_norm
@@ -117,6 +118,7 @@ class FlowTransformer(nn.Module):
 
     def __init__(self, blocks: Iterable[nn.Module], format: str) -> None:
         super().__init__()
+        self.format = format
         self._blocks = [_Block(block, format) for block in blocks]
         self._contexts: dict[bool, tuple[Tensor, list[_Keys | Tensor]]] = {}
 
@@ -132,6 +134,14 @@ class FlowTransformer(nn.Module):
                 for block, keys in zip(self._blocks, self._read(context[index]), strict=True):
                     block.update(rows, mod[index, None], keys)
         return x.replace(result) if isinstance(x, SparseTensor) else result
+
+    def _save_to_state_dict(self, *_: object, **__: object) -> NoReturn:
+        raise StateError(
+            "an accelerated flow model no longer has its blocks' weights, so it cannot be saved or "
+            "loaded into; for that, use trellis.models.from_pretrained"
+        )
+
+    _load_from_state_dict = _save_to_state_dict
 
     def _read(self, context: Tensor) -> list[_Keys | Tensor]:
         is_blank = torch.equal(context, context[:1].expand_as(context))
