@@ -1,10 +1,12 @@
 """Small layers on many cores: the work is counted, since two cores cannot time it."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from braze import ops, settings
-from braze.backends.base.formats import INT8
+from braze.backends.base.formats import INT4, INT8
 from braze.backends.cpu import team
 from braze.backends.cpu.kernels.matmul import core, linear
 from braze.backends.cpu.kernels.matmul.rotated import RotatedScheme
@@ -16,6 +18,7 @@ from braze.conformance.data import Data
 
 WIDE = TARGETS["avx512-vnni"]
 SCHEME = RotatedScheme(WIDE, 576, INT8, 576, False)
+OWN_FORMATS = {"int6": INT4.last_mlp_format, "int4 in groups of 32": replace(INT4, group=32)}
 
 
 @kernel
@@ -66,6 +69,7 @@ def test_every_core_gets_its_share(rows, columns, halves, threads, least):
         ("int8", False),
         ("int4", True),
         *(pytest.param(name, False, marks=pytest.mark.slow) for name in ("Q4_K", "Q6_K", "MXFP4")),
+        *(pytest.param(name, False, marks=pytest.mark.slow) for name in ("awq", *OWN_FORMATS)),
     ],
 )
 def test_strips_change_no_bit(monkeypatch, format, gated):
@@ -74,7 +78,9 @@ def test_strips_change_no_bit(monkeypatch, format, gated):
     )
     data = Data(0, torch.device("cpu"), "dense")
     if format.startswith("int"):
-        weight = ops.pack_weight(data.normal(150, 512), format, gated=gated)
+        weight = ops.pack_weight(
+            data.normal(150, 512), OWN_FORMATS.get(format, format), gated=gated
+        )
     else:
         weight = ops.pack_weight(quantized.random_matrix(data, format, 150, 512))
     x, seen = data.normal(9, 512), []

@@ -296,6 +296,7 @@ def test_through_transformers_only_when_asked(folder):
     [
         ("ngram", {}, "must be a dict"),
         ({"method": "eagle"}, {}, "choose from none, ngram, draft_model, mtp"),
+        ({"method": ""}, {}, "choose from none"),
         ({"method": "draft_model"}, {}, "has no model"),
         ({"method": "ngram", "model": "x"}, {}, "only for a draft model"),
         ({"model": 3}, {}, "must be text"),

@@ -163,8 +163,8 @@ def _check_caches(key_cache: Tensor, value_cache: Tensor | None) -> int:
     pages, heads, _, page_size = key_cache.shape
     caches = {"key_cache": key_cache}
     if value_cache is not None:
-        dtypes = checks.FLOATS if key_cache.is_floating_point() else (torch.int8,)
-        checks.tensor("value_cache", value_cache, dtypes, (pages, heads, page_size, "size"))
+        of_values = checks.FLOATS if key_cache.is_floating_point() else (torch.int8,)
+        checks.tensor("value_cache", value_cache, of_values, (pages, heads, page_size, "size"))
         caches["value_cache"] = value_cache
     if not page_size or page_size % PAGE_MULTIPLE:
         raise ArgumentError(

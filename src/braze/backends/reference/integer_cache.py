@@ -1,5 +1,7 @@
 """Writing and reading an integer KV cache, whose format `braze.backends.base.kv_codes` gives."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -19,7 +21,7 @@ def write(
     groups, tokens = offsets // GROUP, offsets % GROUP
     codes, scales = _key_views(key_cache)
     rounded, scales[pages, :, groups, tokens] = _quantize(key, key_cache.dtype)
-    codes[pages, :, groups, tokens] = rounded.unflatten(-1, codes.shape[-2:])
+    codes[pages, :, groups, tokens] = torch.unflatten(rounded, -1, codes.shape[-2:])
     codes, scales = _value_views(value_cache)
     rounded, scales[pages, :, groups, tokens] = _quantize(value, value_cache.dtype)
     codes[pages, :, groups, tokens // 4, tokens % 4] = rounded
@@ -38,29 +40,29 @@ def read(key_cache: Tensor, value_cache: Tensor) -> tuple[Tensor, Tensor]:
 def _groups(cache: Tensor, size: int) -> tuple[Tensor, Tensor]:
     """Views of the codes and of the scales, as [pages, heads, groups, ...]."""
     width = GROUP * (size + kv_codes.scale_room(cache.dtype))
-    groups = cache.flatten(2).unflatten(2, (-1, width))
+    groups = torch.unflatten(cache.flatten(2), 2, (-1, width))
     return groups[..., : GROUP * size], groups[..., GROUP * size :].view(torch.float32)
 
 
 def _key_views(cache: Tensor) -> tuple[Tensor, Tensor]:
     """The codes are [pages, heads, groups, token, word, component of the word]."""
     codes, scales = _groups(cache, kv_codes.head_size(cache, 2))
-    return codes.unflatten(3, (-1, GROUP, 4 // cache.itemsize)).transpose(3, 4), scales
+    return torch.unflatten(codes, 3, (-1, GROUP, 4 // cache.itemsize)).transpose(3, 4), scales
 
 
 def _value_views(cache: Tensor) -> tuple[Tensor, Tensor]:
     """The codes are [pages, heads, groups, word, token of the word, component]."""
     codes, scales = _groups(cache, kv_codes.head_size(cache, 3))
-    return codes.unflatten(3, (4, -1, 4)).transpose(4, 5), scales
+    return torch.unflatten(codes, 3, (4, -1, 4)).transpose(4, 5), scales
 
 
 def _rotate(heads: Tensor) -> Tensor:
     """In sums and differences, which autocast leaves alone."""
     block = kv_codes.rotation_block(heads.shape[-1])
     for distance in (block >> shift for shift in range(1, block.bit_length())):
-        first, second = heads.unflatten(-1, (-1, 2, distance)).unbind(-2)
+        first, second = torch.unflatten(heads, -1, (-1, 2, distance)).unbind(-2)
         heads = torch.stack((first + second, first - second), -2).flatten(-3)
-    return heads * block**-0.5
+    return heads * math.pow(block, -0.5)
 
 
 def _quantize(heads: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -13,7 +13,7 @@ from braze.ops.attention import fast_key_codes
 from braze.runtime.arithmetic import cdiv
 
 PAGE_SIZE = 32  # tokens
-# Keys of 8 bits add up to a third to the KL divergence of 8-bit weights. By default only models
+# Keys of 8 bits add about a third to the KL divergence of 8-bit weights. By default only models
 # narrower than this pay that, since the narrower a model, the more of its time is attention.
 _WIDE = 1024
 

@@ -50,16 +50,17 @@ class SpeculativeConfig(NamedTuple):
         if fields.get("model") in ("ngram", "[ngram]"):  # vLLM's older spelling
             del fields["model"]
             fields.setdefault("method", "ngram")
-        if name := fields.get("method", "draft_model" if "model" in fields else None):
-            fields["method"] = _METHODS.get(name)
+        method = fields.get("method", "draft_model" if "model" in fields else None)
+        if method is not None:
+            fields["method"] = _METHODS.get(method)
             if not fields["method"]:
                 choices = ", ".join(dict.fromkeys(_METHODS.values()))
                 raise ArgumentError(
-                    f"speculative_config's method is {name!r:.80}; choose from {choices}"
+                    f"speculative_config's method is {method!r:.80}; choose from {choices}"
                 )
-        if name == "draft_model" and "model" not in fields:
+        if method == "draft_model" and "model" not in fields:
             raise ArgumentError("speculative_config's method is draft_model, but it has no model")
-        if name != "draft_model" and (misplaced := fields.keys() & _TEXTS[1:]):
+        if method != "draft_model" and (misplaced := fields.keys() & _TEXTS[1:]):
             raise ArgumentError(f"speculative_config's {min(misplaced)} is only for a draft model")
         return cls(**fields)
 

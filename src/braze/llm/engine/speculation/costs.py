@@ -74,7 +74,7 @@ class StepCosts:
             return
         ratios = self.prices(sequences).ratios
         shape, ratio = (sequences, extra), ratios[min(extra, len(ratios) - 1)]
-        measured = self._measured[shape] = self._measured.pop(shape, None) or _Measured(ratio, 0)
+        measured = self._measured[shape] = self._measured.pop(shape, _Measured(ratio, 0))
         measured.step, measured.ratio = self._steps, measured.ratio if measured.samples else ratio
         if len(self._measured) > MOST_SHAPES:
             del self._measured[next(iter(self._measured))]

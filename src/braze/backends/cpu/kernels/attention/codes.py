@@ -3,6 +3,7 @@
 `braze.backends.base.kv_codes` describes the format.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -35,7 +36,7 @@ def rotate(block: Value) -> Value:
         signs = constant([-1 if lane & distance else 1 for lane in lanes], torch.float32)
         block = fma(block, signs, block.shuffle(lane ^ distance for lane in lanes))
         distance //= 2
-    return block * block.lanes**-0.5
+    return block * math.pow(block.lanes, -0.5)
 
 
 def quantize(k: Kernel, head: Array, size: int, codes: Array, largest: int) -> Value:

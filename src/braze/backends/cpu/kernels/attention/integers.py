@@ -108,10 +108,10 @@ class IntegerTile(ScoreTile[IntegerKeys]):
                         query = codes.offset(0, first)[row, word].broadcast(k.lanes)
                         for total, vector in zip(totals, vectors, strict=True):
                             total.value = step(total.value, vector, query)
-            for vector, start in enumerate(starts):
+            for place, start in enumerate(starts):
                 scales = self.keys.key_scales[i + start]
                 for row, totals in enumerate(sums):
-                    score = totals[vector].value.to(torch.float32) * scales
+                    score = totals[place].value.to(torch.float32) * scales
                     self.scores[row, i + start] = score * queries[row, words]
 
     def _exponentiate(self, row: Value) -> None:

@@ -1,6 +1,6 @@
 """A matrix unit is used for a format only if it gives the dot product's bits here, and sooner.
 
-That is tried once for a processor, so a fault in code that was only ever compiled costs nothing.
+That is tried once for a processor, since this code has only ever been compiled and emulated.
 """
 
 from dataclasses import replace
@@ -33,7 +33,8 @@ def checked(scheme: IntegerScheme) -> IntegerScheme:
     target, unit = scheme.target, scheme.target.matrix_unit
     if unit is None or not unit.is_native or not target.runs_here():
         return scheme
-    name = f"the matrix unit of {target.name} for {scheme.format.name}"
+    format = scheme.format  # The int4 of 0.1.0 has today's name, and other groups.
+    name = f"the matrix unit of {target.name} for {format.name} in groups of {format.group}"
     verdict = tuning.tuned(name, lambda: try_unit(scheme).value)
     if verdict == Verdict.WRONG:
         warn_once(
