@@ -109,7 +109,7 @@ class PackedBatch(ABC):
     def unbind(self, dim: int) -> list[Self]:
         """The items (`dim` 0), or the slices of the features along `dim`."""
         if dim in (0, -self.dim()):
-            return list(self)
+            return [self[item] for item in range(self.shape[0])]
         return [self.replace(feats) for feats in self.feats.unbind(dim)]
 
     def __getitem__(self, index: int | slice | Tensor) -> Self:

@@ -65,7 +65,7 @@ class SkipRandomInit(TorchFunctionMode):
 def load_model(models: Any, path: str) -> torch.nn.Module:
     """`trellis.models.from_pretrained(path)`, ready for inference on Braze's kernels."""
     with SkipRandomInit():
-        model = models.from_pretrained(path)
+        model: torch.nn.Module = models.from_pretrained(path)
     return accelerate(model.eval())
 
 

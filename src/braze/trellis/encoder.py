@@ -23,7 +23,8 @@ _REPOSITORIES = {
 
 def normalize_pixels(images: Tensor) -> Tensor:
     """From RGB in 0..1 to ImageNet's standard scores."""
-    mean, deviation = images.new_tensor([(0.485, 0.456, 0.406), (0.229, 0.224, 0.225)])
+    mean = images.new_tensor((0.485, 0.456, 0.406))
+    deviation = images.new_tensor((0.229, 0.224, 0.225))
     return (images - mean[:, None, None]) / deviation[:, None, None]
 
 

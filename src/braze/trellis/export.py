@@ -60,11 +60,12 @@ def to_glb(mesh: Any, *, simplify: float = 0.95, texture_size: int = 1024) -> tr
     vertices, normals = vertices[sources], normals[sources]
 
     texture = _bake(uvs[faces], np.hstack((vertices, normals))[faces], palette, texture_size)
-    material = PBRMaterial(
+    material = PBRMaterial(  # type: ignore[no-untyped-call]
         baseColorTexture=texture, metallicFactor=0.0, roughnessFactor=1.0, doubleSided=True
     )
     # trimesh counts v from the bottom of the picture.
-    visual = TextureVisuals(uv=np.column_stack((uvs[:, 0], 1 - uvs[:, 1])), material=material)
+    flipped = np.column_stack((uvs[:, 0], 1 - uvs[:, 1]))
+    visual = TextureVisuals(uv=flipped, material=material)  # type: ignore[no-untyped-call]
     return trimesh.Trimesh(vertices, faces, vertex_normals=normals, visual=visual, process=False)
 
 
@@ -95,7 +96,9 @@ def _vertex_normals(vertices: Array, faces: Array) -> Array:
     by_face = _area_normals(vertices, faces).repeat(3, axis=0)
     sums = np.column_stack([np.bincount(faces.ravel(), axis, len(vertices)) for axis in by_face.T])
     lengths = np.linalg.norm(sums, axis=1, keepdims=True)
-    return np.divide(sums, lengths, out=np.zeros_like(sums) + np.eye(3)[1], where=lengths > 0)
+    normals: Array = np.zeros_like(sums) + np.eye(3)[1]
+    np.divide(sums, lengths, out=normals, where=lengths > 0)
+    return normals
 
 
 def _unwrap(vertices: Array, faces: Array, size: int) -> tuple[Array, Array, Array]:

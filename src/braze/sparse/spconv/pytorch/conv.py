@@ -172,7 +172,7 @@ class _Fixed(SparseConvolution):
     ) -> None:
         sizes = in_channels, out_channels, kernel_size, stride, padding, dilation
         options |= {"indice_key": indice_key, "algo": algo, "fp32_accum": fp32_accum}
-        super().__init__(self._axes, *sizes, groups, bias, **self._kind, **options)
+        super().__init__(self._axes, *sizes, groups, bias, **self._kind | options)
 
 
 class _Submanifold(_Fixed):

@@ -66,7 +66,9 @@ class PointToVoxel:
         points, keys = self._cells(pc)
         keys, order = keys.sort(stable=True)
         points = points[order]
-        distinct, group, counts = keys.unique_consecutive(return_inverse=True, return_counts=True)
+        distinct, group, counts = torch.unique_consecutive(
+            keys, return_inverse=True, return_counts=True
+        )
         starts = counts.cumsum(0) - counts
         kept = points[starts].argsort()[: self.max_num_voxels]
         numbers = torch.full_like(distinct, -1)
