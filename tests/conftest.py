@@ -37,6 +37,7 @@ def pytest_configure(config):
         environment.setenv("BRAZE_CACHE_DIR", cache.name)
         config.add_cleanup(cache.cleanup)
     config.add_cleanup(environment.undo)
+    config.add_cleanup(gc.unfreeze)  # Or Triton reports its frozen objects as leaks.
 
 
 @pytest.fixture(autouse=True, scope="module")

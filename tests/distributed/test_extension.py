@@ -60,7 +60,9 @@ def hybrid(tmp_path_factory):
 
 def observe(folder, options):
     importlib.import_module("tests.distributed.outside")
-    with LLM(folder, device="cpu", **options) as llm:
+    # With drafts, some sequences would end before the pages of a short cache do.
+    drafts = {"method": "none"} if "kv_cache_tokens" in options else None
+    with LLM(folder, device="cpu", speculative_config=drafts, **options) as llm:
         if options.items() >= ONE_BY_ONE.items():
             results = [llm.generate(each, PARAMS)[0] for each in PROMPTS]
         else:

@@ -37,6 +37,7 @@ def summarise(result):
 
 def observe(folder, ranks):
     options = EXACT | {"kv_cache_tokens": 18 * PAGE_SIZE, "tensor_parallel_size": ranks}
+    options["speculative_config"] = {"method": "none"}  # With drafts, some end before pages do.
     with warnings.catch_warnings(action="error"), LLM(folder, **options) as llm:
         logits = llm.logits(LONG).numpy()
         # The first two fill the cache as they start, and then grow.

@@ -34,13 +34,14 @@ def dictate():
             result = run(runner, plan)
             for each in result.chunks:
                 logits.append(runner.logits[0].clone())
-                each.token, each.accepted = next(remaining), []
+                each.token = next(remaining)
                 if each.logprobs is not None:
                     each.logprobs = TopLogprobs.of(logits[-1], each.token, options["logprobs"])
             return result
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(Runner, "run", dictated)
+            patch.setattr(llm.engine.scheduler, "speculator", None)  # A step reads one token.
             params = SamplingParams(max_tokens=len(tokens), **options)
             [result] = llm.generate({"prompt_token_ids": prompt}, params)
         return result.outputs[0], torch.stack(logits)

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Mapping, Sequence
+from itertools import accumulate, pairwise
 from typing import Protocol
 
 import torch
@@ -127,26 +128,35 @@ class Runner:
 
     def results(self, plan: StepPlan, logits: torch.Tensor) -> StepResult:
         """What the driver needs of the step that `compute` has just run."""
-        tokens, results, row = self._tokens.tolist(), [], 0
-        for chunk in plan.chunks:
-            first, row = row, row + chunk.outputs
+        bounds = list(pairwise(accumulate((each.outputs for each in plan.chunks), initial=0)))
+        sampled = 0
+        for chunk, (_, stop) in zip(plan.chunks, bounds, strict=True):
             if chunk.draws:
-                results.append(self._draw(chunk, logits, tokens, row - 1 - len(chunk.drafts)))
+                self._resample(chunk, logits, stop - 1 - len(chunk.drafts))
+                sampled = stop
+        tokens, results = self._tokens[:sampled].tolist(), []  # One wait for the device.
+        for chunk, (first, stop) in zip(plan.chunks, bounds, strict=True):
+            if chunk.draws:
+                results.append(self._draw(chunk, logits, tokens, stop - 1 - len(chunk.drafts)))
             elif chunk.task == "score":
-                results.append(self._score(chunk, logits[first:row]))
+                results.append(self._score(chunk, logits[first:stop]))
             elif chunk.task == "pool":
-                results.append(ChunkResult(logits=logits[first:row]))
+                results.append(ChunkResult(logits=logits[first:stop]))
         return StepResult(results, self._is_replay)
+
+    def _resample(self, chunk: Chunk, logits: torch.Tensor, row: int) -> bool:
+        """Draw a row again if it has a bias or penalties, which the step's own draw leaves out."""
+        slot = self._slots[chunk.slot]
+        if slot.penalties is None and slot.bias is None:
+            return False
+        self._sample(slot.adjusted(logits[row])[None], slice(row, row + 1), chunk.has_masks)
+        return True
 
     def _draw(self, chunk: Chunk, logits: torch.Tensor, tokens: list[int], row: int) -> ChunkResult:
         """The token of `row`, and of each next row for as long as the drafts were right."""
         slot, end, results = self._slots[chunk.slot], chunk.known_end, []
-        count = slot.sampling.logprobs
+        count, token = slot.sampling.logprobs, tokens[row]
         while True:
-            token = tokens[row]
-            if slot.penalties is not None or slot.bias is not None:
-                self._sample(slot.adjusted(logits[row])[None], slice(row, row + 1), chunk.has_masks)
-                token = int(self._tokens[row])
             if token < 0:
                 results.append(ChunkResult(is_finite=False))
             elif count is None:
@@ -158,6 +168,7 @@ class Runner:
                 return results[0]
             row, end = row + 1, end + 1
             slot.count(chunk, end)
+            token = int(self._tokens[row]) if self._resample(chunk, logits, row) else tokens[row]
 
     def _score(self, chunk: Chunk, logits: torch.Tensor) -> ChunkResult:
         if not torch.stack(logits.aminmax()).isfinite().all():
