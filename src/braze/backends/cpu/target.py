@@ -168,8 +168,8 @@ TARGETS = {each.name: each for each in (*_X86, _NEON_I8MM, _NEON, _GENERIC)}
 
 @cache
 def probed_target() -> Target:
-    """The fastest target that this processor runs."""
-    return next(target for target in TARGETS.values() if target.runs_here())
+    """The fastest target that this processor runs. Matrix units have never run, and could crash."""
+    return next(each for each in TARGETS.values() if not each.matrix_unit and each.runs_here())
 
 
 def current_target() -> Target:
