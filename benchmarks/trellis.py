@@ -3,6 +3,8 @@
 python -m benchmarks.trellis steps CHECKOUT
 python -m benchmarks.trellis weights CHECKOUT FOLDER
 python -m benchmarks.trellis run CHECKOUT FOLDER [--steps N]
+
+BRAZE_QUANTIZATION chooses the precision.
 """
 
 import argparse
@@ -74,7 +76,7 @@ def _noise(name: str, side: int) -> Any:
 @torch.no_grad()
 def _compare(trellis: Any, name: str, config: dict[str, Any], rounds: int) -> None:
     model = trellis_weights.random_model(trellis.models, config)
-    sides = {"PyTorch": in_pytorch(trellis, model), "Braze": accelerate(model, "int8")}
+    sides = {"PyTorch": in_pytorch(trellis, model), "Braze": accelerate(model)}
     x, time_step = _noise(name, model.resolution), torch.tensor([700.0])
     width = config["args"]["cond_channels"]
     image = F.layer_norm(torch.randn(1, _CONDITION_TOKENS, width), (width,))

@@ -192,7 +192,7 @@ def test_the_calls_of_trellis_s_example_match_the_command(trellis, model, image,
 
 def test_seed_steps_and_quantization_each_change_the_result(image, braze_trellis, tmp_path):
     results = set()
-    for option in ("--seed=42", "--seed=2", "--steps=1", "--quantization=none"):
+    for option in ("--seed=42", "--seed=2", "--steps=1", "--quantization=int8"):
         assert braze_trellis(image, "-o", "a.ply", option) == 0
         results.add((tmp_path / "a.ply").read_bytes())
     assert len(results) == 4

@@ -34,7 +34,7 @@ def trellis(
     quantization: Annotated[
         str | None,
         typer.Option(
-            help="Of the flow models: int8 or none. By default, BRAZE_QUANTIZATION or int8."
+            help="Of the flow models: auto, int8 or none. By default, BRAZE_QUANTIZATION or auto."
         ),
     ] = None,
     simplify: Annotated[float, typer.Option(help="The share of triangles to remove.")] = 0.95,

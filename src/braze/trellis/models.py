@@ -18,15 +18,15 @@ Model = TypeVar("Model", bound=nn.Module)
 def accelerate(model: Model, quantization: str | None = None) -> Model:
     """Change one of TRELLIS's models, in place, for inference on the CPU.
 
-    `quantization` is by default the setting's. It applies to flow models, where any format but
-    "none" brings low-precision attention too. Decoders run once, and keep float arithmetic.
+    `quantization` is by default the setting's. It applies to flow models: "auto" keeps float
+    weights, and all but "none" bring low-precision attention. Decoders keep float arithmetic.
     """
     chosen = {} if quantization is None else {"quantization": quantization}
     with settings.override(**chosen):
         format = settings.current().quantization
     if any(not parameter.is_cpu for parameter in model.parameters()):
         raise ArgumentError("accelerate() is for the CPU, and this model is on another device")
-    _accelerate(model.requires_grad_(False), "int8" if format == "auto" else format)
+    _accelerate(model.requires_grad_(False), format)
     return model
 
 
@@ -47,7 +47,7 @@ def _accelerate(model: Any, format: str) -> None:
         model.blocks = nn.ModuleList([FlowTransformer(blocks, format)])
         _compute_in_float32(model)
         # Not those after the blocks: guidance multiplies what its two passes round differently.
-        if format != "none" and hasattr(model, "input_blocks"):
+        if format not in ("auto", "none") and hasattr(model, "input_blocks"):
             quantize_convolutions(model.input_blocks, format)
     for layer in model.modules():
         if type(layer) is nn.Linear:

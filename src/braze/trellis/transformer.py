@@ -63,6 +63,7 @@ class _Block:
 
     def __init__(self, block: Any, format: str) -> None:
         self.low_precision = format != "none"
+        format = "none" if format == "auto" else format  # Guidance multiplies int8's errors.
         # One row a step costs nothing, and its errors would reach every token alike.
         self.modulation = (
             None if block.share_mod else _Projection(block.adaLN_modulation[1], "none")
