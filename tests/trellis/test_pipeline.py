@@ -64,7 +64,7 @@ def features(x):
 def test_flow_models_agree_with_pytorch(trellis, configs, name):
     model = random_model(trellis.models, configs[name])
     theirs = in_pytorch(trellis, model)
-    exact, quick = accelerate(copy.deepcopy(model), "none"), accelerate(model)
+    exact, quick, default = (accelerate(copy.deepcopy(model), x) for x in ("none", "int8", None))
     coords = shell(16, 1)
     x = torch.randn(1, 8, 8, 8, 8)
     if name == "slat_flow_model":
@@ -78,6 +78,7 @@ def test_flow_models_agree_with_pytorch(trellis, configs, name):
         torch.testing.assert_close(features(exact(*inputs)), expected, atol=2e-4, rtol=1e-3)
         assert F.cosine_similarity(rounded.flatten(), expected.flatten(), dim=0) > 0.999
         assert not torch.allclose(rounded, expected, atol=2e-4, rtol=1e-3)
+        assert (features(default(*inputs)) - expected).norm() < (rounded - expected).norm() / 2
 
 
 def test_an_accelerated_model_is_not_saved_loaded_or_quantised_in_part(trellis, configs):
