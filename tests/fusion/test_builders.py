@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import braze
 from benchmarks import fusion_chains as chains
 from braze import settings
-from braze.fusion import product_rules
+from braze.fusion.rules import products
 from tests.fusion.oracle import assert_same, fused, randn
 
 X, Y, GAIN = randn(37, 70), randn(37, 70, seed=1), randn(70, seed=2)
@@ -118,7 +118,7 @@ def test_a_product_takes_its_epilogue(program, operations, kernels):
 
 
 def test_a_product_rounds_before_its_epilogue(monkeypatch):
-    monkeypatch.setattr(product_rules, "_NATIVE", {})
+    monkeypatch.setattr(products, "_NATIVE", {})
     x, weight = X.round().bfloat16(), (WEIGHT * 64).round().bfloat16()
     assert fused(lambda: F.linear(x, weight) * 1.3 + 256 - 256, exact=True).kernels == 1
 

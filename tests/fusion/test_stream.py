@@ -18,7 +18,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import braze
 from braze.errors import ArgumentTypeError, BrazeWarning
-from braze.fusion import internals, stream
+from braze.fusion import internals
+from braze.fusion.capture import stream
 from tests.fusion.oracle import assert_same, fused, randn
 
 X = randn(9, 31)

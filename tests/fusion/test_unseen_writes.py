@@ -134,7 +134,7 @@ def test_a_write_from_before_an_alias_was_taken_raises(in_worker):
 
 
 def test_a_parameter_from_numpy_is_guarded_where_mappings_are_not_listed(monkeypatch, tmp_path):
-    monkeypatch.setattr("braze.fusion.sharing.Path", lambda _: tmp_path / "missing")
+    monkeypatch.setattr("braze.fusion.capture.sharing.Path", lambda _: tmp_path / "missing")
     array = randn(*LARGE).numpy()
     weight = nn.Parameter(torch.from_numpy(array), requires_grad=False)
     assert_write_is_caught(weight, lambda: poke(array))
@@ -238,7 +238,7 @@ def test_memory_that_processes_share_is_read_at_once():
 
 
 def test_inputs_are_not_read_again_unless_something_could_write(mapped_weight, monkeypatch):
-    from braze.fusion import guards
+    from braze.fusion.capture import guards
 
     checked, checksum = [], guards.checksum
     monkeypatch.setattr(guards, "checksum", lambda x: checked.append(x.shape) or checksum(x))
@@ -250,7 +250,7 @@ def test_inputs_are_not_read_again_unless_something_could_write(mapped_weight, m
 
 
 def test_threads_that_share_a_model_take_no_checksum_of_it(in_worker, monkeypatch):
-    monkeypatch.delattr("braze.fusion.guards.checksum")
+    monkeypatch.delattr("braze.fusion.capture.guards.checksum")
     with torch.inference_mode(False):
         weight = nn.Parameter(randn(*LARGE))
     with braze.fuse():
@@ -262,7 +262,7 @@ def test_threads_that_share_a_model_take_no_checksum_of_it(in_worker, monkeypatc
 def test_a_traced_graph_takes_no_checksum(in_worker, monkeypatch):
     from braze.fusion.dynamo import backend
 
-    monkeypatch.delattr("braze.fusion.guards.checksum")
+    monkeypatch.delattr("braze.fusion.capture.guards.checksum")
     x = randn(*LARGE)
     with braze.runtime.profile() as times:
         y = backend(torch.fx.symbolic_trace(lambda x: x * 2 + 1), [x])(x)

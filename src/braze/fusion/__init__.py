@@ -4,7 +4,7 @@ from braze.fusion.api import fuse
 from braze.fusion.frame import Frame
 from braze.fusion.layout import Layout
 from braze.fusion.operation import Operand, Operation
-from braze.fusion.protocol import Builder, Optimization, savings
+from braze.fusion.plan.protocol import Builder, Optimization, savings
 from braze.fusion.report import Report
 
 __all__ = [

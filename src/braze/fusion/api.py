@@ -9,11 +9,11 @@ from torch import nn
 
 from braze.errors import ArgumentTypeError, warn_once
 from braze.fusion import internals
-from braze.fusion.capture import Capture, active
-from braze.fusion.patches import patched
-from braze.fusion.protocol import Builder
+from braze.fusion.capture.mode import Capture, active
+from braze.fusion.capture.patches import patched
+from braze.fusion.capture.stream import Stream
+from braze.fusion.plan.protocol import Builder
 from braze.fusion.report import Report
-from braze.fusion.stream import Stream
 
 Target = TypeVar("Target", bound=Callable[..., Any])
 

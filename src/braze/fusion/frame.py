@@ -10,7 +10,7 @@ from torch import Tensor
 from braze import settings
 from braze.fusion import layout
 from braze.fusion.operation import Operand, Operation
-from braze.fusion.recipes import Recipe
+from braze.fusion.rules.recipes import Recipe
 from braze.nn import PackedTensor
 from braze.runtime.graph import Step
 from braze.runtime.memory import prefer_huge_pages

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from braze.fusion.table import READ_ONLY, ROWS, Function
+from braze.fusion.rules.table import READ_ONLY, ROWS, Function
 
 
 def name_of(function: Any) -> str:

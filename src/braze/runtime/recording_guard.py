@@ -23,7 +23,7 @@ _OPERATOR_MODULES = (
     "braze.ops.",
     "braze.backends.",
     "braze.distributed.",
-    "braze.fusion.builders.",
+    "braze.fusion.build.",
     "braze.runtime.graph",
 )
 # What computes nothing, though its schema does not say that it is a view.

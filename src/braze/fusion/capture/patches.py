@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from torch.overrides import has_torch_function
 
 from braze.fusion import internals
-from braze.fusion.capture import active
-from braze.fusion.guards import expect_writes
+from braze.fusion.capture.guards import expect_writes
+from braze.fusion.capture.mode import active
 
 Method = Callable[..., Any]
 

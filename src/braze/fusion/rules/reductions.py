@@ -7,10 +7,10 @@ from functools import partial
 import torch
 
 from braze.expr import Cast, Expr, Reduce
-from braze.fusion.elementwise_rules import ONE, Rule, apply
-from braze.fusion.elementwise_rules import RULES as ELEMENTWISE
 from braze.fusion.layout import merged_stride
-from braze.fusion.sketch import Arg, Sketch, require
+from braze.fusion.rules.elementwise import ONE, Rule, apply
+from braze.fusion.rules.elementwise import RULES as ELEMENTWISE
+from braze.fusion.rules.sketch import Arg, Sketch, require
 from braze.runtime.processor import compute_units
 
 Dims = int | Sequence[int] | None

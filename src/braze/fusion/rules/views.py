@@ -8,8 +8,8 @@ from torch import Tensor
 
 from braze.fusion import layout
 from braze.fusion.layout import Layout
-from braze.fusion.recipes import Signature
-from braze.fusion.sketch import Arg
+from braze.fusion.rules.recipes import Signature
+from braze.fusion.rules.sketch import Arg
 
 
 class Views(NamedTuple):

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from braze import ops
-from braze.fusion.builders.base import RunBuilder
-from braze.fusion.builders.repeat import Repeated
+from braze.fusion.build.base import RunBuilder
+from braze.fusion.build.repeat import Repeated
 from braze.fusion.frame import Frame
 from braze.fusion.operation import Operation
-from braze.fusion.protocol import Optimization
+from braze.fusion.plan.protocol import Optimization
 from braze.ops import layout
 
 # Safely inside float32's range, and that of the attention kernel's scores.

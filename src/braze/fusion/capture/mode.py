@@ -13,16 +13,16 @@ from torch.overrides import TorchFunctionMode
 from braze import settings
 from braze.errors import warn_once
 from braze.fusion import internals, layout
-from braze.fusion.bypass import ModuleBypass
-from braze.fusion.client import can_fuse_on
-from braze.fusion.pending import Pending
-from braze.fusion.recipes import Signature, describe, freeze
+from braze.fusion.capture.bypass import ModuleBypass
+from braze.fusion.capture.pending import Pending
+from braze.fusion.capture.sharing import is_shared, mark_exported
+from braze.fusion.capture.stream import Stream
 from braze.fusion.report import name_of
-from braze.fusion.sharing import is_shared, mark_exported
-from braze.fusion.sketch import Arg, Unfusable, require
-from braze.fusion.stream import Stream
-from braze.fusion.table import EXPORTS, METADATA, READ_ONLY, ROWS, VIEWS, Function, Row
-from braze.fusion.views import describe_view
+from braze.fusion.rules.recipes import Signature, describe, freeze
+from braze.fusion.rules.sketch import Arg, Unfusable, require
+from braze.fusion.rules.table import EXPORTS, METADATA, READ_ONLY, ROWS, VIEWS, Function, Row
+from braze.fusion.rules.views import describe_view
+from braze.fusion.run.client import can_fuse_on
 from braze.nn import PackedTensor
 
 # Shared memory up to this size is copied into the queue. Buffers mapped from a file are such.

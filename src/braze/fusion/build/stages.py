@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from braze.fusion.builders.lowering import Cut, Lowered, Lowering, Split
+from braze.fusion.build.lowering import Cut, Lowered, Lowering, Split
 from braze.fusion.layout import Index, Layout, window_on
 from braze.fusion.operation import Operand, Operation
 

@@ -16,9 +16,9 @@ from braze.expr import Cast, Expr
 from braze.fusion import layout
 from braze.fusion.layout import Layout
 from braze.fusion.operation import Form
-from braze.fusion.product_rules import RULES as PRODUCTS
-from braze.fusion.sketch import DTYPES, HALVES, Arg, Sketch, Unfusable, require
-from braze.fusion.table import ROWS, Function
+from braze.fusion.rules.products import RULES as PRODUCTS
+from braze.fusion.rules.sketch import DTYPES, HALVES, Arg, Sketch, Unfusable, require
+from braze.fusion.rules.table import ROWS, Function
 
 _PLAIN = {int, str, NoneType, EllipsisType, torch.dtype, torch.device, torch.memory_format}
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}

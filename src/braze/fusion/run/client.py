@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from braze.errors import StateError
-from braze.fusion.builders import standard_builders
+from braze.fusion.build import standard_builders
 from braze.fusion.frame import Frame
 from braze.fusion.operation import Operand, Operation
-from braze.fusion.plans import PlanStore
-from braze.fusion.protocol import Builder, traffic_saved
-from braze.fusion.recipes import Recipe
+from braze.fusion.plan.protocol import Builder, traffic_saved
+from braze.fusion.plan.store import PlanStore
 from braze.fusion.report import Report
+from braze.fusion.rules.recipes import Recipe
 from braze.ops import dispatch
 
 _MOST_SCHEDULES = 256

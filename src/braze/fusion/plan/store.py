@@ -14,7 +14,7 @@ import torch
 from braze.errors import ArgumentError, warn_once
 from braze.fusion.layout import Layout, indices, same_places
 from braze.fusion.operation import Operand, Operation
-from braze.fusion.protocol import Builder, Optimization
+from braze.fusion.plan.protocol import Builder, Optimization
 from braze.runtime.cache import kernel_cache
 
 _END = "end"
@@ -74,7 +74,7 @@ def _digest(content: bytes) -> str:
 
 @cache
 def _own_source() -> str:
-    paths = sorted(Path(__file__).parent.rglob("*.py"))
+    paths = sorted(Path(__file__).parents[1].rglob("*.py"))
     return _digest(b"".join(path.read_bytes() for path in paths))
 
 

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from typing import Any
 
 from braze.fusion.operation import Operation
-from braze.fusion.protocol import Builder, Optimization, savings
+from braze.fusion.plan.protocol import Builder, Optimization, savings
 
 # Compiling takes time in proportion to a kernel's length.
 _MOST_OPERATIONS = 48

@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from braze.backends.base.fused import Piece
-from braze.fusion.builders.base import RunBuilder
-from braze.fusion.builders.repeat import Repeated
-from braze.fusion.builders.stages import Stage, stages_of
+from braze.fusion.build.base import RunBuilder
+from braze.fusion.build.repeat import Repeated
+from braze.fusion.build.stages import Stage, stages_of
 from braze.fusion.frame import Frame
 from braze.fusion.operation import Operation
-from braze.fusion.protocol import Optimization
+from braze.fusion.plan.protocol import Optimization
 from braze.ops.fused import run_programs
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from braze.expr import Apply, Cast, Constant, Expr
-from braze.fusion.sketch import DTYPES, HALVES, Arg, Argument, Sketch, require
+from braze.fusion.rules.sketch import DTYPES, HALVES, Arg, Argument, Sketch, require
 
 Rule = Callable[..., Expr | None]
 

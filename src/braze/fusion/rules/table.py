@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from braze.expr import Expr
-from braze.fusion import elementwise_rules, product_rules, reduction_rules
-from braze.fusion.elementwise_rules import Rule
-from braze.fusion.sketch import Arg, Argument, Sketch
+from braze.fusion.rules import elementwise, products, reductions
+from braze.fusion.rules.elementwise import Rule
+from braze.fusion.rules.sketch import Arg, Argument, Sketch
 
 Function = Callable[..., Any]
 Gate = Callable[[Sequence[Any], int], bool]
@@ -97,23 +97,23 @@ class Row(NamedTuple):
 
 
 def _rows() -> Iterator[tuple[Function, Row]]:
-    gates: dict[str, Gate] = dict.fromkeys(product_rules.RULES, _has_many_products)
+    gates: dict[str, Gate] = dict.fromkeys(products.RULES, _has_many_products)
     gates["addmm"] = lambda args, least: _has_many_products(args[1:], least)
     gates["cat"] = _has_large_parts
-    rules = elementwise_rules.RULES | reduction_rules.RULES | product_rules.RULES
+    rules = elementwise.RULES | reductions.RULES | products.RULES
     for name, rule in rules.items():
         row = Row(name, rule, gates.get(name, _has_many_elements))
         for function in _functions(f"{name} {_OTHER_NAMES.get(name, '')}"):
             # Below F, the functions of these names order their arguments differently.
             if function not in (torch.batch_norm, torch.layer_norm):
                 yield function, row
-        if name in elementwise_rules.RULES and hasattr(Tensor, f"{name}_"):
+        if name in elementwise.RULES and hasattr(Tensor, f"{name}_"):
             yield getattr(Tensor, f"{name}_"), row._replace(functional=getattr(Tensor, name))
     yield Tensor.where, Row("where", _where_method, _has_many_elements)
 
 
 def _where_method(s: Sketch, input: Arg, condition: Arg, other: Argument) -> Expr | None:
-    return elementwise_rules.RULES["where"](s, condition, input, other)
+    return elementwise.RULES["where"](s, condition, input, other)
 
 
 ROWS = dict(_rows())

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from braze.fusion import internals
 from braze.fusion.layout import Layout
-from braze.fusion.table import METADATA
+from braze.fusion.rules.table import METADATA
 
 
 class Promise(NamedTuple):

@@ -17,9 +17,9 @@ import torch
 from torch import Tensor
 
 from braze.fusion import internals
-from braze.fusion.checksum import checksum
+from braze.fusion.capture.checksum import checksum
+from braze.fusion.capture.sharing import has_unknown_owner, is_parameter
 from braze.fusion.layout import Layout
-from braze.fusion.sharing import has_unknown_owner, is_parameter
 from braze.runtime.graph import unobserved
 
 _MAX_COMPARED_BYTES = 1 << 15

@@ -12,14 +12,14 @@ from torch import Tensor
 from braze import settings
 from braze.errors import StateError
 from braze.fusion import internals, layout
-from braze.fusion.client import Queue, client_for
-from braze.fusion.guards import Guard
+from braze.fusion.capture.guards import Guard
+from braze.fusion.capture.pending import Pending, Promise, materialize
+from braze.fusion.capture.sharing import is_shared
 from braze.fusion.layout import Layout
-from braze.fusion.pending import Pending, Promise, materialize
-from braze.fusion.protocol import Builder
-from braze.fusion.recipes import Recipe
+from braze.fusion.plan.protocol import Builder
 from braze.fusion.report import Report
-from braze.fusion.sharing import is_shared
+from braze.fusion.rules.recipes import Recipe
+from braze.fusion.run.client import Queue, client_for
 from braze.nn import PackedTensor
 from braze.runtime.graph import is_recording, unobserved
 

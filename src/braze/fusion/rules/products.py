@@ -5,9 +5,9 @@ import math
 import torch
 
 from braze.expr import Cast, Expr, Input
-from braze.fusion.elementwise_rules import Rule
 from braze.fusion.layout import merged_stride
-from braze.fusion.sketch import FLOATS, Arg, Sketch, require
+from braze.fusion.rules.elementwise import Rule
+from braze.fusion.rules.sketch import FLOATS, Arg, Sketch, require
 from braze.runtime.processor import processor
 
 # Where a processor has these, PyTorch multiplies in the dtype itself, which float32 cannot match.

@@ -9,12 +9,12 @@ from torch import Tensor
 from braze.backends.base import PackedWeight, calls
 from braze.backends.reference import ReferenceBackend
 from braze.expr import Assembler, Input, Let, Local
-from braze.fusion.builders.base import RunBuilder
-from braze.fusion.builders.repeat import Repeated
+from braze.fusion.build.base import RunBuilder
+from braze.fusion.build.repeat import Repeated
 from braze.fusion.frame import Frame
 from braze.fusion.layout import merged_stride, same_places
 from braze.fusion.operation import Operand, Operation
-from braze.fusion.protocol import Optimization
+from braze.fusion.plan.protocol import Optimization
 from braze.nn import PackedTensor
 from braze.ops import dispatch, layout
 

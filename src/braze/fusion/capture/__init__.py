@@ -1,0 +1,1 @@
+"""Capture: seeing each PyTorch call, and queueing it behind a pending tensor."""

@@ -1,0 +1,1 @@
+"""Plan: choosing which builder takes which run of a queue's operations."""

@@ -1,0 +1,1 @@
+"""What each PyTorch call means: its result's layout, and its arithmetic as an `expr`."""
