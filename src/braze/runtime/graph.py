@@ -100,6 +100,21 @@ def record() -> Iterator[LaunchGraph]:
     graph._seal(steps)
 
 
+class _Unrun(list[Step]):
+    """Steps that `submit` lists without running them."""
+
+
+@contextmanager
+def dry_run() -> Iterator[list[Step]]:
+    """List the steps that the block submits, and run none. Other calls are not checked."""
+    steps = _Unrun()
+    token = _recording.set(steps)
+    try:
+        yield steps
+    finally:
+        _recording.reset(token)
+
+
 @contextmanager
 def unobserved() -> Iterator[None]:
     """Keep a backend's own work, such as tuning, out of the caller's graph and profile."""
@@ -122,8 +137,9 @@ def submit(step: Step) -> None:
     if (steps := _recording.get()) is None:
         step.run()
         return
-    with unguarded():
-        step.run()
+    if not isinstance(steps, _Unrun):
+        with unguarded():
+            step.run()
     steps.append(step)
 
 

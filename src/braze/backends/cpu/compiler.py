@@ -22,7 +22,7 @@ from braze.backends.cpu.language.tracing import Trace, tracing
 from braze.backends.cpu.language.values import Value, constant, llvm_type
 from braze.backends.cpu.target import Target
 from braze.runtime.cache import kernel_cache, source_digest
-from braze.runtime.compiles import note_compile
+from braze.runtime.compiles import check_budget, note_compile
 from braze.runtime.processor import processor
 
 _ENTRY = "braze_kernel"
@@ -57,6 +57,7 @@ def load(program: Program, origin: Callable[..., object], variant: str) -> Loade
     with _jit.lock:
         payload = kernel_cache().get(key)
         if payload is None:
+            check_budget()
             start = time.perf_counter()
             module, scratch_bytes = _optimized(program)
             payload = _HEADER.pack(scratch_bytes) + _machine(program.target).emit_object(module)
