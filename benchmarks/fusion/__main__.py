@@ -25,7 +25,7 @@ from benchmarks.harness import describe_machine, interleave, medians, positive, 
 CHAINS = ("gelu", "rms_norm", "softmax", "rotary")
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 DECODER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ENGLISH = Path(__file__).parent / "llm" / "english.txt"
+ENGLISH = Path(__file__).parents[1] / "llm" / "english.txt"
 
 
 def chain_arguments(name: str, rows: int = 4096, width: int = 1024) -> tuple[torch.Tensor, ...]:
@@ -98,7 +98,7 @@ def first_call(name: str, fuser: str) -> float:
 
 def first_calls(names: list[str], _rounds: int) -> str:
     def in_new_process(name: str, fuser: str) -> float:
-        code = f"from benchmarks.fusion import first_call; print(first_call({name!r}, {fuser!r}))"
+        code = f"from {__spec__.name} import first_call; print(first_call({name!r}, {fuser!r}))"
         with tempfile.TemporaryDirectory() as empty:
             # Inductor keeps its precompiled headers in the temporary folder.
             folders = dict.fromkeys(("BRAZE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TMPDIR"), empty)

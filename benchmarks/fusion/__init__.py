@@ -1,0 +1,1 @@
+"""`braze.fuse` against eager PyTorch and other ways to speed it up."""
