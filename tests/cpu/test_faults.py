@@ -85,13 +85,15 @@ def test_with_no_openmp_kernels_run_on_one_thread_and_say_so(monkeypatch):
     assert team_size() == 1
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="PyTorch has loaded its own libomp")
 @pytest.mark.skipif(not ctypes.util.find_library("omp"), reason="needs LLVM's libomp")
-def test_llvms_entry_point_runs_a_team():
-    """PyTorch on Windows has only this one."""
+def test_llvms_runtime_runs_a_team_through_both_entry_points_and_after_a_fork():
+    """PyTorch has this runtime on macOS, and on Windows one that lacks GNU's entry point."""
     code = """
-        import ctypes, ctypes.util, torch
+        import ctypes, ctypes.util, os, signal, torch
         from braze import ops
-        from braze.backends.cpu import openmp
+        from braze.backends.cpu import openmp, team
+        from tests.cpu.test_faults import team_size
 
         class WithoutGomp(ctypes.CDLL):
             def __getitem__(self, name):
@@ -99,12 +101,20 @@ def test_llvms_entry_point_runs_a_team():
                     raise AttributeError(name)
                 return super().__getitem__(name)
 
-        openmp._library = lambda: WithoutGomp(ctypes.util.find_library("omp"))
         x = torch.randn(300, 131)
-        same = torch.allclose(ops.rms_norm(x), torch.rms_norm(x, (131,), eps=1e-6), atol=1e-5)
-        print(same, openmp.pool().body_parameters)
+        expected = ops.rms_norm(x)
+        team.team_size = lambda _: 3
+        works = lambda: team_size() == 3 and torch.equal(ops.rms_norm(x), expected)
+        for kind in (ctypes.CDLL, WithoutGomp):
+            openmp._library = lambda: kind(ctypes.util.find_library("omp"))
+            openmp.pool.cache_clear()
+            before = works()
+            if not os.fork():
+                signal.alarm(60)
+                os._exit(not works())
+            print(openmp.pool().body_parameters, before, os.wait()[1], works(), flush=True)
     """
-    assert python(code) == ["True", "3"]
+    assert python(code) == ["1", "True", "0", "True", "3", "True", "0", "True"]
 
 
 def test_only_an_intact_entry_for_this_target_and_source_is_loaded(tmp_path):

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from braze import errors, ops, runtime, settings
 from braze.conformance import collective, run_case
-from braze.distributed import all_reduce, segment, topology
+from braze.distributed import all_reduce, topology
 from braze.distributed.reducers import Finish, reducer_for
 from tests.distributed.crew import Crew
 
@@ -207,7 +207,7 @@ def test_the_segment_has_no_name_and_goes_with_its_group(on_ranks):
 def falls_back():
     full = OSError(28, "No space left on device")
     with (
-        mock.patch.object(segment.os, "posix_fallocate", side_effect=full),
+        mock.patch.object(os, "posix_fallocate", side_effect=full),
         warnings.catch_warnings(record=True) as caught,
     ):
         warnings.simplefilter("always")

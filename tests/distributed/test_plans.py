@@ -46,7 +46,7 @@ def test_ranks_take_whole_cores_of_their_own_host(monkeypatch):
     bound, cores = [], [frozenset({core, core + 5}) for core in range(5)]
     monkeypatch.setattr(mesh.topology, "cores", lambda cpus: cores)
     monkeypatch.setattr(mesh, "usable_cores", lambda: 5)
-    monkeypatch.setattr(mesh.os, "sched_setaffinity", lambda _, cpus: bound.append(cpus))
+    monkeypatch.setattr(mesh, "bind", bound.append)
     places = [Place(host, frozenset(range(10)), torch.device("cpu"), frozenset()) for host in "aba"]
     assert [mesh.take_cores(places, rank) for rank in range(3)] == [2, 5, 2]
     assert bound == [{0, 1, 2, 5, 6, 7}, set(range(10)), {3, 4, 8, 9}]

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from braze.distributed import topology
 from braze.distributed.topology import Place, arrange, linked_groups, links
+from braze.system import cpus
 
 
 def matrix(count, linked):
@@ -74,8 +75,8 @@ def test_cores_come_node_by_node(monkeypatch, tmp_path):
     for cpu in range(8):
         files[f"cpu/cpu{cpu}/topology/thread_siblings_list"] = f"{cpu % 4},{cpu % 4 + 4}"
     for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True)
-        (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(topology, "_SYSTEM", tmp_path)
-    assert topology.numa_nodes() == {0: [0, 2, 4, 6], 1: [1, 3, 5, 7]}
+        (tmp_path / "system" / name).parent.mkdir(parents=True)
+        (tmp_path / "system" / name).write_text(text + "\n")
+    monkeypatch.setattr(cpus, "_DEVICES", tmp_path)
+    assert cpus.numa_nodes() == {0: [0, 2, 4, 6], 1: [1, 3, 5, 7]}
     assert topology.cores(frozenset(range(7))) == [{0, 4}, {2, 6}, {1, 5}, {3}]

@@ -2,10 +2,12 @@
 
 import importlib
 import os
+import struct
 import subprocess
 import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -13,8 +15,8 @@ import torch
 
 from braze import settings
 from braze.errors import BrazeWarning, OutOfMemoryError
-from braze.runtime import cgroups
 from braze.runtime.memory import allocate
+from braze.system import cgroups, cpus
 
 # By path, since braze.runtime may export a function of the same name.
 host = importlib.import_module("braze.runtime.processor")
@@ -33,15 +35,16 @@ def machine(tmp_path, monkeypatch):
     """A folder that describes 8 cores of 2 threads each, with no limits until a test adds them."""
     siblings = "system/cpu/cpu{}/topology/thread_siblings_list"
     write(tmp_path, {siblings.format(cpu): f"{cpu % 8},{cpu % 8 + 8}" for cpu in range(16)})
-    monkeypatch.setattr(host, "_SYSTEM", tmp_path / "system")
-    monkeypatch.setattr(host, "_sysctl", lambda name: "")
+    monkeypatch.setattr(cpus, "_DEVICES", tmp_path)
+    monkeypatch.setattr(cpus, "sys", SimpleNamespace(platform="linux"))
+    monkeypatch.setattr(cpus, "_auxiliary_word", lambda kind: 0)
     monkeypatch.setattr(cgroups, "_PROC", tmp_path / "proc")
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(16)), raising=False)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 16)
     monkeypatch.setattr(host, "_cpu_limits", host._CpuLimits())
-    host._physical_cores.cache_clear()
+    host._core_count.cache_clear()
     yield tmp_path
-    host._physical_cores.cache_clear()
+    host._core_count.cache_clear()
 
 
 def join_v2(machine, files):
@@ -83,16 +86,76 @@ def test_caches_and_nodes_are_read_or_else_assumed(machine):
     assert found.numa_nodes == 2
 
 
-@pytest.mark.parametrize(("cpus", "units"), [(range(16), 8), ([0, 1, 2], 3), ([0, 8, 1, 9], 2)])
-def test_the_default_is_the_physical_cores_within_the_affinity(machine, monkeypatch, cpus, units):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(cpus))
+@pytest.mark.parametrize(("allowed", "units"), [(range(16), 8), ([0, 1, 2], 3), ([0, 8, 1, 9], 2)])
+def test_the_default_is_the_physical_cores_within_the_affinity(
+    machine, monkeypatch, allowed, units
+):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(allowed))
     assert host.compute_units() == units
 
 
-def test_apples_efficiency_cores_are_left_out(machine, monkeypatch):
-    monkeypatch.setattr(host, "_SYSTEM", machine / "absent")
-    monkeypatch.setattr(host, "_sysctl", {"hw.perflevel0.physicalcpu": "6"}.get)
+@pytest.mark.parametrize(("allowed", "units"), [(range(16), 3), ([0, 8, 5], 1), (range(3, 8), 5)])
+def test_intels_efficiency_cores_count_only_alone(machine, monkeypatch, allowed, units):
+    write(machine, {"cpu_atom/cpus": "3-7,11-15"})
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(allowed))
+    assert host.compute_units() == units
+
+
+@pytest.mark.parametrize(
+    ("capacities", "units"),
+    [
+        ([414] * 4 + [1024] * 4, 4),
+        ([280] * 3 + [620] * 4 + [1024], 5),  # Only the slowest of three kinds is left out.
+        ([718, 731] * 2 + [997, 1024] * 2, 8),
+        ([1024] * 8, 8),
+    ],
+)
+def test_arms_little_cores_are_left_out(machine, capacities, units):
+    write(machine, {f"system/cpu/cpu{n}/cpu_capacity": capacities[n % 8] for n in range(16)})
+    assert host.compute_units() == units
+
+
+def test_macos_is_asked_for_its_performance_cores(machine, monkeypatch):
+    figures = {
+        "hw.perflevel0.physicalcpu": 6,
+        "hw.perflevel0.l1dcachesize": 131072,
+        "hw.l1dcachesize": 65536,
+        "hw.l2cachesize": 4 * MIB,
+        "hw.optional.arm.FEAT_DotProd": 1,
+        "hw.optional.arm.FEAT_I8MM": 0,
+    }
+
+    def sysctl(command, **_):
+        return SimpleNamespace(stdout=f"{figures.get(command[-1], '')}\n")
+
+    monkeypatch.setattr(cpus.sys, "platform", "darwin")
+    monkeypatch.setattr(cpus, "subprocess", SimpleNamespace(run=sysctl))
+    monkeypatch.setattr(os, "cpu_count", lambda: 10)
     assert host.compute_units() == 6
+    assert cpus.cache_sizes() == {1: 131072, 2: 4 * MIB}
+    assert cpus.arm_features() == {"dotprod"}
+
+
+@pytest.mark.parametrize(
+    ("cores", "affinity", "units"),
+    [
+        ([(1, 0b11, 0), (1, 0b1100, 0), (0, 16, 0), (0, 32, 0), (0, 64, 0)], range(7), 2),
+        ([(1, 0b11, 0), (1, 0b1100, 0), (0, 16, 0), (0, 32, 0), (0, 64, 0)], [4, 5, 6], 3),
+        ([(0, 0b11, 0), (0, 0b1100, 0), (0, 0b11, 1), (0, 3 << 62, 1)], range(4), 4),
+    ],
+    ids=["hybrid", "only efficiency cores", "two groups"],
+)
+def test_windows_is_asked_for_its_performance_cores(machine, monkeypatch, cores, affinity, units):
+    """The records are SYSTEM_LOGICAL_PROCESSOR_INFORMATION_EX, as winnt.h lays it out."""
+    records = b"".join(
+        struct.pack("<IIBB20xHQH6x", 0, 48, 0, efficiency_class, 1, mask, group)
+        for efficiency_class, mask, group in cores
+    )
+    monkeypatch.setattr(cpus.sys, "platform", "win32")
+    monkeypatch.setattr(cpus, "_logical_processor_information", {0: records}.get)
+    monkeypatch.setattr(cpus, "_windows_cores", cpus._windows_cores.__wrapped__)
+    monkeypatch.setattr(psutil.Process, "cpu_affinity", lambda _: affinity, raising=False)
+    assert host.compute_units() == units
 
 
 def test_the_setting_is_obeyed_up_to_the_limit_then_warns_once(machine):
@@ -159,8 +222,8 @@ def test_free_memory_is_what_a_resource_limit_leaves(name, field):
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's resource limits")
 @pytest.mark.skipif(bool(torch.version.cuda), reason="CUDA's libraries alone exceed the limit")
 def test_a_model_answers_from_a_smaller_cache_under_ulimit():
-    cpus = ",".join(map(str, sorted(os.sched_getaffinity(0))[:2]))
-    command = f'ulimit -v 2560000 && exec taskset -c {cpus} "$0" -m braze generate "$@"'
+    two = ",".join(map(str, sorted(os.sched_getaffinity(0))[:2]))
+    command = f'ulimit -v 2560000 && exec taskset -c {two} "$0" -m braze generate "$@"'
     model = "HuggingFaceTB/SmolLM2-135M-Instruct"
     arguments = [sys.executable, model, "hi", "--temperature", "0", "--max-tokens", "8"]
     result = subprocess.run(
@@ -212,10 +275,14 @@ sys.exit(100 + os.waitstatus_to_exitcode(os.wait()[1]))
     assert subprocess.run([sys.executable, "-c", code], check=False, timeout=120).returncode == 101
 
 
-@pytest.mark.parametrize(("listed", "present"), [("asimd asimddp sve", True), ("asimd", False)])
-def test_the_arm_dot_product_is_read_from_linux(monkeypatch, listed, present):
-    module = sys.modules["braze.runtime.processor"]
-    monkeypatch.setattr("llvmlite.binding.get_host_cpu_features", lambda: {"neon": True})
-    monkeypatch.setattr(module, "read_text", lambda _: f"processor\t: 0\nFeatures\t: fp {listed}\n")
-    monkeypatch.setattr(module, "_sysctl", lambda _: "")
-    assert ("dotprod" in module._features()) == present
+@pytest.mark.parametrize(
+    ("hwcap", "hwcap2", "features"),
+    [
+        (0x8FF, 0, set()),
+        (0x119FFF, 0, {"dotprod"}),
+        (0x119FFF, 0x6000, {"dotprod", "i8mm", "bf16"}),
+    ],
+)
+def test_arms_features_are_read_from_linux(machine, monkeypatch, hwcap, hwcap2, features):
+    monkeypatch.setattr(cpus, "_auxiliary_word", {16: hwcap, 26: hwcap2}.get)
+    assert cpus.arm_features() == features

@@ -101,7 +101,7 @@ def test_mapped_entries_are_counted_while_they_are_in_use(cache):
 @pytest.mark.parametrize(("free", "is_copied"), [(1 << 20, True), (1 << 16, False)])
 def test_small_pages_are_copied_if_memory_is_plentiful(cache, monkeypatch, free, is_copied):
     (cache.folder.parent / "enabled").write_text("always [madvise] never")
-    monkeypatch.setattr(mapping, "_HUGE_PAGE_POLICY", cache.folder.parent / "enabled")
+    monkeypatch.setattr("braze.system.memory._HUGE_PAGE_POLICY", cache.folder.parent / "enabled")
     monkeypatch.setattr(mapping, "_PIECE", 16384)
     monkeypatch.setattr(mapping, "free_memory", lambda: free)
     put(cache)  # It is too small to have a huge page.

@@ -14,6 +14,7 @@ from braze.distributed import topology
 from braze.ops.dispatch import describe_backends
 from braze.runtime.devices import free_bytes, list_devices
 from braze.runtime.processor import compute_units, processor
+from braze.system.cpus import numa_nodes
 
 
 def report(*, as_json: bool) -> None:
@@ -31,6 +32,7 @@ def _gather() -> dict[str, Any]:
             "braze": braze.__version__,
             "torch": torch.__version__,
             "python": platform.python_version(),
+            "system": platform.platform(terse=True),
         },
         "processor": {
             **dataclasses.asdict(host),
@@ -49,7 +51,7 @@ def _topology() -> dict[str, Any]:
     links = topology.links([topology.locate(device) for device in devices])
     return {
         "host": platform.node(),
-        "numa_nodes": topology.numa_nodes(),
+        "numa_nodes": numa_nodes(),
         "links": links,
         "linked_groups": [
             [str(devices[index]) for index in group] for group in topology.linked_groups(links)

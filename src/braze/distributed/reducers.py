@@ -1,6 +1,5 @@
 """The two ways to sum over a group: in shared memory, and through `torch.distributed`."""
 
-import sys
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -20,6 +19,7 @@ from braze.ops.collective import BLAME, DTYPES, Exchange, Failure, Phase, Word
 from braze.ops.scaling import scaled_sum
 from braze.runtime.graph import LaunchGraph, is_recording, record, submit_on_host
 from braze.runtime.processor import compute_units
+from braze.system.memory import HAS_UNNAMED_FILES
 
 _SPINS = 2000  # About 50 microseconds.
 # Up to here, copying through a buffer whose launch is recorded beats launching afresh.
@@ -68,7 +68,7 @@ def reducer_for(group: dist.ProcessGroup, device: torch.device) -> Reducer:
     if device.type != "cpu" or group.size() == 1:
         return general
     limit = current.fused_allreduce
-    wanted = sys.platform == "linux" and (limit is None or group.size() <= limit)
+    wanted = HAS_UNNAMED_FILES and (limit is None or group.size() <= limit)
     with general.blame():
         views = groups.gather((wanted, topology.locate(device), compute_units()), group)
         wishes, places, threads = zip(*views, strict=True)

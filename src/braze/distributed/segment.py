@@ -7,7 +7,6 @@ descriptor. So however they end, nothing is left behind.
 import contextlib
 import mmap
 import os
-import tempfile
 import threading
 import time
 import weakref
@@ -20,8 +19,8 @@ import torch.distributed as dist
 
 from braze.distributed.groups import gather
 from braze.ops.collective import Word
+from braze.system.memory import SHARED_FOLDER, unnamed_file
 
-FOLDER = Path("/dev/shm")
 _CACHE_LINE = 64
 _WATCH_SECONDS = 0.2
 
@@ -36,15 +35,12 @@ def share(group: dist.ProcessGroup, nbytes: int) -> tuple[torch.Tensor, torch.Te
     with contextlib.ExitStack() as stack:
         if group.rank() == 0:
             try:
-                file = stack.enter_context(tempfile.TemporaryFile(dir=FOLDER))
-                # Otherwise a full file system would show later, as SIGBUS.
-                os.posix_fallocate(file.fileno(), 0, size)
-                path = f"/proc/{os.getpid()}/fd/{file.fileno()}"
+                path = stack.enter_context(unnamed_file(size))
             except OSError as error:
                 path = error
         path, failure = gather(path, group)[0], None
         if not isinstance(path, str):
-            raise OSError(f"{FOLDER} cannot hold {size:,} bytes: {path}")
+            raise OSError(f"{SHARED_FOLDER} cannot hold {size:,} bytes: {path}")
         try:
             with Path(path).open("r+b") as opened:
                 memory = torch.frombuffer(mmap.mmap(opened.fileno(), size), dtype=torch.uint8)

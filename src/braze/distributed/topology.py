@@ -1,6 +1,5 @@
 """Where ranks and devices are, and which of them are directly linked."""
 
-import os
 import socket
 from collections.abc import Sequence
 from itertools import chain
@@ -9,12 +8,11 @@ from typing import NamedTuple
 
 import torch
 
-from braze.runtime.cgroups import read_text
+from braze.system import cpus
+from braze.system.files import read_text
 
 Links = Sequence[Sequence[bool]]
 """Row i says which others device i reaches directly. A link counts only if it goes both ways."""
-
-_SYSTEM = Path("/sys/devices/system")
 
 
 class Place(NamedTuple):
@@ -35,11 +33,7 @@ def host() -> str:
 
 
 def locate(device: torch.device) -> Place:
-    if hasattr(os, "sched_getaffinity"):
-        cpus = frozenset(os.sched_getaffinity(0))
-    else:
-        cpus = frozenset(range(os.cpu_count() or 1))
-    return Place(host(), cpus, device, _peers(device))
+    return Place(host(), cpus.allowed(), device, _peers(device))
 
 
 def _peers(device: torch.device) -> frozenset[int]:
@@ -89,25 +83,7 @@ def arrange(matrix: Links, size: int) -> list[list[int]]:
     return [sorted(order[first : first + size]) for first in range(0, len(order), size)]
 
 
-def numa_nodes() -> dict[int, list[int]]:
-    """The CPUs of each node. Empty where the system does not say."""
-    folders = _SYSTEM.glob("node/node[0-9]*")
-    nodes = {int(each.name[4:]): _cpu_list(read_text(each / "cpulist")) for each in folders}
-    return dict(sorted(nodes.items()))
-
-
-def cores(cpus: frozenset[int]) -> list[frozenset[int]]:
-    """`cpus` by physical core, node after node."""
-    nodes = {cpu: node for node, members in numa_nodes().items() for cpu in members}
-
-    def core_of(cpu: int) -> frozenset[int]:
-        siblings = read_text(_SYSTEM / f"cpu/cpu{cpu}/topology/thread_siblings_list")
-        return cpus & {cpu, *_cpu_list(siblings)}
-
-    return sorted(set(map(core_of, cpus)), key=lambda core: (nodes.get(min(core), 0), min(core)))
-
-
-def _cpu_list(text: str) -> list[int]:
-    """Read a list such as 0-3,8."""
-    spans = [[int(end) for end in span.split("-")] for span in text.split(",") if span]
-    return [cpu for span in spans for cpu in range(span[0], span[-1] + 1)]
+def cores(allowed: frozenset[int]) -> list[cpus.Core]:
+    """The performance cores among these CPUs, node after node."""
+    nodes = {cpu: node for node, members in cpus.numa_nodes().items() for cpu in members}
+    return sorted(cpus.performance_cores(allowed), key=lambda core: nodes.get(min(core), 0))

@@ -1,12 +1,10 @@
 """Giving back the pages of a weight that was mapped from a checkpoint."""
 
-import ctypes
 import mmap
-import sys
 
 from torch import Tensor
 
-_MADV_PAGEOUT = 21
+from braze.system import memory
 
 
 def mapped_pages(tensor: Tensor) -> range:
@@ -20,6 +18,5 @@ def mapped_pages(tensor: Tensor) -> range:
 
 def page_out(pages: range) -> None:
     """A file stays mapped while any of its tensors lives. This is advice, and loses no data."""
-    if pages and sys.platform == "linux":
-        start, length = ctypes.c_void_p(pages.start), ctypes.c_size_t(len(pages))
-        ctypes.CDLL(None).madvise(start, length, _MADV_PAGEOUT)
+    if pages:
+        memory.page_out(pages.start, len(pages))

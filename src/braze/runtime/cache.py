@@ -6,7 +6,6 @@ import hashlib
 import os
 import re
 import stat
-import sys
 import tempfile
 import time
 from abc import ABC, abstractmethod
@@ -16,6 +15,7 @@ from typing import ClassVar, NamedTuple
 
 from braze import settings
 from braze.errors import StateError, warn_once
+from braze.system.files import is_in_use, is_private, remove_unless_in_use
 
 # An entry is this line, a SHA-256 of its key and the rest, a label line, and the payload.
 _FORMAT = b"braze kernel 2\n"
@@ -48,8 +48,12 @@ class CacheFolder(ABC):
         """Delete every entry, sound or not, and return how many there were."""
         with self._or_error("cleared"):
             entries = self._survey(abandoned_after=0) if self._exists() else []
-            for _, _, path in entries:
-                path.unlink(missing_ok=True)
+            kept = [path for _, _, path in entries if not remove_unless_in_use(path)]
+        if kept:
+            raise StateError(
+                f"The {self.title} {self.folder} still has {len(kept)} of its {len(entries)} "
+                "entries, which are in use or read-only. Close what has loaded them, and try again."
+            )
         return len(entries)
 
     @abstractmethod
@@ -91,7 +95,7 @@ class CacheFolder(ABC):
                     if not match["partial"]:
                         entries.append((status.st_mtime, status.st_size, path))
                     elif time.time() - status.st_mtime >= abandoned_after:
-                        path.unlink()
+                        remove_unless_in_use(path)
         return entries
 
 
@@ -184,7 +188,8 @@ class KernelCache(CacheFolder):
             if self._bytes_until_trim < 0:
                 self._trim(keep={path})
         except OSError as error:
-            self._warn(f"cannot be written ({error.strerror})")
+            if not is_in_use(error):  # Another process has just made this entry, and reads it.
+                self._warn(f"cannot be written ({error.strerror})")
             return False
         return True
 
@@ -201,8 +206,9 @@ class KernelCache(CacheFolder):
         slack = self.max_bytes // 16  # So that a full cache is not surveyed at every write.
         if total > self.max_bytes:
             for _, size, path in sorted(entries):
-                if total > self.max_bytes - slack and path not in keep:
-                    path.unlink(missing_ok=True)
+                if total <= self.max_bytes - slack:
+                    break
+                if path not in keep and remove_unless_in_use(path):
                     total -= size
         # Other processes write too, so look again well before our own writes would fill it.
         self._bytes_until_trim = min(self.max_bytes - total, slack)
@@ -240,12 +246,6 @@ def _digest(key: str) -> bytes:
 
 def _header(key_digest: bytes, body: bytes) -> bytes:
     return _FORMAT + hashlib.sha256(key_digest + body).digest()
-
-
-def is_private(status: os.stat_result) -> bool:
-    if sys.platform == "win32":  # Its modes say nothing of who has access.
-        return True
-    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
 def _read_private(path: Path) -> bytes:

@@ -1,19 +1,16 @@
 """Files of weights, mapped into memory."""
 
-import contextlib
+import ctypes
 import mmap
-import re
-import sys
 import weakref
-from pathlib import Path
 from typing import BinaryIO
 
 import torch
 
 from braze.runtime.memory import HUGE_PAGE, allocate
 from braze.runtime.processor import free_memory
+from braze.system.memory import advise_huge_pages, discard, lacks_huge_pages
 
-_HUGE_PAGE_POLICY = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 _PIECE = 16 * HUGE_PAGE
 
 
@@ -22,9 +19,7 @@ class FileMapping(mmap.mmap):
 
     def __new__(cls, file: BinaryIO) -> "FileMapping":
         self = super().__new__(cls, file.fileno(), 0, access=mmap.ACCESS_COPY)
-        if sys.platform == "linux":
-            with contextlib.suppress(OSError):  # The kernel may be built without them.
-                self.madvise(mmap.MADV_HUGEPAGE)
+        advise_huge_pages(ctypes.addressof(ctypes.c_char.from_buffer(self)), len(self))
         _mappings.add(self)
         return self
 
@@ -36,12 +31,13 @@ class FileMapping(mmap.mmap):
         """
         shared = torch.frombuffer(self, dtype=torch.uint8)
         is_worth_it = _PIECE <= len(self) <= free_memory() // 4
-        if sys.platform != "linux" or not is_worth_it or not _lacks_huge_pages(shared):
+        if not is_worth_it or not lacks_huge_pages(shared.data_ptr(), len(self)):
             return shared
         own = allocate((len(self),), torch.uint8)
         for start in range(0, len(self), _PIECE):
-            own[start : start + _PIECE] = shared[start : start + _PIECE]
-            self.madvise(mmap.MADV_DONTNEED, start, _PIECE)
+            piece = shared[start : start + _PIECE]
+            own[start : start + _PIECE] = piece
+            discard(piece.data_ptr(), piece.nbytes)
         return own
 
 
@@ -51,14 +47,3 @@ _mappings: weakref.WeakSet[FileMapping] = weakref.WeakSet()
 def mapped_bytes() -> int:
     """The size of the files in use as weights. The system counts their pages as free memory."""
     return sum(map(len, _mappings))
-
-
-def _lacks_huge_pages(mapped: torch.Tensor) -> bool:
-    """Whether most of a mapping is in small pages, on a system that gives out huge ones."""
-    try:
-        policy, areas = _HUGE_PAGE_POLICY.read_text(), Path("/proc/self/smaps").read_bytes()
-    except OSError:
-        return False
-    area = areas.partition(b"\n%x-" % mapped.data_ptr())[2].partition(b"VmFlags")[0]
-    huge = 1024 * sum(map(int, re.findall(rb"PmdMapped: *(\d+)", area)))
-    return "[never]" not in policy and huge < mapped.nbytes // 2

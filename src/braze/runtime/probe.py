@@ -9,10 +9,10 @@ from typing import Any
 import psutil
 import torch
 
-from braze.runtime.cgroups import read_text
 from braze.runtime.memory import ALIGNMENT
 from braze.runtime.modules import module_of, on_device
 from braze.runtime.processor import compute_units, processor, total_memory
+from braze.system.files import read_text
 
 
 @dataclass(frozen=True)

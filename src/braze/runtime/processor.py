@@ -2,36 +2,23 @@
 
 import functools
 import os
-import platform
-import re
-import subprocess
-import sys
 import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import psutil
 import torch
 
 from braze import settings
 from braze.errors import warn_once
-from braze.runtime import cgroups
-from braze.runtime.cgroups import MemoryLimit, read_text
+from braze.system import cgroups, cpus
+from braze.system.cgroups import MemoryLimit
+from braze.system.memory import mapping_limits
+from braze.system.processes import at_fork
 
-_SYSTEM = Path("/sys/devices/system")
-_ARCHITECTURES = {"amd64": "x86_64", "arm64": "aarch64"}
 # For a system that does not say. Small, since a tile that is too small costs least.
 _ASSUMED_CACHES = {1: 32 << 10, 2: 512 << 10, 3: 4 << 20}
-_MACOS_CACHES = {1: "l1dcachesize", 2: "l2cachesize", 3: "l3cachesize"}
-_ARM_FEATURES = {
-    "dotprod": ("asimddp", "hw.optional.arm.FEAT_DotProd"),
-    "i8mm": ("i8mm", "hw.optional.arm.FEAT_I8MM"),
-    "bf16": ("bf16", "hw.optional.arm.FEAT_BF16"),
-}
-_DEFAULT_STACK = 8 << 20
-_MALLOC_ARENA = 64 << 20  # The addresses that glibc reserves for a thread that allocates.
 _COMPILER_BYTES = 128 << 20
 _REFRESH_SECONDS = 0.5  # Affinity and quota can change under a running process.
 
@@ -54,19 +41,28 @@ class Processor:
 @functools.cache
 def processor() -> Processor:
     """Probe the processor, once."""
-    machine = platform.machine().lower()
+    import llvmlite.binding as llvm  # Slow to load, and not every caller needs it.
+
+    # Not `platform.machine()`: that is the hardware's, where Windows on Arm emulates x86.
+    architecture = llvm.get_process_triple().partition("-")[0].replace("arm64", "aarch64")
+    try:
+        features = {name for name, present in llvm.get_host_cpu_features().items() if present}
+    except RuntimeError:  # LLVM cannot list them on every system.
+        features = set()
+    if architecture == "aarch64":
+        features |= {"neon", *cpus.arm_features()}
     logical = os.cpu_count() or 1
-    caches = _ASSUMED_CACHES | _caches()
+    caches = _ASSUMED_CACHES | cpus.cache_sizes()
     return Processor(
-        name=_name(),
-        architecture=_ARCHITECTURES.get(machine, machine),
-        features=_features(),
+        name=cpus.model_name(),
+        architecture=architecture,
+        features=frozenset(features),
         physical_cores=psutil.cpu_count(logical=False) or logical,
         logical_cores=logical,
         l1_bytes=caches[1],
         l2_bytes=caches[2],
         l3_bytes=caches[3],
-        numa_nodes=len(list(_SYSTEM.glob("node/node[0-9]*"))) or 1,
+        numa_nodes=len(cpus.numa_nodes()) or 1,
     )
 
 
@@ -93,7 +89,7 @@ def threads_for(setting: int | None) -> int:
 
 
 def usable_cores() -> int:
-    """Return the physical cores within the affinity and quota, whatever PyTorch is set to use."""
+    """Return the performance cores within the affinity and quota, whatever PyTorch is to use."""
     return _cpu_limits.current().cores
 
 
@@ -116,23 +112,12 @@ def _memory_limits() -> Iterator[MemoryLimit]:
     host = psutil.virtual_memory()
     yield MemoryLimit(host.total, host.available)
     yield from cgroups.memory_limits()
-    if sys.platform == "linux":
-        # `ulimit -v` and `ulimit -d` count what is mapped, whether or not it is ever touched.
-        process = psutil.Process()
-        mapped = process.memory_info()
-        stack, _ = process.rlimit(psutil.RLIMIT_STACK)
-        stack = _DEFAULT_STACK if stack == psutil.RLIM_INFINITY else stack
-        for kind, used, per_thread in (
-            (psutil.RLIMIT_AS, mapped.vms, stack + _MALLOC_ARENA),
-            (psutil.RLIMIT_DATA, mapped.data, stack),
-        ):
-            limit, _ = process.rlimit(kind)
-            if limit != psutil.RLIM_INFINITY:
-                # Threads and the compiler map memory later, and abort the process if they cannot.
-                # Kernels have a thread on each core, and so has the tokenizer.
-                left = max(limit - used, 0)
-                headroom = _COMPILER_BYTES + 2 * usable_cores() * per_thread
-                yield MemoryLimit(limit, left - min(headroom, left // 2))
+    for limit, used, per_thread in mapping_limits():
+        # Threads and the compiler map memory later, and abort the process if they cannot.
+        # Kernels have a thread on each core, and so has the tokenizer.
+        left = max(limit - used, 0)
+        headroom = _COMPILER_BYTES + 2 * usable_cores() * per_thread
+        yield MemoryLimit(limit, left - min(headroom, left // 2))
 
 
 class _CpuLimits(threading.local):
@@ -143,72 +128,19 @@ class _CpuLimits(threading.local):
 
     def current(self) -> "_CpuLimits":
         if (now := time.monotonic()) >= self.expires:
-            cpus, quota = _allowed_cpus(), cgroups.cpu_quota()
+            allowed, quota = cpus.allowed(), cgroups.cpu_quota()
             # Round down: one throttled thread holds all the others at the next barrier.
-            self.threads = len(cpus) if quota is None else max(min(len(cpus), int(quota)), 1)
-            self.cores = min(_physical_cores(cpus), self.threads)
+            self.threads = len(allowed) if quota is None else max(min(len(allowed), int(quota)), 1)
+            self.cores = min(_core_count(allowed), self.threads)
             self.expires = now + _REFRESH_SECONDS
         return self
 
 
 _cpu_limits = _CpuLimits()
-if hasattr(os, "register_at_fork"):  # A worker often narrows its affinity as it starts.
-    os.register_at_fork(after_in_child=forget_cpu_limits)
-
-
-def _allowed_cpus() -> frozenset[int]:
-    if hasattr(os, "sched_getaffinity"):
-        return frozenset(os.sched_getaffinity(0))
-    return frozenset(range(os.cpu_count() or 1))
+at_fork(after_in_child=forget_cpu_limits)  # A worker often narrows its affinity as it starts.
 
 
 @functools.cache
-def _physical_cores(cpus: frozenset[int]) -> int:
+def _core_count(allowed: frozenset[int]) -> int:
     """The hardware threads of a core share its vector units, so they count once."""
-    cores = {read_text(_SYSTEM / f"cpu/cpu{cpu}/topology/thread_siblings_list") for cpu in cpus}
-    if "" not in cores:
-        return len(cores)
-    # Apple's efficiency cores would hold the performance cores back.
-    physical = int(_sysctl("hw.perflevel0.physicalcpu") or 0) or psutil.cpu_count(logical=False)
-    return physical or len(cpus)
-
-
-def _name() -> str:
-    listed = re.search(r"^model name\s*: (.+)$", read_text(Path("/proc/cpuinfo")), re.MULTILINE)
-    if listed:
-        return listed[1]
-    return _sysctl("machdep.cpu.brand_string") or platform.processor() or platform.machine()
-
-
-def _features() -> frozenset[str]:
-    import llvmlite.binding as llvm  # Slow to load, and not every caller needs it.
-
-    try:
-        features = {name for name, present in llvm.get_host_cpu_features().items() if present}
-    except RuntimeError:  # LLVM cannot list them on every system.
-        features = set()
-    # On Arm, LLVM does not report these, so the system is asked.
-    listed = re.search(r"^Features\s*:(.*)", read_text(Path("/proc/cpuinfo")), re.MULTILINE)
-    for name, (on_linux, on_macos) in _ARM_FEATURES.items():
-        if (listed and on_linux in listed[1].split()) or _sysctl(on_macos) == "1":
-            features |= {"neon", name}
-    return frozenset(features)
-
-
-def _caches() -> dict[int, int]:
-    sizes = {}
-    for level, name in _MACOS_CACHES.items():
-        sizes[level] = int(_sysctl(f"hw.perflevel0.{name}") or _sysctl(f"hw.{name}") or 0)
-    for cache in _SYSTEM.glob(f"cpu/cpu{min(_allowed_cpus())}/cache/index*"):
-        kibibytes, depth = read_text(cache / "size").removesuffix("K"), read_text(cache / "level")
-        if kibibytes.isdigit() and depth.isdigit() and read_text(cache / "type") != "Instruction":
-            sizes[int(depth)] = int(kibibytes) << 10
-    return {level: size for level, size in sizes.items() if size}
-
-
-def _sysctl(name: str) -> str:
-    """Return one of macOS's figures, or nothing if it has no such figure or this is not macOS."""
-    if sys.platform == "darwin":
-        command = ["/usr/sbin/sysctl", "-n", name]
-        return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip()
-    return ""
+    return len(cpus.performance_cores(allowed))

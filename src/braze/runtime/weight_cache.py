@@ -18,10 +18,11 @@ import torch
 from braze import settings
 from braze.errors import warn_once
 from braze.runtime.arithmetic import round_up
-from braze.runtime.cache import UNTRUSTED, CacheFolder, Entry, is_private
+from braze.runtime.cache import UNTRUSTED, CacheFolder, Entry
 from braze.runtime.mapping import FileMapping
 from braze.runtime.memory import HUGE_PAGE
 from braze.runtime.processor import compute_units
+from braze.system.files import is_in_use, is_private, remove_unless_in_use
 
 # An entry is its tensors' bytes, a JSON manifest, the manifest's SHA-256, and where it starts.
 _DIGEST_BYTES, _OFFSET_BYTES = 32, 8
@@ -36,7 +37,7 @@ class WeightCache(CacheFolder):
     """Tensors by key. `max_bytes` of None leaves half of the disk's room free.
 
     A file is never changed once it has its name, only replaced or unlinked, which a process that
-    has it mapped does not notice.
+    has it mapped does not notice. Windows allows neither while one has.
     """
 
     title, suffix = "weight cache", "weights"
@@ -92,7 +93,8 @@ class WeightCache(CacheFolder):
             finally:
                 Path(partial).unlink(missing_ok=True)
         except OSError as error:
-            self._warn(f"cannot be written ({error.strerror})")
+            cause = "an older entry is in use" if is_in_use(error) else error.strerror
+            self._warn(f"cannot be written ({cause})")
             return False
         return True
 
@@ -120,10 +122,11 @@ class WeightCache(CacheFolder):
         others = sorted(entry for entry in entries if entry[2] != path)
         total = nbytes + sum(size for _, size, _ in others)
         for _, size, other in others:
-            if total > limit:
-                other.unlink(missing_ok=True)
+            if total > limit and remove_unless_in_use(other):
                 total -= size
-        return True
+        if total > limit:
+            self._warn("is full of entries that are in use (BRAZE_WEIGHT_CACHE_SIZE)")
+        return total <= limit
 
     def _warn(self, problem: str) -> None:
         warn_once(

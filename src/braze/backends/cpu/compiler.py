@@ -4,7 +4,6 @@ import hashlib
 import inspect
 import os
 import struct
-import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -24,14 +23,13 @@ from braze.backends.cpu.target import Target
 from braze.runtime.cache import kernel_cache, source_digest
 from braze.runtime.compiles import check_budget, note_compile
 from braze.runtime.processor import processor
+from braze.system.native import HAS_JIT_LINK
+from braze.system.processes import at_fork
 
 _ENTRY = "braze_kernel"
 _HEADER = struct.Struct("<q")
 # Everything that can change what a kernel compiles to, beyond its own file.
 _SOURCE_PACKAGES = ("backends/cpu", "backends/base", "expr")
-# The small code model needs code and constants within 2 GiB. JITLink maps an object in one piece.
-# The older linker, llvmlite's only one on Windows, maps each section wherever there is room.
-_USES_JIT_LINK = sys.platform != "win32"
 
 
 class Program(NamedTuple):
@@ -109,7 +107,9 @@ def _machine(target: Target) -> Any:
         features=",".join(f"+{feature}" for feature in target.features),
         opt=2,
         reloc="pic",
-        codemodel="small" if _USES_JIT_LINK else "large",
+        # The small model needs code and constants within 2 GiB. JITLink maps an object in one
+        # piece, while the older linker maps each section wherever there is room.
+        codemodel="small" if HAS_JIT_LINK else "large",
     )
 
 
@@ -149,7 +149,7 @@ class _Jit:
         if self._linker is None:
             _initialize()
             self._linker = llvm.create_lljit_compiler(
-                use_jit_link=_USES_JIT_LINK, suppress_errors=True
+                use_jit_link=HAS_JIT_LINK, suppress_errors=True
             )
         self._libraries += 1
         library = llvm.JITLibraryBuilder().add_object_img(object_code).add_current_process()
@@ -157,9 +157,7 @@ class _Jit:
 
 
 _jit = _Jit()
-if hasattr(os, "register_at_fork"):  # A child must not inherit LLVM in the middle of a compile.
-    os.register_at_fork(
-        before=_jit.lock.acquire,
-        after_in_parent=_jit.lock.release,
-        after_in_child=_jit.lock.release,
-    )
+# A child must not inherit LLVM in the middle of a compile.
+at_fork(
+    before=_jit.lock.acquire, after_in_parent=_jit.lock.release, after_in_child=_jit.lock.release
+)

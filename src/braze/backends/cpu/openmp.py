@@ -1,14 +1,13 @@
 """PyTorch's own OpenMP pool. A second pool that spins would stall both for milliseconds."""
 
 import ctypes
-import os
-import sys
 from functools import cache
-from pathlib import Path
 
 import torch
 
 from braze.errors import warn_once
+from braze.system.native import address_of, openmp_of
+from braze.system.processes import at_fork
 
 _PAUSE_SOFT = 1
 _Body = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
@@ -24,6 +23,12 @@ class Pool:
         self.body_parameters = 3 if self.usable and not hasattr(library, "GOMP_parallel") else 1
         names = ("omp_get_thread_num", "omp_get_num_threads")
         self.queries = [address_of(library, name) if self.usable else 0 for name in names]
+        if self.body_parameters == 3:
+            self._caller = library["__kmpc_global_thread_num"]
+            self._ask_for = library["__kmpc_push_num_threads"]
+            self._fork = library["__kmpc_fork_call"]
+            # The job is a variadic argument, which Apple's Arm passes apart from these.
+            self._fork.argtypes = [ctypes.c_void_p, ctypes.c_int32, ctypes.c_void_p]
 
     def run(self, body: int, job: int, threads: int) -> None:
         """Call `body` on up to `threads` threads, this one among them, without the GIL."""
@@ -33,9 +38,8 @@ class Pool:
         elif self.body_parameters == 1:
             library.GOMP_parallel(function, argument, threads, 0)
         else:
-            caller = library["__kmpc_global_thread_num"](None)
-            library["__kmpc_push_num_threads"](None, caller, threads)
-            library["__kmpc_fork_call"](None, 1, function, argument)
+            self._ask_for(None, self._caller(None), threads)
+            self._fork(None, 1, function, argument)
 
     def before_fork(self) -> None:
         """Let the workers go, or a child would wait forever for threads that it does not have."""
@@ -48,15 +52,8 @@ class Pool:
             self.usable, self.queries = False, [0, 0]
 
 
-def address_of(library: ctypes.CDLL, name: str) -> int:
-    return ctypes.cast(library[name], ctypes.c_void_p).value or 0
-
-
 def _library() -> ctypes.CDLL:
-    if sys.platform == "win32":
-        return ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libiomp5md.dll"))
-    # A library's handle also finds the symbols of the libraries that it depends on.
-    return ctypes.CDLL(torch._C.__file__)
+    return openmp_of(torch._C.__file__)
 
 
 @cache
@@ -65,6 +62,6 @@ def pool() -> Pool:
     found = Pool(_library())
     if not found.usable:
         warn_once("this build of PyTorch has no OpenMP, so Braze's kernels run on one thread")
-    elif hasattr(os, "register_at_fork"):
-        os.register_at_fork(before=found.before_fork, after_in_child=found.after_fork_in_child)
+    else:
+        at_fork(before=found.before_fork, after_in_child=found.after_fork_in_child)
     return found

@@ -1,9 +1,7 @@
 """Running a list of launches inside one parallel region, with a barrier after each."""
 
 import ctypes
-import sys
 import threading
-import time
 from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -23,6 +21,7 @@ from braze.runtime.arithmetic import round_up
 from braze.runtime.graph import Step, active_profile, is_recording
 from braze.runtime.memory import allocate
 from braze.runtime.processor import threads_for
+from braze.system.native import THREAD_CLOCK_ID, scheduler_calls
 
 # Python sees Ctrl-C only between native calls, so a long segment returns this often.
 _SLICE_NANOSECONDS = 100_000_000
@@ -94,7 +93,7 @@ class Segment(Step):
                 self._scratch_stride,
                 0,
                 *pool.queries,
-                *_system_calls(),
+                *scheduler_calls(),
                 0,
             ]
             pool.run(_runner(pool.body_parameters).address, memory.address, threads)
@@ -172,17 +171,6 @@ _caller = _Caller()
 
 
 @cache
-def _system_calls() -> tuple[int, ...]:
-    """A clock, the call that gives up the core, and the clock of a thread's CPU time, if any."""
-    if sys.platform == "win32":
-        clock = openmp.address_of(ctypes.CDLL("ucrtbase"), "_timespec64_get")
-        return clock, openmp.address_of(ctypes.CDLL("kernel32"), "SwitchToThread"), 0
-    libc = ctypes.CDLL(None)
-    names = "timespec_get", "sched_yield", "clock_gettime"
-    return tuple(openmp.address_of(libc, name) for name in names)
-
-
-@cache
 def _runner(parameters: int) -> compiler.Loaded:
     program = compiler.Program("team", probed_target(), parameters, _write_runner)
     return compiler.load(program, _write_runner, str(parameters))
@@ -208,7 +196,7 @@ def _stall_timer(k: Kernel) -> Iterator[None]:
     is_timed = (k.threads > 1) & (job[Job.CPU_CLOCK] != 0)
 
     def cpu_time() -> Value:
-        clock = constant(getattr(time, "CLOCK_THREAD_CPUTIME_ID", 0), torch.int32)
+        clock = constant(THREAD_CLOCK_ID, torch.int32)
         k.call(job[Job.CPU_CLOCK], clock, timespec.address)
         return timespec[0] * 1_000_000_000 + timespec[1]
 

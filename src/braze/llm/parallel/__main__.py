@@ -6,11 +6,14 @@ import sys
 import warnings
 
 import torch.distributed as dist
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from braze import settings
 from braze.distributed import groups
 from braze.llm.parallel.messages import Warned, decode_launch
 from braze.llm.parallel.worker import Worker
+from braze.system.processes import has_left
+from braze.system.sockets import HAS_LIBUV_STORE
 
 _PARENT_SECONDS = 0.5
 
@@ -21,7 +24,7 @@ def main() -> None:
 
     def join_world() -> dist.ProcessGroup:
         groups.load_library()
-        store = dist.TCPStore(address.host, launch.store_port)  # type: ignore[attr-defined]
+        store = TCPStore(address.host, launch.store_port, use_libuv=HAS_LIBUV_STORE)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
         return groups.world()
 
@@ -35,7 +38,7 @@ def main() -> None:
     worker.start()
     # A fork of the parent would keep the link open after the parent's death.
     while not worker.link.ended.wait(_PARENT_SECONDS):
-        if os.name == "posix" and os.getppid() != launch.parent:
+        if has_left(launch.parent):
             break
     os._exit(0)  # The worker may be waiting for another rank.
 

@@ -23,12 +23,13 @@ from braze.llm.parallel.layout import Layout
 from braze.llm.parallel.link import Listener
 from braze.llm.parallel.mesh import rank_devices
 from braze.llm.parallel.messages import Address, Allocate, Message, Ready, Setup
-from braze.llm.parallel.processes import LOOPBACK, Processes, check_room
+from braze.llm.parallel.processes import Processes, check_room
 from braze.llm.parallel.ranks import Ranks
 from braze.llm.parallel.worker import Worker
 from braze.llm.progress import progress_bar
 from braze.llm.sources.config import ModelConfig
 from braze.llm.sources.source import Source
+from braze.system.sockets import LOOPBACK
 
 
 def load_on_ranks(

@@ -1,7 +1,6 @@
 """What a rank settles with the others before loading: its device, cores, position and groups."""
 
 import contextlib
-import os
 from collections.abc import Sequence
 
 import torch
@@ -15,6 +14,7 @@ from braze.errors import DeviceError
 from braze.llm.parallel.layout import Layout, Shard, split
 from braze.runtime.devices import list_devices
 from braze.runtime.processor import compute_units, usable_cores
+from braze.system.cpus import bind
 
 _CPU = torch.device("cpu")
 
@@ -43,8 +43,7 @@ def take_cores(places: Sequence[topology.Place], rank: int) -> int:
         return 1
     share = split(len(cores), len(rivals))[rivals.index(rank)]
     cpus = frozenset().union(*(cores[index] for index in share))
-    if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, cpus)
+    bind(cpus)
     if is_set:
         return min(available, len(cpus))
     return max(min(len(share), available // len(rivals)), 1)  # A CPU quota may allow fewer.

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -14,8 +13,9 @@ from braze.errors import ArgumentError, OutOfMemoryError
 from braze.llm.layers.loader import float_format
 from braze.llm.parallel.messages import Address, Launch, Setup, encode
 from braze.runtime.processor import free_memory
+from braze.system.processes import OWN_GROUP, exit_reason, same_packages
+from braze.system.sockets import HAS_LIBUV_STORE, LOOPBACK, loopback_interface
 
-LOOPBACK = "127.0.0.1"
 _PROCESS_BYTES = 150e6  # Importing PyTorch takes at least this much that is not shared.
 
 
@@ -48,12 +48,18 @@ class Processes:
         listener = socket.create_server((LOOPBACK, 0))
         port = listener.getsockname()[1]
         self._store = TCPStore(
-            LOOPBACK, port, None, True, wait_for_workers=False, master_listen_fd=listener.detach()
+            LOOPBACK,
+            port,
+            None,
+            True,
+            wait_for_workers=False,
+            master_listen_fd=listener.detach(),
+            use_libuv=HAS_LIBUV_STORE,
         )
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
-        if sys.platform != "win32":
-            interface = "lo0" if sys.platform == "darwin" else "lo"
-            environment |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), interface)
+        interfaces = dict.fromkeys(
+            ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback_interface()
+        )
+        environment = os.environ | same_packages() | interfaces
         for rank in range(setup.layout.ranks):
             # In a group of its own, a rank gets no Ctrl-C from the terminal. And if it is stopped
             # when its parent dies, the system hangs it up.
@@ -62,11 +68,12 @@ class Processes:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 env=environment,
-                process_group=None if sys.platform == "win32" else 0,
+                **OWN_GROUP,
             )
             self._processes.append(process)
             if process.stdin is not None:
-                with contextlib.suppress(BrokenPipeError), process.stdin:
+                # The rank may have ended already. Windows calls a broken pipe EINVAL.
+                with contextlib.suppress(OSError), process.stdin:
                     launch = Launch(setup, format.module, values, rank, address, port, os.getpid())
                     process.stdin.write(encode(launch))
 
@@ -77,8 +84,7 @@ class Processes:
             code = process.wait(wait)
         except subprocess.TimeoutExpired:
             return None
-        cause = signal.strsignal(-code) if code < 0 else f"exit code {code}"
-        return f"process {process.pid}: {cause}"
+        return f"process {process.pid}: {exit_reason(code)}"
 
     def end(self) -> None:
         """A rank holds nothing that it would have to save."""

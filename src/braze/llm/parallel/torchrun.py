@@ -10,8 +10,8 @@ from braze import settings
 from braze.distributed import groups, topology
 from braze.errors import ArgumentError
 from braze.llm.parallel.messages import Setup
-from braze.llm.parallel.processes import LOOPBACK
 from braze.llm.sources.config import ModelConfig
+from braze.system.sockets import LOOPBACK
 
 _SHARED_SETTINGS = (
     "quantization",

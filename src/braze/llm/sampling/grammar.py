@@ -3,7 +3,6 @@
 import copy
 import json
 import math
-import os
 import re
 import threading
 import time
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from braze.errors import BusyError, GrammarError
 from braze.llm.sampling import trial
+from braze.system.processes import at_fork
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -24,7 +24,7 @@ _SHARED_BYTES = 4 << 30  # for all of a server's grammars
 # llguidance does not tell a grammar's size. One that compiles within these limits takes little.
 _SMALL_LIMITS, _SMALL_BYTES = {"max_grammar_size": 10_000, "initial_lexer_fuel": 100_000}, 4 << 20
 _PAST_A_LIMIT = re.compile("too big|too large|too many|fuel|lexer error", re.IGNORECASE)
-_BYTES_PER_CHARACTER = 150  # of a long source, where its trial cannot measure
+_BYTES_PER_CHARACTER = 150  # the least that a long source counts for
 _LARGE_BYTES = 32 << 20  # Such a grammar is slow to compile again, so it starts with a whole lexer.
 _STEP_ITEMS = 1_000_000  # Its default fails on an object with a few hundred optional properties.
 # Forcing would allow one tokenisation of fixed text, which `bad_words` may ban. It would also call
@@ -233,5 +233,4 @@ def _after_fork() -> None:
         grammar.start = None
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+at_fork(after_in_child=_after_fork)

@@ -2,21 +2,26 @@
 
 A long chain of rules overflows its stack, which would end the whole process. A few kilobytes of
 `$ref` can ask for any time and memory. This file is also that process's script, so it imports
-nothing of Braze's.
+nothing that is slow to load.
 """
 
 import json
+import os
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Collection, Mapping, Sequence
-from pathlib import Path
+
+from braze.system.memory import peak_resident_bytes
+from braze.system.processes import THREAD_STACK_BYTES, limit_self, same_packages
 
 CPU_SECONDS = 3
-_WALL_SECONDS = 30  # for Windows, which has no limit on CPU time
+_WALL_SECONDS = 30
+_WATCH_SECONDS = 0.005
 _MEMORY_BYTES = 256 << 20
 _ADDRESS_BYTES = 1 << 30  # Ends it early. Much address space is reserved and never used.
-_STACK_BYTES = (1 if sys.platform == "win32" else 4) << 20  # half of what a thread usually has
+_STACK_BYTES = THREAD_STACK_BYTES // 2
 _SMALL_CHARACTERS, _SMALL_REFERENCES = 4096, 8
 
 
@@ -44,14 +49,19 @@ def is_small(source: str) -> bool:
 
 
 def run(sources: list[str], vocab_size: int, control_tokens: Mapping[int, str]) -> int:
-    """The most bytes that compiling one took, or 0 off Linux. Its mistakes do not show here."""
+    """The most bytes that compiling one took. Its mistakes do not show here."""
     if not sources:
         return 0
-    job = json.dumps([list(map(str, sys.path)), sources, vocab_size, list(control_tokens.items())])
+    job = json.dumps([sources, vocab_size, list(control_tokens.items())])
     command = sys.executable, "-P", __file__
     try:
         trial = subprocess.run(
-            command, input=job.encode(), capture_output=True, timeout=_WALL_SECONDS, check=False
+            command,
+            input=job.encode(),
+            env=os.environ | same_packages(),
+            capture_output=True,
+            timeout=_WALL_SECONDS,
+            check=False,
         )
     except subprocess.TimeoutExpired:
         raise Failure(f"compiling it takes over {_WALL_SECONDS} s") from None
@@ -68,15 +78,8 @@ def run(sources: list[str], vocab_size: int, control_tokens: Mapping[int, str]) 
     return size
 
 
-def _memory(field: str) -> int:
-    """`getrusage` would count the parent's peak too."""
-    if sys.platform != "linux":
-        return 0
-    return int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0]) << 10
-
-
 def _main() -> None:
-    sys.path[:], sources, vocab_size, control_tokens = json.load(sys.stdin.buffer)
+    sources, vocab_size, control_tokens = json.load(sys.stdin.buffer)
     from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
     tokens = [b""] * vocab_size  # A grammar can name only the control tokens.
@@ -84,22 +87,17 @@ def _main() -> None:
         tokens[token_id] = text.encode()
     wrapper = TokenizerWrapper(Tokens(tokens, dict(control_tokens), None))
     tokenizer = LLTokenizer(wrapper, slices=[])
-    if sys.platform != "win32":
-        import resource
-
-        limits = {resource.RLIMIT_CPU: CPU_SECONDS, resource.RLIMIT_CORE: 0}
-        if sys.platform == "linux":
-            limits[resource.RLIMIT_AS] = _ADDRESS_BYTES
-        for kind, most in limits.items():
-            hard = resource.getrlimit(kind)[1]
-            resource.setrlimit(kind, (most if hard < 0 else min(most, hard),) * 2)
+    limit_self(CPU_SECONDS, _ADDRESS_BYTES)
     threading.stack_size(_STACK_BYTES)
-    before = _memory("VmRSS")
+    before = peak_resident_bytes()
     for source in sources:
         thread = threading.Thread(target=LLMatcher, args=(tokenizer, source))
         thread.start()
-        thread.join()
-    sys.stdout.write(f"\n{_memory('VmHWM') - before}")
+        while thread.is_alive():  # Only Linux enforces both limits itself.
+            thread.join(_WATCH_SECONDS)
+            if time.process_time() > CPU_SECONDS or peak_resident_bytes() - before > _MEMORY_BYTES:
+                os._exit(2)
+    sys.stdout.write(f"\n{peak_resident_bytes() - before}")
 
 
 if __name__ == "__main__":

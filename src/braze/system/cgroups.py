@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+from braze.system.files import read_text
+
 _PROC = Path("/proc/self")
 
 
@@ -12,14 +14,6 @@ class MemoryLimit(NamedTuple):
 
     total: int
     free: int
-
-
-def read_text(path: Path) -> str:
-    """Return what a kernel file says, or nothing where it is absent or closed to us."""
-    try:
-        return path.read_text(errors="replace").strip()
-    except OSError:
-        return ""
 
 
 def cpu_quota() -> float | None:
