@@ -1,12 +1,11 @@
 """The cache of compiled kernels, tuning results, fusion plans and packed weights."""
 
 import os
-import sys
 from pathlib import Path
 
 import llvmlite
 
-from braze import __version__
+from braze import __version__, system
 from braze.backends.cpu.target import current_target
 from braze.runtime import archive
 from braze.runtime.cache import Entry, kernel_cache
@@ -44,6 +43,6 @@ def _origin() -> dict[str, str]:
     return {
         "braze": __version__,
         "llvmlite": llvmlite.__version__,
-        "system": f"{sys.platform}-{target.machine}",
+        "system": f"{system.NAME}-{target.machine}",
         "CPU target": target.name,
     }

@@ -122,7 +122,7 @@ def test_amx_is_configured_as_its_manual_says():
 def test_amx_is_not_chosen_without_the_systems_permission(monkeypatch):
     here = replace(targets.probed_target(), matrix_unit=matrix_units.Amx())
     for answer in (False, True):
-        monkeypatch.setattr(matrix_units, "_request_tiles", lambda answer=answer: answer)
+        monkeypatch.setattr(matrix_units, "request_amx", lambda answer=answer: answer)
         assert here.runs_here() == answer
 
 

@@ -66,7 +66,6 @@ def test_a_grammar_counts_for_what_its_trial_took(new, monkeypatch):
         new("a" * 5000)
 
 
-@pytest.mark.skipif(trial._memory("VmRSS") == 0, reason="only Linux measures")
 def test_one_grammar_has_a_limit_on_memory(new, monkeypatch):
     monkeypatch.setattr(trial, "_MEMORY_BYTES", 100_000)
     with pytest.raises(GrammarError, match="too large"):

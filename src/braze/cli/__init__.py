@@ -6,11 +6,13 @@ import warnings
 
 from braze.cli.commands import app
 from braze.errors import BrazeError
+from braze.system.console import use_utf8
 
 
 def main() -> None:
     """Run the command line. An error that the user can cause is one message, with no traceback."""
     warnings.formatwarning = lambda message, *_, **__: f"braze: warning: {message}\n"
+    use_utf8()
     if isinstance(sys.stdout, io.TextIOWrapper):  # A model can write what the console cannot show.
         sys.stdout.reconfigure(errors="replace")
     try:

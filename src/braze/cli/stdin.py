@@ -1,16 +1,13 @@
 """What the user pipes in: the text of a prompt, or the turns of a conversation."""
 
 import errno
-import io
 import os
-import select
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import suppress
-from pathlib import Path
 
 from braze.errors import ArgumentError, warn_once
+from braze.system.console import is_stdin_idle
 
 MAX_CHARACTERS = 1 << 26
 WAIT_SECONDS = 2.0
@@ -29,7 +26,7 @@ def read_prompt(argument: str | None) -> str:
         return text
     if terminal:
         return argument
-    if _is_idle():
+    if is_stdin_idle(WAIT_SECONDS):
         warn_once("stdin is open but silent, so it is left out; a PROMPT of - waits for it")
         return argument
     text = _read_all().rstrip()
@@ -51,7 +48,7 @@ def read_turns() -> Iterator[str]:
 def _read_all(*, announces_wait: bool = True) -> str:
     if sys.stdin is None:
         return ""
-    notice = "braze: waiting for the end of stdin; add < /dev/null if there is no input"
+    notice = f"braze: waiting for the end of stdin; add < {os.devnull} if there is no input"
     timer = threading.Timer(WAIT_SECONDS, lambda: print(notice, file=sys.stderr))
     if announces_wait:
         timer.start()
@@ -66,33 +63,3 @@ def _read_all(*, announces_wait: bool = True) -> str:
     if len(text) > MAX_CHARACTERS:
         raise ArgumentError(f"stdin holds more than {MAX_CHARACTERS:,} characters")
     return text.removeprefix(_BOM)
-
-
-def _is_idle() -> bool:
-    """Whether stdin was merely left open, as ssh, CI runners and `subprocess` leave it.
-
-    Silence alone does not show that, since a pipeline's first command may be slow. Only Linux
-    tells the two apart, so elsewhere stdin is always awaited.
-    """
-    if sys.stdin is None or sys.platform != "linux":
-        return False
-    try:
-        descriptor = sys.stdin.fileno()
-    except io.UnsupportedOperation:
-        return False
-
-    def is_silent(seconds: float) -> bool:
-        return not select.select([descriptor], [], [], seconds)[0]
-
-    return is_silent(0) and not _is_output_of_a_command(descriptor) and is_silent(WAIT_SECONDS)
-
-
-def _is_output_of_a_command(descriptor: int) -> bool:
-    """Whether it is a pipe that a process of this session has as its stdout."""
-    pipe = Path(f"pipe:[{os.fstat(descriptor).st_ino}]")
-    for process in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError):  # It has ended, or is another user's.
-            in_session = os.getsid(int(process.name)) == os.getsid(0)
-            if in_session and (process / "fd" / "1").readlink() == pipe:
-                return True
-    return False

@@ -6,7 +6,6 @@ device unusable. A verdict holds for one model of device, driver and version of 
 
 import json
 import os
-import signal
 import subprocess
 import sys
 from functools import cache
@@ -18,10 +17,10 @@ from braze.runtime.cache import kernel_cache, source_digest
 from braze.runtime.modules import module_of
 from braze.runtime.probe import driver_version, probe_accelerator
 from braze.settings.environment import is_setting
+from braze.system.processes import crash_name, same_packages
 
 _PROGRAM = ("-m", "braze.conformance.smoke")
 _TIMEOUT_SECONDS = 300
-_CRASHES = {signal.SIGSEGV, signal.SIGABRT, signal.SIGILL, signal.SIGFPE}
 
 
 class _NoVerdictError(Exception):
@@ -55,11 +54,10 @@ def _run_check(device: torch.device) -> str:
     plugin = getattr(module_of(device), "__name__", "torch").partition(".")[0]
     # The check sees the same packages as this process, and default settings.
     environment = {name: text for name, text in os.environ.items() if not is_setting(name)}
-    environment["PYTHONPATH"] = os.pathsep.join(map(str, sys.path))
     try:
         result = subprocess.run(
             [sys.executable, "-P", *_PROGRAM, str(device), plugin],
-            env=environment,
+            env=environment | same_packages(),
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
@@ -74,7 +72,7 @@ def _run_check(device: torch.device) -> str:
     for line in result.stdout.splitlines():
         if line.startswith('{"failure": '):  # Drivers print too.
             return str(json.loads(line)["failure"])
-    if -result.returncode in _CRASHES:
-        return f"it crashed with {signal.Signals(-result.returncode).name}"
+    if crash := crash_name(result.returncode):
+        return f"it crashed with {crash}"
     last_line = result.stderr.strip().rpartition("\n")[2]
     raise _NoVerdictError(last_line or f"exit status {result.returncode}")

@@ -1,12 +1,8 @@
 """Aligned buffers, on huge pages where the system has them."""
 
-import contextlib
 import ctypes
-import functools
 import math
 import mmap
-import os
-import sys
 import threading
 import weakref
 from collections.abc import Sequence
@@ -17,6 +13,8 @@ import torch
 from braze.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError
 from braze.runtime.arithmetic import round_up
 from braze.runtime.processor import processor
+from braze.system.memory import ANONYMOUS, advise_huge_pages
+from braze.system.processes import at_fork
 
 ALIGNMENT = 64
 HUGE_PAGE = 2 << 20
@@ -52,17 +50,11 @@ def allocate_resident(nbytes: int) -> torch.Tensor:
 
 def prefer_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
     """Ask for huge pages under a fresh tensor: faulting in small ones can outlast its kernel."""
-    if tensor.nbytes >= 2 * HUGE_PAGE and tensor.is_cpu and hasattr(mmap, "MADV_HUGEPAGE"):
+    if tensor.nbytes >= 2 * HUGE_PAGE and tensor.is_cpu:
         start = round_up(tensor.data_ptr(), mmap.PAGESIZE)
         length = (tensor.data_ptr() + tensor.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
-        # Advice only: a kernel built without huge pages refuses it, which does no harm.
-        _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+        advise_huge_pages(start, length)
     return tensor
-
-
-@functools.cache
-def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None)
 
 
 class Arena:
@@ -97,17 +89,14 @@ class _Mapping(mmap.mmap):
     _start: int
 
     def __new__(cls, nbytes: int, *, huge: bool = True) -> "_Mapping":
-        private = {} if sys.platform == "win32" else {"flags": mmap.MAP_PRIVATE}
         try:
-            self = super().__new__(cls, -1, nbytes + HUGE_PAGE, **private)
+            self = super().__new__(cls, -1, nbytes + HUGE_PAGE, **ANONYMOUS)
         except (OSError, OverflowError) as error:
             raise OutOfMemoryError(f"Cannot allocate {nbytes:,} bytes on cpu: {error}") from error
-        self._start = -ctypes.addressof(ctypes.c_char.from_buffer(self)) % HUGE_PAGE
-        if hasattr(mmap, "MADV_HUGEPAGE"):
-            with contextlib.suppress(OSError):  # The kernel may be built without them.
-                # Whole huge pages only: a short tail must not cost a full one.
-                advice = mmap.MADV_HUGEPAGE if huge else mmap.MADV_NOHUGEPAGE
-                self.madvise(advice, self._start, nbytes - nbytes % HUGE_PAGE)
+        address = ctypes.addressof(ctypes.c_char.from_buffer(self))
+        self._start = -address % HUGE_PAGE
+        # Whole huge pages only: a short tail must not cost a full one.
+        advise_huge_pages(address + self._start, nbytes - nbytes % HUGE_PAGE, wanted=huge)
         return self
 
     def tensor(self, offset: int, nbytes: int, dtype: torch.dtype) -> torch.Tensor:
@@ -138,8 +127,7 @@ class _Chunks:
 
 
 _chunks = _Chunks()
-if hasattr(os, "register_at_fork"):  # Another thread may hold the lock at the fork.
-    os.register_at_fork(after_in_child=_chunks.reset)
+at_fork(after_in_child=_chunks.reset)  # Another thread may hold the lock at the fork.
 
 
 def size_in_bytes(shape: Sequence[int], dtype: torch.dtype) -> int:

@@ -13,6 +13,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from braze.errors import ArgumentError
 from braze.server import limits
+from braze.system.sockets import allow_quick_restart
 
 # Longer than clients and load balancers keep a connection, so that it is they who close it.
 _KEEP_ALIVE_SECONDS = 75
@@ -26,8 +27,7 @@ def bind(host: str, port: int) -> socket.socket:
             host, port, type=socket.SOCK_STREAM
         )[0]
         listener = socket.socket(family, kind, protocol)
-        if sys.platform != "win32":  # There it would let two servers share the port.
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        allow_quick_restart(listener)
         listener.bind(address)
         listener.listen()  # Until it listens, Linux lets a second server bind the same port.
     except (OSError, UnicodeError) as error:

@@ -5,14 +5,11 @@ If not `is_native`, the instruction is written out in generic ones, so that any 
 the layouts and loops around it.
 """
 
-import ctypes
 import struct
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, ClassVar
 
 import torch
@@ -21,6 +18,7 @@ from llvmlite import ir
 from braze.backends.cpu.instructions import ByteDot
 from braze.backends.cpu.language import Array, Kernel, Lanes, Value, concat, constant, intrinsic
 from braze.backends.cpu.language.values import as_value, call_intrinsic
+from braze.system.cpus import request_amx
 
 
 @dataclass(frozen=True)
@@ -95,7 +93,6 @@ _SMMLA = "llvm.aarch64.neon.smmla.v4i32.v16i8"
 # An AMX register has up to 16 rows of 16 words. The first four hold a tile's sums.
 _TILE_WORDS = 16
 _SUMS, _INPUTS, _WEIGHTS = range(4), 4, (5, 6)
-_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18
 
 
 @dataclass(frozen=True)
@@ -105,7 +102,7 @@ class Amx(MatrixUnit):
     rows = 16
 
     def is_permitted(self) -> bool:
-        return not self.is_native or _request_tiles()
+        return not self.is_native or request_amx()
 
     def shapes(self, words: int) -> list[tuple[int, int]]:
         """Each register's rows, and its words in a row."""
@@ -205,12 +202,3 @@ class _EmulatedTiles(_Tiles):
 def _tile_call(name: str, tiles: Sequence[int], *operands: Any) -> None:
     numbers = [constant(tile, torch.int8).ir for tile in tiles]
     call_intrinsic(f"llvm.x86.{name}", ir.VoidType(), [*numbers, *operands])
-
-
-@cache
-def _request_tiles() -> bool:
-    """Linux kills a process that uses AMX without asking. Threads and forks share the answer."""
-    if sys.platform != "linux":
-        return sys.platform == "win32"
-    arguments = map(ctypes.c_long, (_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA))
-    return bool(ctypes.CDLL(None).syscall(*arguments) == 0)

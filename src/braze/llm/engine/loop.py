@@ -1,6 +1,5 @@
 """The loop of generation. A step is: schedule, run, apply."""
 
-import os
 import threading
 import time
 import weakref
@@ -16,6 +15,7 @@ from braze.llm.engine.runner import Runner
 from braze.llm.engine.scheduler import Scheduler
 from braze.llm.engine.sequence import Sequence
 from braze.ops import checks
+from braze.system.processes import at_fork
 
 _RECHECK_SECONDS = 0.05
 
@@ -167,5 +167,4 @@ def _after_fork() -> None:
         engine._after_fork()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+at_fork(after_in_child=_after_fork)
