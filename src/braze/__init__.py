@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 __all__ = [
     "LLM",
+    "AsyncLLM",
     "BrazeError",
     "LoRARequest",
     "PoolingParams",
@@ -31,6 +32,7 @@ __version__ = "0.1.0"
 _SUBMODULES = {"cache", "distributed", "fusion", "ops", "runtime", "settings", "sparse", "trellis"}
 _HOMES = {
     "LLM": "llm",
+    "AsyncLLM": "llm",
     "LoRARequest": "llm",
     "PoolingParams": "llm",
     "SamplingParams": "llm",
@@ -44,7 +46,14 @@ if TYPE_CHECKING:
     from braze import cache, distributed, fusion, ops, runtime, settings, sparse, trellis
     from braze.errors import BrazeError
     from braze.fusion import fuse
-    from braze.llm import LLM, LoRARequest, PoolingParams, SamplingParams, StructuredOutputsParams
+    from braze.llm import (
+        LLM,
+        AsyncLLM,
+        LoRARequest,
+        PoolingParams,
+        SamplingParams,
+        StructuredOutputsParams,
+    )
     from braze.nn import quantize
 else:  # Hidden from type checkers, which would otherwise accept any name.
 

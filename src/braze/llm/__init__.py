@@ -4,10 +4,12 @@ The server and the commands use only the names listed here.
 """
 
 from braze.llm.api import LLM
+from braze.llm.async_api import AsyncLLM
 from braze.llm.deltas import CallArguments, CallStart, Content, Delta, Reasoning, ToolCall
 from braze.llm.engine.loop import Engine, EngineStats
 from braze.llm.engine.request import Request
 from braze.llm.engine.sequence import Prompt, Sequence
+from braze.llm.engine_thread import EngineThread
 from braze.llm.outputs import CompletionOutput, FinishReason, Logprob, RequestOutput
 from braze.llm.pooling.params import EmbeddingRequestOutput, PoolingParams, ScoringRequestOutput
 from braze.llm.pooling.pooler import Pooler
@@ -22,6 +24,7 @@ from braze.llm.text.tokenizer import Tokenizer
 __all__ = [
     "LLM",
     "Adapter",
+    "AsyncLLM",
     "CallArguments",
     "CallStart",
     "ChatOptions",
@@ -31,6 +34,7 @@ __all__ = [
     "EmbeddingRequestOutput",
     "Engine",
     "EngineStats",
+    "EngineThread",
     "FinishReason",
     "LoRARequest",
     "Logprob",

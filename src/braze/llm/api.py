@@ -2,7 +2,7 @@
 
 import os
 from collections import abc
-from functools import cached_property, partial
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import torch
@@ -14,35 +14,33 @@ from braze.llm.arguments import (
     check_ranks,
     check_vllm_options,
     checked_capacity,
-    naming_prompt,
-    one_each,
 )
-from braze.llm.engine.request import Request, Requests, Stream
+from braze.llm.engine.request import Request, Stream
 from braze.llm.engine.sequence import Prompt, Sequence
 from braze.llm.engine.speculation.config import SpeculativeConfig
+from braze.llm.frontend import (
+    Conversation,
+    Frontend,
+    LoraInput,
+    ParamsInput,
+    PromptInput,
+    results_of,
+)
 from braze.llm.loading import LoadOptions, ModelFiles
 from braze.llm.outputs import RequestOutput
 from braze.llm.pooling import offline
 from braze.llm.pooling.params import EmbeddingRequestOutput, PoolingParams, ScoringRequestOutput
-from braze.llm.pooling.pooler import Pooler
 from braze.llm.progress import progress_bar
-from braze.llm.prompts import Prompts
 from braze.llm.sampling.params import SamplingParams
-from braze.llm.sources.adapter import Adapter
 from braze.llm.sources.adapter_cache import AdapterCache, LoRARequest
-from braze.llm.text.chat_options import ChatKeywords, ChatOptions
+from braze.llm.text.chat_options import ChatKeywords
 from braze.ops.selection import select_device
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-PromptInput = str | abc.Mapping[str, Any]
-Conversation = abc.Sequence[abc.Mapping[str, Any]]
-ParamsInput = SamplingParams | abc.Sequence[SamplingParams] | None
-LoraInput = LoRARequest | abc.Sequence[LoRARequest | None] | None
 
-
-class LLM:
+class LLM(Frontend):
     """A language model, ready to generate, or to embed or score. Several threads may share one.
 
     Args:
@@ -135,25 +133,21 @@ class LLM:
                 warn_once("gpu_memory_utilization has no effect; kv_cache_tokens sizes the cache")
             files = ModelFiles(model, self.device, capacity, sizes, enable_expert_parallel, options)
             loaded = files.load()
-        self.engine, self.max_model_len, self.weight_bytes, vision, self.quantization = loaded
+        engine, max_model_len, self.weight_bytes, vision, self.quantization = loaded
         wants_floats = dtype in ("float", "float32", torch.float32) and quantization is None
         if wants_floats and self.quantization in ("int8", "int4"):
             warn_once(
                 f"dtype is float32, but the weights are quantised to {self.quantization}; "
                 'quantization="none" keeps them as they are stored'
             )
-        self.tokenizer, self.config = files.tokenizer, files.config
-        self._pooler = files.pooling.pooler if files.pooling else None
-        self.sampling_defaults = files.sampling_defaults if generation_config == "auto" else {}
-        limits = self.config.vocab_size, self.max_model_len
-        self._prompts = Prompts(self.tokenizer, *limits, vision)
-        self._requests = Requests(self.tokenizer, *limits, seed)
+        defaults = files.sampling_defaults if generation_config == "auto" else {}
+        super().__init__(files, engine, max_model_len, vision, defaults, seed)
         try:
             self._warm_up(data_parallel_size)
         except BaseException:
             self.close()
             raise
-        self._adapters = AdapterCache(self.engine.layer_shapes)
+        self._adapters = AdapterCache(self.engine.layer_shapes)  # Some ranks know them only now.
 
     def generate(
         self,
@@ -168,10 +162,9 @@ class LLM:
         `use_tqdm`, which is vLLM's name for it, shows a progress bar if stderr is a terminal.
         `lora_request` is one adapter for all prompts, or a list with one (or None) for each.
         """
-        if isinstance(prompts, str | bytes | abc.Mapping) or not isinstance(prompts, abc.Iterable):
-            prompts = [prompts]
-        prepare = self.prepare_prompt
-        return self._complete(prepare, list(prompts), sampling_params, lora_request, use_tqdm)
+        return self._complete(
+            self.prompt_requests(prompts, sampling_params, lora_request), use_tqdm
+        )
 
     def chat(
         self,
@@ -186,12 +179,8 @@ class LLM:
 
         `options` are the fields of `ChatOptions`, such as `tools` and `chat_template_kwargs`.
         """
-        several = isinstance(messages, list | tuple) and any(
-            isinstance(item, list | tuple) for item in messages
-        )
-        conversations: abc.Sequence[Any] = messages if several else [messages]
-        prepare = partial(self.prepare_chat, options=ChatOptions.of(options))
-        return self._complete(prepare, conversations, sampling_params, lora_request, use_tqdm)
+        requests = self.chat_requests(messages, sampling_params, lora_request, options)
+        return self._complete(requests, use_tqdm)
 
     def stream(
         self,
@@ -202,14 +191,7 @@ class LLM:
         **options: Unpack[ChatKeywords],
     ) -> Stream:
         """Iterate over pieces of the text that `generate` gives, or `chat` for a conversation."""
-        is_chat = isinstance(prompt, list | tuple)
-        if options and not is_chat:
-            raise ArgumentError(f"{', '.join(options)} can be given only with a conversation")
-        as_chat = partial(self.prepare_chat, options=ChatOptions.of(options))
-        prepare = as_chat if is_chat else self.prepare_prompt
-        request = self._request(prepare, prompt, sampling_params, self.load_adapter(lora_request))
-        if len(request.sequences) > 1:
-            raise ArgumentError(f"stream gives one completion, but n is {len(request.sequences)}")
+        request = self.stream_request(prompt, sampling_params, lora_request, options)
         return Stream(self.engine, request)
 
     def logits(
@@ -266,16 +248,6 @@ class LLM:
         )
         return offline.score(self.engine, self.pooler, queries, documents, pooling_params, options)
 
-    @property
-    def pooler(self) -> Pooler:
-        """What makes the sequences of `embed` and `score`. Raises for a model that generates."""
-        if self._pooler is None:
-            raise ArgumentError(
-                "this model generates text, and gives no embeddings or scores; load an embedding "
-                'model or a reranker, or this one with runner="pooling" (--runner pooling)'
-            )
-        return self._pooler
-
     def get_tokenizer(self) -> "PreTrainedTokenizerBase":
         """The model's tokenizer and chat template, as an object of transformers'.
 
@@ -298,74 +270,10 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def prepare_prompt(self, prompt: object, *, truncate: int | None = None) -> Prompt:
-        """`truncate` is the request's `truncate_prompt_tokens`."""
-        self._check_generates()
-        return self._prompts.text(prompt, truncate)
-
-    def prepare_chat(
-        self,
-        messages: Any,
-        most_pixels: int | None = None,
-        options: ChatOptions | None = None,
-        *,
-        truncate: int | None = None,
-        limit: int | None = None,
-    ) -> Prompt:
-        """Images are scaled down, if need be, to share `most_pixels`.
-
-        A prompt that is only to be counted may have `limit` tokens, whatever the context holds.
-        """
-        self._check_generates()
-        self.engine.check_open()
-        prompts = self._prompts if limit is None else self._prompts.with_limit(limit)
-        return prompts.chat(messages, most_pixels, options or ChatOptions(), truncate)
-
-    def prepare_grammars(self) -> None:
-        """For a server, so that no client's grammar stalls the others.
-
-        It indexes the vocabulary now, which holds the GIL. And from here on, a request whose
-        grammar keeps slowing the steps fails, and all grammars share a budget of memory.
-        """
-        if self._pooler is not None:
-            return
-        self._requests.grammars.is_shared = True
-        self._requests.grammars.index()
-
-    def load_adapter(self, request: LoRARequest | None) -> Adapter | None:
-        """The adapter as its files now are, checked against this model."""
-        if request is None:
-            return None
-        if not isinstance(request, LoRARequest):
-            raise ArgumentTypeError(f"lora_request must be a LoRARequest, not {request!r:.80}")
-        self.engine.check_open()
-        return self._adapters.load(request)
-
-    def new_request(
-        self,
-        prompt: Prompt,
-        params: SamplingParams,
-        cache_salt: bytes = b"",
-        adapter: Adapter | None = None,
-    ) -> Request:
-        """Check and copy `params`, and compile any grammar, which releases the GIL.
-
-        Only requests with the same `cache_salt` and adapter share the prefix cache's entries.
-        """
-        params = params.with_defaults(self.sampling_defaults)
-        return self._requests.new(prompt, params, cache_salt, adapter)
-
     @cached_property
     def _transformers_tokenizer(self) -> "PreTrainedTokenizerBase":
         tokenizer: PreTrainedTokenizerBase = self.tokenizer.for_transformers()
         return tokenizer
-
-    def _check_generates(self) -> None:
-        if self._pooler is not None:
-            raise ArgumentError(
-                "this is a pooling model, which generates no text: use `embed` or `score`, or "
-                "/v1/embeddings or /v1/rerank"
-            )
 
     def _warm_up(self, replicas: int) -> None:
         """Launch every kernel once, so that no request waits for the compiler."""
@@ -376,45 +284,10 @@ class LLM:
         params = SamplingParams(max_tokens=2, min_tokens=1, stop_token_ids=[0], n=replicas, seed=0)
         self._finish(self.new_request(Prompt(None, [0, 0][: self.max_model_len]), params).sequences)
 
-    def _request(
-        self,
-        prepare: abc.Callable[..., Prompt],
-        prompt: object,
-        params: object,
-        adapter: Adapter | None,
-    ) -> Request:
-        params = SamplingParams() if params is None else params
-        if not isinstance(params, SamplingParams):
-            raise ArgumentTypeError(f"expected SamplingParams, not {params!r:.80}")
-        prepared = prepare(prompt, truncate=params.truncate_prompt_tokens)
-        return self.new_request(prepared, params, adapter=adapter)
-
-    def _complete(
-        self,
-        prepare: abc.Callable[..., Prompt],
-        prompts: abc.Sequence[object],
-        params: ParamsInput,
-        lora: LoraInput,
-        use_tqdm: bool,
-    ) -> list[RequestOutput]:
+    def _complete(self, requests: list[Request], use_tqdm: bool) -> list[RequestOutput]:
         check_flag("use_tqdm", use_tqdm)
-        each_params = one_each(params, "SamplingParams", len(prompts))
-        loras = one_each(lora, "LoRARequests", len(prompts))
-        adapters: dict[object, Adapter | None] = {}  # Each folder is looked at once.
-        requests = []
-        for index, (prompt, own_lora) in enumerate(zip(prompts, loras, strict=True)):
-            key = own_lora.lora_path if isinstance(own_lora, LoRARequest) else id(own_lora)
-            with naming_prompt(index, len(prompts)):
-                if key not in adapters:
-                    adapters[key] = self.load_adapter(own_lora)
-                requests.append(self._request(prepare, prompt, each_params[index], adapters[key]))
         self._finish([sequence for request in requests for sequence in request.sequences], use_tqdm)
-        results = [request.output() for request in requests]
-        for index, request in enumerate(requests):
-            for sequence in request.sequences:
-                if sequence.error:
-                    raise type(sequence.error)(f"prompt {index}: {sequence.error}", results)
-        return results
+        return results_of(requests)
 
     def _finish(self, sequences: list[Sequence], shows_progress: bool = False) -> None:
         try:

@@ -1,0 +1,1 @@
+"""`braze batch`: a file of requests in OpenAI's batch format, to a file of results."""
