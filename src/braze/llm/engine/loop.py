@@ -4,7 +4,8 @@ import threading
 import time
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -77,6 +78,20 @@ class Engine(ABC):
     @abstractmethod
     def check_open(self) -> None:
         """Raise if the engine was closed, or has failed for good."""
+
+    @contextmanager
+    def in_order(self) -> Iterator[None]:
+        """For a thread that has the engine to itself: all that it adds is one growing request.
+
+        So sequences run first come, first served, and in whole steps, as those of one call do.
+        """
+        for scheduler in self.schedulers:
+            scheduler.is_in_order = True
+        try:
+            yield
+        finally:
+            for scheduler in self.schedulers:
+                scheduler.is_in_order = False
 
     def cancel(self, sequences: Iterable[Sequence]) -> None:
         """End those that have not finished. The next step frees their pages."""

@@ -42,6 +42,7 @@ class Scheduler:
         self.preemptions = 0
         # Any thread may append. Only the stepping thread removes.
         self.requests: list[list[Sequence]] = []
+        self.is_in_order = False  # See `Engine.in_order`.
         self._stages = stages
         self._steps = 0
         self._adapters = LoadedAdapters()
@@ -51,9 +52,13 @@ class Scheduler:
         return sum(map(len, self.requests))
 
     def add(self, request: list[Sequence]) -> None:
+        joins = self.is_in_order and bool(self.requests)
+        siblings = self.requests[-1] if joins else request
         for sequence in request:
-            sequence.siblings, sequence.allowance = request, request[0].allowance
-        if request:
+            sequence.siblings, sequence.allowance = siblings, request[0].allowance
+        if joins:
+            siblings += request
+        elif request:
             self.requests.append(request)
 
     def by_priority(self) -> Iterator[Sequence]:
