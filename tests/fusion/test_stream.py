@@ -329,41 +329,6 @@ def test_bad_arguments_are_named():
         braze.fuse(builders=[object()])
 
 
-def test_small_modules_go_unseen_until_an_input_is_large():
-    model = torch.nn.Sequential(torch.nn.Tanh(), torch.nn.LayerNorm(31)).requires_grad_(False)
-    large = randn(999, 31)
-    with braze.settings.override(fusion_min_elements=20000), braze.fuse() as report:
-        for _ in range(900):
-            model(X)
-        with pytest.raises(RuntimeError):
-            model(X.T)
-        results = [model(large)]
-        results[0].data_ptr()
-        for _ in range(900):
-            model(X)
-        results.append(large * 2 + 1)
-    assert report.unfused["tanh", "its tensors are small"] < 1100
-    assert report.fused_ops == 4
-    assert_same(results, [model(large), large * 2 + 1])
-    assert not internals.modes()
-    assert not torch.nn.modules.module._global_forward_hooks
-
-
-def test_a_device_block_inside_an_unseen_module_ends_cleanly():
-    class Outer(torch.nn.Module):
-        def forward(self, x, inner):
-            with torch.device("cpu"):
-                return torch.nn.Tanh()(inner)
-
-    large = randn(999, 31)
-    with braze.settings.override(fusion_min_elements=20000), braze.fuse():
-        for _ in range(1100):
-            X.tanh()
-        result = Outer()(X, large)
-    assert_same([result], [large.tanh()])
-    assert not internals.modes()
-
-
 @pytest.mark.filterwarnings("ignore:`torch.jit.trace:DeprecationWarning")
 @pytest.mark.parametrize("tracer", ["jit", "make_fx", "pre_dispatch"])
 def test_a_tracer_sees_a_pending_tensor_as_its_values(tracer):

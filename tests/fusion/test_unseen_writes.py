@@ -14,7 +14,7 @@ from torch import nn
 
 import braze
 from braze.errors import StateError
-from braze.fusion.frame import Frame
+from braze.fusion.run.replay import Replay
 from tests.fusion.oracle import assert_same, fused, randn
 
 LARGE = (131, 257)
@@ -238,13 +238,13 @@ def test_memory_that_processes_share_is_read_at_once():
 
 
 def test_inputs_are_not_read_again_unless_something_could_write(mapped_weight, monkeypatch):
-    from braze.fusion.capture import guards
+    from braze.fusion.capture import guards, stream
 
     checked, checksum = [], guards.checksum
     monkeypatch.setattr(guards, "checksum", lambda x: checked.append(x.shape) or checksum(x))
     x, bias = randn(40, 257) / 16, randn(131)
     for has_threads, expected in ((False, []), (True, [x.shape] * 2)):
-        monkeypatch.setattr(guards, "_has_other_threads", lambda answer=has_threads: answer)
+        monkeypatch.setattr(stream, "has_other_threads", lambda answer=has_threads: answer)
         report = fused(lambda: F.linear(x, mapped_weight, bias) + x @ mapped_weight.T)
         assert (report.fused_ops, checked) == (3, expected)
 
@@ -271,8 +271,8 @@ def test_a_traced_graph_takes_no_checksum(in_worker, monkeypatch):
 
 
 def test_a_thread_may_start_while_the_queue_runs(monkeypatch):
-    flush = Frame.flush
-    monkeypatch.setattr(Frame, "flush", lambda self: in_new_thread(randn(9, 8)) or flush(self))
+    run = Replay.run
+    monkeypatch.setattr(Replay, "run", lambda *args: in_new_thread(randn(9, 8)) or run(*args))
     assert fused(lambda: randn(9, 8) * 2 + 1).drains.total() == 1
 
 

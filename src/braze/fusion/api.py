@@ -1,19 +1,18 @@
 """`braze.fuse`, as a block and as a wrapper."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar, overload
 
 from torch import nn
 
-from braze.errors import ArgumentTypeError, warn_once
-from braze.fusion import internals
-from braze.fusion.capture.mode import Capture, active
-from braze.fusion.capture.patches import patched
-from braze.fusion.capture.stream import Stream
+from braze.errors import ArgumentTypeError
+from braze.fusion.capture.blocks import call_faster_way, call_module, eager_block
+from braze.fusion.capture.contest import Contests
 from braze.fusion.plan.protocol import Builder
 from braze.fusion.report import Report
+from braze.nn import quantize
 
 Target = TypeVar("Target", bound=Callable[..., Any])
 
@@ -21,28 +20,46 @@ Target = TypeVar("Target", bound=Callable[..., Any])
 @overload
 def fuse(*, builders: Sequence[Builder] = ()) -> AbstractContextManager[Report]: ...
 @overload
-def fuse(target: Target, *, builders: Sequence[Builder] = ()) -> Target: ...
-def fuse(target: Any = None, *, builders: Sequence[Builder] = ()) -> Any:
+def fuse(
+    target: Target, *, quantization: str | None = None, builders: Sequence[Builder] = ()
+) -> Target: ...
+def fuse(
+    target: Any = None, *, quantization: str | None = None, builders: Sequence[Builder] = ()
+) -> Any:
     """Fuse the PyTorch code of a `with` block, which gives a report; or wrap a model or function.
 
-    `builders` compete with Braze's own.
+    With `quantization`, the model is first quantised in place. `builders` compete with Braze's.
     """
     if not isinstance(builders, Sequence) or not all(isinstance(x, Builder) for x in builders):
         raise ArgumentTypeError("builders must be a list of braze.fusion.Builder instances")
-    if target is None:
-        return _eager_block(builders)
     if isinstance(target, nn.Module):
-        return FusedModule(target, builders)
+        return FusedModule(
+            target if quantization is None else quantize(target, quantization), builders
+        )
+    if quantization is not None:
+        raise ArgumentTypeError("quantization needs a model: fuse(model, quantization=...)")
+    if target is None:
+        return eager_block(builders)
     if not callable(target):
         raise ArgumentTypeError(f"fuse takes a model or a function, not {type(target).__name__}")
-    return _wrapped(target, builders)
+    return _always_fused(target, builders) if builders else _fused_if_faster(target)
 
 
-def _wrapped(function: Callable[..., Any], builders: Sequence[Builder]) -> Callable[..., Any]:
+def _always_fused(function: Callable[..., Any], builders: Sequence[Builder]) -> Callable[..., Any]:
     @functools.wraps(function, updated=())
     def fused(*args: Any, **kwargs: Any) -> Any:
-        with _eager_block(builders):
+        with eager_block(builders):
             return function(*args, **kwargs)
+
+    return fused
+
+
+def _fused_if_faster(function: Callable[..., Any]) -> Callable[..., Any]:
+    name, contests = getattr(function, "__name__", type(function).__name__), Contests()
+
+    @functools.wraps(function, updated=())
+    def fused(*args: Any, **kwargs: Any) -> Any:
+        return call_faster_way(function, args, kwargs, name, contests, eager_block)
 
     return fused
 
@@ -56,8 +73,12 @@ class FusedModule(nn.Module):
         self.module = module
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        with _eager_block(self._builders):
-            return self.module(*args, **kwargs)
+        module = self._modules["module"]
+        assert module is not None
+        if not self._builders:
+            return call_module(module, module, args, kwargs, eager_block)
+        with eager_block(self._builders):
+            return module(*args, **kwargs)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self.module.state_dict(*args, **kwargs)
@@ -84,35 +105,5 @@ class FusedModule(nn.Module):
             return super().__getattr__(name)
         found = getattr(self.module, name)
         is_method = getattr(found, "__self__", None) is self.module
-        return _wrapped(found, self._builders) if is_method else found
-
-
-@contextmanager
-def _eager_block(builders: Sequence[Builder]) -> Iterator[Report]:
-    with patched(), block(builders) as report:
-        yield report
-
-
-@contextmanager
-def block(builders: Sequence[Builder], is_traced: bool = False) -> Iterator[Report]:
-    report = Report()
-    if missing := internals.missing():
-        warn_once(f"this PyTorch lacks {', '.join(missing)}, so braze.fuse runs code unfused")
-        yield report
-    elif (capture := active.capture) is not None:
-        # A second mode would see each call twice, so the one in force changes streams.
-        outer = capture.stream
-        outer.drain("a block began")
-        try:
-            with capture.using(Stream(report, (*outer.builders, *builders), is_traced)):
-                yield report
-        finally:
-            outer.report.include(report)
-    else:
-        stream = Stream(report, builders, is_traced)
-        active.capture = capture = Capture(stream)
-        try:
-            with capture, capture.using(stream):
-                yield report
-        finally:
-            active.capture = None
+        # A method such as `generate` takes any time, so each call of the model in it is judged.
+        return _always_fused(found, self._builders) if is_method else found

@@ -1,91 +1,66 @@
-"""The tensors of a queue while it runs."""
+"""The tensors of a run of operations, while it is carried out."""
 
 from collections.abc import Sequence
-from itertools import groupby
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-from braze import settings
+from braze.backends.base import PackedWeight
 from braze.fusion import layout
 from braze.fusion.operation import Operand, Operation
 from braze.fusion.rules.recipes import Recipe
 from braze.nn import PackedTensor
-from braze.runtime.graph import Step
-from braze.runtime.memory import prefer_huge_pages
-from braze.runtime.processor import compute_units
 
-_MOST_SPARES = 8
+Source: TypeAlias = Tensor | PackedWeight
 
 
 class Frame:
-    """Where an optimization finds its operands and scalars, and leaves its results.
-
-    Repeated launches wait in `deferred`, to run as one: Python between kernels finds its caches
-    cold. Memory that they have done with goes to later launches, as it cannot be freed yet.
-    """
+    """Where an optimization finds its operands and scalars, and leaves its results."""
 
     def __init__(
-        self, recipes: Sequence[Recipe], inputs: Sequence[Tensor], device: torch.device
+        self, recipes: Sequence[Recipe], inputs: Sequence[Source], device: torch.device
     ) -> None:
-        self.recipes, self._device = recipes, device
-        self.sources = {~number: tensor for number, tensor in enumerate(inputs)}
-        self.circumstances = settings.current(), compute_units()
-        self.deferred: list[Step] = []
-        self._spares: list[tuple[layout.Layout, Tensor]] = []
+        self._recipes, self._inputs, self._device = recipes, inputs, device
+        self.results: dict[int, Tensor] = {}
         self.launches = 0
-        self.replayed = 0
+        self.eager_count = 0
 
     def read(self, operand: Operand) -> Tensor:
         """The operand's values, which must not be written to."""
-        self.flush()
-        source = self.sources[operand.source]
-        return source if type(source) is PackedTensor else layout.view(source, operand.layout)
+        number, place = operand
+        source = self._inputs[~number] if number < 0 else self.results[number]
+        if isinstance(source, PackedWeight):
+            return PackedTensor(source, place.dtype)
+        return layout.view(source, place)
 
     def scalars(self, operation: Operation) -> tuple[float, ...]:
         """The Python numbers that the operation was given this time."""
-        return self.recipes[operation.id].scalars
+        return self._recipes[operation.id].scalars
 
     def output(self, operation: Operation) -> Tensor:
         """The memory for the operation's result, to be filled."""
-        self.flush()
-        return self.reserve(operation)
-
-    def release(self, operation: Operation) -> None:
-        """Let go of a result that has no readers left."""
-        tensor = self.sources.pop(operation.id, None)
-        if tensor is not None and self.deferred:
-            self._spares.append((operation.result, tensor))
-            if len(self._spares) > _MOST_SPARES:
-                self.flush()
-
-    def flush(self) -> None:
-        """Run the deferred launches."""
-        for run in [list(steps) for _, steps in groupby(self.deferred, key=type)]:
-            for step in run[0].join(run):
-                step.run()
-        self.deferred.clear()
-        self._spares.clear()
-
-    def reserve(self, operation: Operation) -> Tensor:
-        """Like `output`, but deferred launches may still be using the memory."""
-        for number, (place, _) in enumerate(self._spares):
-            if place == operation.result and operation.id not in self.sources:
-                self.sources[operation.id] = self._spares.pop(number)[1]
-                break
-        if operation.id not in self.sources:
-            memory = layout.allocate(operation.result, self._device)
-            self.sources[operation.id] = prefer_huge_pages(memory)
-        return self.sources[operation.id]
+        if operation.id not in self.results:
+            self.results[operation.id] = layout.allocate(operation.result, self._device)
+        return self.results[operation.id]
 
     def run_eagerly(self, operation: Operation) -> None:
         """Leave the operation to PyTorch. Its operands must have been computed."""
-        recipe = self.recipes[operation.id]
+        recipe = self._recipes[operation.id]
         operands = zip(operation.operands, recipe.layouts, strict=True)
         result: Any = recipe.call([self.read(Operand(x.source, given)) for x, given in operands])
-        self.replayed += 1
+        self.eager_count += 1
         if layout.layout_of(result, result.storage_offset()) == operation.result:
-            self.sources[operation.id] = result
+            self.results[operation.id] = result
         else:
             self.output(operation).copy_(result)
+
+
+def run_all_eagerly(operations: Sequence[Operation], frame: Frame) -> None:
+    """Leave them all to PyTorch, and free each result after its last use, as eager code does."""
+    last_uses = {each.id: each.last_use for each in operations}
+    for operation in operations:
+        frame.run_eagerly(operation)
+        for source, _ in operation.operands:
+            if last_uses.get(source) == operation.id:
+                frame.results.pop(source, None)

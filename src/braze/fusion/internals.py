@@ -1,7 +1,7 @@
 """The private parts of PyTorch that fusion needs. Without them, code runs unfused."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache, reduce
 from typing import Any, TypeVar
 
@@ -23,6 +23,7 @@ _NEEDED = (
     "_C._DisableAutocast",
     "_C._DisableFuncTorch",
     "_C._DisableTorchDispatch",
+    "_C._InferenceMode",
     "_C._are_functorch_transforms_active",
     "_C._is_any_autocast_enabled",
     "_C._is_fwd_grad_enabled",
@@ -54,12 +55,7 @@ def placeholder(kind: type[T], layout: Layout, device: torch.device) -> T:
     """A tensor with no memory. Taking its pointer raises."""
     shape, strides, dtype, offset = layout
     tensor: T = Tensor._make_wrapper_subclass(
-        kind,
-        shape,
-        strides=strides,
-        storage_offset=offset,
-        dtype=dtype,
-        device=device,
+        kind, shape, strides, offset, None, dtype, torch.strided, device
     )
     _C._set_throw_on_mutable_data_ptr(tensor)
     return tensor
@@ -81,9 +77,13 @@ def is_held_by_cpp(tensor: Tensor) -> bool:
     return bool(tensor._use_count() > 1)  # type: ignore[attr-defined]
 
 
-def without_overrides() -> Any:
-    """A context in which no mode or subclass sees calls."""
-    return _C.DisableTorchFunction()
+without_overrides = getattr(_C, "DisableTorchFunction", nullcontext)
+"""A context in which no mode or subclass sees calls."""
+
+
+def inference_mode(is_enabled: bool) -> Any:
+    """As `torch.inference_mode`, for a third of the time."""
+    return _C._InferenceMode(is_enabled)
 
 
 def without_subclasses() -> Any:
@@ -124,11 +124,8 @@ def pop_mode() -> None:
     _C._pop_torch_function_stack()
 
 
-def insert_mode(mode: object) -> None:
-    """Put a mode back beneath any that have been entered since."""
-    others = [_C._pop_torch_function_stack() for _ in modes()]
-    for each in (mode, *reversed(others)):
-        _C._push_on_torch_function_stack(each)
+def push_mode(mode: object) -> None:
+    _C._push_on_torch_function_stack(mode)
 
 
 def is_above_a_mode() -> bool:

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from braze.runtime.memory import prefer_huge_pages
+
 
 class Layout(NamedTuple):
     """Element `index` of a tensor lies at `offset + sum(index * strides)` in its source."""
@@ -26,6 +28,12 @@ class Layout(NamedTuple):
         sizes = (size for size, step in zip(self.shape, self.strides, strict=True) if step)
         return math.prod(sizes) * self.dtype.itemsize
 
+    @property
+    def extent(self) -> int:
+        """The bytes from the first element to the end of the last."""
+        reach = sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
+        return (reach + 1) * self.dtype.itemsize
+
 
 class Index(NamedTuple):
     """An index into one dimension: `start + sum(steps * position)`, at a position in a box."""
@@ -42,7 +50,8 @@ def layout_of(tensor: Tensor, offset: int = 0) -> Layout:
 
 
 def allocate(layout: Layout, device: torch.device) -> Tensor:
-    return torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=device)
+    shape, strides, dtype, _ = layout
+    return prefer_huge_pages(torch.empty_strided(shape, strides, dtype=dtype, device=device))
 
 
 def view(source: Tensor, layout: Layout) -> Tensor:

@@ -35,10 +35,17 @@ class Report:
         """Calls left to PyTorch, by name and reason."""
         self.drains: Counter[str] = Counter()
         """What made the queue run."""
+        self.calls = 0
+        """The PyTorch calls that the block saw."""
+        self.seconds_saved = 0.0
+        """What the kernels that have been timed took less than PyTorch's."""
+        self.warm_up_steps = 0
+        """Steps that waited for their kernel, or were timed against PyTorch."""
         self.passed: defaultdict[Function, int] = defaultdict(int)
 
-    def close(self) -> None:
+    def close(self, calls: int) -> None:
         """Name the calls that went straight through, which were only counted at the time."""
+        self.calls = calls
         for function, count in self.passed.items():
             if function in ROWS:
                 self.unfused[name_of(function), "its tensors are small"] += count
@@ -47,10 +54,18 @@ class Report:
         self.passed.clear()
 
     def include(self, inner: "Report") -> None:
-        """Add the counts of a block that ran inside this one."""
-        for name, value in vars(inner).items():
-            if name != "passed":
-                setattr(self, name, getattr(self, name) + value)
+        """Add the counts of a replay, or of a block that ran inside this one."""
+        self.fused_ops += inner.fused_ops
+        self.kernels += inner.kernels
+        self.dropped_ops += inner.dropped_ops
+        self.bytes_saved += inner.bytes_saved
+        self.plans_built += inner.plans_built
+        self.seconds_saved += inner.seconds_saved
+        self.warm_up_steps += inner.warm_up_steps
+        counters: Any = (self.fused, inner.fused), (self.unfused, inner.unfused)
+        for ours, theirs in (*counters, (self.drains, inner.drains)):
+            for key, count in theirs.items():
+                ours[key] += count
 
     def __str__(self) -> str:
         fused = ((f"{by}: {', '.join(names)}", n) for (by, names), n in self.fused.most_common())

@@ -1,14 +1,12 @@
 """The builder that hands `scaled_dot_product_attention` to the packed attention kernel."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from braze import ops
 from braze.fusion.build.base import RunBuilder
-from braze.fusion.build.repeat import Repeated
 from braze.fusion.frame import Frame
 from braze.fusion.operation import Operation
 from braze.fusion.plan.protocol import Optimization
@@ -21,13 +19,10 @@ _MAX_SUM = 1e36
 class Attention(Optimization):
     def prepare(self, operations: Sequence[Operation]) -> Callable[[Frame], None]:
         (operation,) = operations
-        launch = partial(_attend, operation)
-        is_masked = len(operation.operands) > 3
-        attend = launch if is_masked else Repeated(launch, operations, operations)
 
         def run(frame: Frame) -> None:
             if _stays_finite(operation, frame):
-                attend(frame)
+                _attend(operation, frame)
             else:
                 frame.run_eagerly(operation)
 
@@ -84,4 +79,4 @@ class AttentionBuilder(RunBuilder):
     optimization = Attention
 
     def accepts(self, operation: Operation) -> bool:
-        return not self.taken and operation.kind == "attention" and operation.is_large
+        return not self.taken and operation.kind == "attention"

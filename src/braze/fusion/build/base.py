@@ -1,6 +1,7 @@
 """What Braze's builders share."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
 from braze.fusion.operation import Operation
@@ -21,6 +22,10 @@ class RunBuilder(Builder):
     @abstractmethod
     def accepts(self, operation: Operation) -> bool:
         """Whether `operation` may follow those that were taken."""
+
+    def is_minor(self, operations: Sequence[Operation]) -> bool:
+        """Whether PyTorch would run these as fast, were it not for the launches around them."""
+        return not any(each.is_large for each in operations)
 
     def reset(self) -> None:
         self.taken: dict[int, Operation] = {}

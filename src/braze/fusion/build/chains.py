@@ -7,7 +7,7 @@ from braze.backends.base.fused import Piece
 from braze.fusion.build.base import RunBuilder
 from braze.fusion.build.repeat import Repeated
 from braze.fusion.build.stages import Stage, stages_of
-from braze.fusion.frame import Frame
+from braze.fusion.frame import Frame, run_all_eagerly
 from braze.fusion.operation import Operation
 from braze.fusion.plan.protocol import Optimization
 from braze.ops.fused import run_programs
@@ -19,25 +19,15 @@ class Chain(Optimization):
     def prepare(self, operations: Sequence[Operation]) -> Callable[[Frame], None]:
         stages = stages_of(operations)
         if stages is None:
-            return partial(_run_eagerly, operations)
+            return partial(run_all_eagerly, operations)
         roots = [root for stage in stages for root in stage.roots]
 
         def launch(frame: Frame) -> None:
             for stage in stages:
                 _launch(stage, frame)
-
-        repeated = Repeated(launch, operations, roots)
-
-        def run(frame: Frame) -> None:
-            repeated(frame)
             frame.launches = len(stages)
 
-        return run
-
-
-def _run_eagerly(operations: Sequence[Operation], frame: Frame) -> None:
-    for operation in operations:
-        frame.run_eagerly(operation)
+        return Repeated(launch, roots)
 
 
 def _launch(stage: Stage, frame: Frame) -> None:
@@ -59,13 +49,12 @@ class ElementwiseBuilder(RunBuilder):
     def accepts(self, operation: Operation) -> bool:
         return operation.kind in ("elementwise", "cat")
 
-    @property
-    def is_ready(self) -> bool:
+    def is_minor(self, operations: Sequence[Operation]) -> bool:
         """PyTorch runs an operation alone just as fast."""
-        taken = self.taken.values()
-        is_chain = any(x.source in self.taken for each in taken for x in each.operands)
-        is_composite = any("is_composite" in each.options for each in taken)
-        return (is_chain or is_composite) and any(each.is_large for each in taken)
+        ids = {each.id for each in operations}
+        is_chain = any(x.source in ids for each in operations for x in each.operands)
+        is_composite = any("is_composite" in each.options for each in operations)
+        return not (is_chain or is_composite) or super().is_minor(operations)
 
 
 class ReductionBuilder(ElementwiseBuilder):

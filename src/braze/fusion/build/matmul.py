@@ -41,7 +41,7 @@ class Matmul(Optimization):
             values[operation.id] = code.inline(operation.expression, partial(argument, operation))
         epilogue = Let(code.steps, values[operations[-1].id])
         launch = partial(_multiply, product, operations[-1], epilogue, list(extras))
-        return Repeated(launch, operations, operations[-1:])
+        return Repeated(launch, operations[-1:])
 
 
 def _multiply(
@@ -89,7 +89,7 @@ class MatmulBuilder(RunBuilder):
 
     def accepts(self, operation: Operation) -> bool:
         if not self.taken:
-            return operation.kind == "matmul" and operation.is_large and _is_row_major(operation)
+            return operation.kind == "matmul" and _is_row_major(operation)
         product = next(iter(self.taken.values())).result
         inner = [each.layout for each in operation.operands if each.source in self.taken]
         outer = [each.layout for each in operation.operands if each.source not in self.taken]

@@ -24,7 +24,8 @@ from braze.runtime.graph import unobserved
 
 _MAX_COMPARED_BYTES = 1 << 15
 _SAMPLES = 64
-_Memory = ctypes.c_ubyte * (1 << 46)
+# The whole address space, since a slice of it is the quickest way to a tensor's bytes.
+_MEMORY = memoryview((ctypes.c_ubyte * (1 << 62)).from_address(0)).cast("B")
 # On a storage: the guards of all threads, each of which holds one alias of it.
 _GUARDS = "_braze_guards"
 # The threads of these packages run in most programs, and never touch a tensor.
@@ -34,17 +35,19 @@ _HOUSEKEEPING = ("tqdm.", "ipykernel.", "IPython.")
 class Guard:
     """`alias` keeps the input's memory and layout, even after a `set_` on the tensor."""
 
-    def __init__(self, tensor: Tensor, layout: Layout) -> None:
-        self._dense_bytes = _dense_bytes(layout) if tensor.is_cpu else 0
-        self._is_small = self._dense_bytes == layout.nbytes <= _MAX_COMPARED_BYTES
-        self._thread = threading.get_ident()
-        self._checksum: Tensor | None = None
-        self._was_written = False  # before a checksum that was taken late
-        self.alias = Tensor.detach(tensor)  # A parameter's own would alert other threads' guards.
-        self._place = self._current_place()
+    _checksum: Tensor | None = None
+    _was_written = False  # before a checksum that was taken late
+
+    def __init__(self, tensor: Tensor, layout: Layout, has_threads: bool) -> None:
+        self.alias = alias = Tensor.detach(tensor)  # A parameter's own would alert other guards.
+        self._storage = storage = alias.untyped_storage()
+        self._place = address, _ = alias.data_ptr(), storage.nbytes()
+        nbytes, step = _samples(layout) if alias.is_cpu else (0, _SAMPLES)
+        self._window = slice(address, address + nbytes, step)
+        self._has_version = step > 1 and not alias.is_inference()
         self._fingerprint = self._current_fingerprint()
-        if not self._is_small and self._has_other_writers(tensor):
-            self._checksum = checksum(self.alias)
+        if step > 1 and self._has_other_writers(tensor, has_threads):
+            self._checksum = checksum(alias)
 
     def is_intact(self) -> bool:
         if self._current_place() != self._place:  # Its memory may have been freed.
@@ -66,13 +69,13 @@ class Guard:
         if self._checksum is None:  # Of two threads, the first has the values before any write.
             self._checksum = sums
 
-    def _has_other_writers(self, tensor: Tensor) -> bool:
-        storage, has_threads = tensor.untyped_storage(), _has_other_threads()
+    def _has_other_writers(self, tensor: Tensor, has_threads: bool) -> bool:
+        storage, self._thread = self._storage, threading.get_ident()
         # Weights are too large to read twice more. Their version counter shows a write, unless it
         # goes through `.data` or NumPy, which then holds the storage too.
         if has_threads or not storage.resizable():
-            guards = vars(storage).setdefault(_GUARDS, weakref.WeakValueDictionary())
-            guards[id(self)] = self
+            guards = vars(storage).setdefault(_GUARDS, set())
+            guards.add(weakref.ref(self, guards.discard))
             if internals.storage_holders(storage) > len(guards) + 1 + (tensor._base is not None):
                 return True
         if internals.is_held_by_cpp(tensor) or has_unknown_owner(storage):  # As by DLPack.
@@ -80,15 +83,10 @@ class Guard:
         return has_threads and (tensor.is_inference() or not is_parameter(tensor))
 
     def _current_place(self) -> tuple[int, int]:
-        return self.alias.data_ptr(), self.alias.untyped_storage().nbytes()
+        return self.alias.data_ptr(), self._storage.nbytes()
 
     def _current_fingerprint(self) -> tuple[int, bytes]:
-        memory = memoryview(_Memory.from_address(self._place[0]))
-        if self._is_small:
-            return 0, memory[: self._dense_bytes].tobytes()
-        step = self._dense_bytes // _SAMPLES | 1  # Odd, so that it meets each byte of an element.
-        version = 0 if self.alias.is_inference() else self.alias._version
-        return version, memory[: self._dense_bytes : step].tobytes()
+        return self.alias._version if self._has_version else 0, _MEMORY[self._window].tobytes()
 
 
 def expect_writes(parameter: Tensor) -> None:
@@ -97,22 +95,28 @@ def expect_writes(parameter: Tensor) -> None:
         if not torch._C._has_storage(parameter):
             return
         guards = vars(parameter.untyped_storage()).get(_GUARDS)
-    for reference in guards.valuerefs() if guards else ():
+    for reference in tuple(guards or ()):
         if (guard := reference()) is not None:
             guard.expect_writes()
 
 
 @lru_cache(maxsize=4096)
-def _dense_bytes(layout: Layout) -> int:
-    """How many bytes from the first element on are all the tensor's own."""
+def _samples(layout: Layout) -> tuple[int, int]:
+    """How many bytes from the first element on are all the tensor's own; and a step through them.
+
+    The step is 1 only if that compares the whole tensor.
+    """
     reach = 1
     for stride, size in sorted(zip(layout.strides, layout.shape, strict=True)):
         if stride == reach:
             reach *= size
-    return reach * layout.dtype.itemsize
+    nbytes = reach * layout.dtype.itemsize
+    if nbytes == layout.nbytes <= _MAX_COMPARED_BYTES:
+        return nbytes, 1
+    return nbytes, max(nbytes // _SAMPLES | 1, 3)  # Odd, so that it meets each byte of an element.
 
 
-def _has_other_threads() -> bool:
+def has_other_threads() -> bool:
     current = threading.current_thread()
     return any(x is not current and not _is_housekeeping(x) for x in threading.enumerate())
 

@@ -17,9 +17,12 @@ from torch.overrides import has_torch_function
 
 from braze.fusion import internals
 from braze.fusion.capture.guards import expect_writes
-from braze.fusion.capture.mode import active
+from braze.fusion.capture.mode import active, suspended
 
 Method = Callable[..., Any]
+
+# Where `nn.Module.compile` puts its function. Copies and pickles of a module leave it out.
+_MODULE_ROUTE = "_compiled_call_impl"
 
 
 def _draining_first(method: Method, reason: str) -> Method:
@@ -42,17 +45,11 @@ def _keeping_fast_path(forward: Method, reason: str) -> Method:
     """
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        capture = active.capture
         tensors = sum(isinstance(each, Tensor) for each in (*args, *kwargs.values()))
-        if capture is None or tensors < 2 or internals.modes() != [capture]:
+        if tensors < 2 or internals.modes() != [active.capture]:
             return forward(*args, **kwargs)
-        capture.stream.drain(reason)
-        capture.stream.report.unfused[reason, "it has a native path of its own"] += 1
-        internals.pop_mode()
-        try:
+        with suspended(reason, "it has a native path of its own"):
             return forward(*args, **kwargs)
-        finally:
-            internals.insert_mode(capture)
 
     def patched(*args: Any, **kwargs: Any) -> Any:
         return run(*args, **kwargs)
@@ -92,7 +89,7 @@ _PATCHES: list[tuple[type, str, Callable[[Any, str], object]]] = [
 ]
 
 
-def _unpatch(owner: type, name: str, ours: object, original: object) -> None:
+def _unpatch(owner: object, name: str, ours: object, original: object) -> None:
     if vars(owner).get(name) is not ours:  # Someone has patched it since, and theirs stays.
         return
     if original is None:  # It was inherited.
@@ -130,6 +127,12 @@ class _Patches:
             self._undo.callback(_unpatch, owner, name, ours, vars(owner).get(name))
             setattr(owner, name, ours)
 
+    def route_calls(self, module: nn.Module, call: Method) -> None:
+        """Until the last block ends, `call` runs in place of the module, unless it is compiled."""
+        with self._lock:
+            if self._blocks and vars(module).setdefault(_MODULE_ROUTE, call) is call:
+                self._undo.callback(_unpatch, module, _MODULE_ROUTE, call, None)
+
     def _force_eager(self) -> None:
         """Run compiled functions as plain Python: their kernels would bypass the queue."""
         # Without Dynamo nothing is compiled, and importing it takes a second.
@@ -139,4 +142,4 @@ class _Patches:
                 self._undo.enter_context(torch.compiler.set_stance("force_eager"))
 
 
-patched = _Patches().applied
+patches = _Patches()

@@ -1,7 +1,7 @@
 """Tensors that have not been computed yet."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -10,13 +10,27 @@ from braze.fusion.layout import Layout
 from braze.fusion.rules.table import METADATA
 
 
-class Promise(NamedTuple):
-    """A view of the result of operation `source`, in the queue that `drain(reason)` runs."""
+class Drainable(Protocol):
+    def drain(self, reason: str) -> None: ...
 
-    drain: Callable[[str], None]
+
+class Promise(NamedTuple):
+    """A view of the result of operation `source`, which `stream` has queued."""
+
+    stream: Drainable
     source: int
     layout: Layout
     is_view: bool
+
+
+def _unseen(method: Callable[..., Any]) -> Any:
+    """Models ask for sizes all the time, and a trip through both overrides costs ten times more."""
+
+    def direct(*args: Any, **kwargs: Any) -> Any:
+        with internals.without_overrides():
+            return method(*args, **kwargs)
+
+    return direct
 
 
 class Pending(Tensor):
@@ -27,6 +41,12 @@ class Pending(Tensor):
     """
 
     _braze_promise: Promise | Tensor
+
+    size, dim = _unseen(Tensor.size), _unseen(Tensor.dim)
+    shape, dtype, device, ndim = (
+        property(_unseen(getattr(Tensor, name).__get__))  # type: ignore[assignment]
+        for name in ("shape", "dtype", "device", "ndim")
+    )
 
     def as_subclass(self, cls: Any) -> Any:
         """PyTorch hides this call from overrides, and cannot retype what dispatch returns."""
@@ -69,7 +89,7 @@ def _materialized(value: Any) -> Any:
         promise = vars(value).get("_braze_promise", value)  # Another thread may be in a drain.
         if isinstance(promise, Tensor):
             return promise
-        promise.drain("a pending tensor was read from outside")
+        promise.stream.drain("a pending tensor was read from outside")
     elif isinstance(value, list | tuple):
         parts = [_materialized(each) for each in value]
         if any(new is not old for new, old in zip(parts, value, strict=True)):

@@ -23,9 +23,8 @@ def is_parameter(tensor: Tensor) -> bool:
     return type(tensor) is nn.Parameter or type(tensor._base) is nn.Parameter
 
 
-def is_shared(tensor: Tensor) -> bool:
+def is_shared(tensor: Tensor, storage: UntypedStorage) -> bool:
     """Whether NumPy, another process or the holder of a pointer may write to the tensor."""
-    storage = tensor.untyped_storage()
     if hasattr(storage, _IS_EXPORTED) or (tensor.is_cpu and storage.is_shared()):
         return True
     # A storage is not resizable if it is borrowed, or has been given to NumPy. Weights that were

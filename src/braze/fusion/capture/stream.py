@@ -1,10 +1,11 @@
 """One thread's queue of operations, and the pending tensors that wait on it."""
 
 import threading
-import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import NoReturn
+from functools import lru_cache
+from typing import Any, NoReturn
+from weakref import ref
 
 import torch
 from torch import Tensor
@@ -12,16 +13,22 @@ from torch import Tensor
 from braze import settings
 from braze.errors import StateError
 from braze.fusion import internals, layout
-from braze.fusion.capture.guards import Guard
+from braze.fusion.capture.calls import Calls, Input, calls_for
+from braze.fusion.capture.guards import Guard, has_other_threads
 from braze.fusion.capture.pending import Pending, Promise, materialize
-from braze.fusion.capture.sharing import is_shared
+from braze.fusion.frame import Source
 from braze.fusion.layout import Layout
 from braze.fusion.plan.protocol import Builder
 from braze.fusion.report import Report
 from braze.fusion.rules.recipes import Recipe
-from braze.fusion.run.client import Queue, client_for
+from braze.fusion.rules.sketch import Unfusable, require
+from braze.fusion.rules.table import Function
+from braze.fusion.run.client import can_fuse_on, client_for
+from braze.fusion.run.queue import Queue
 from braze.nn import PackedTensor
+from braze.runtime.compiles import CompileBudget
 from braze.runtime.graph import is_recording, unobserved
+from braze.runtime.processor import compute_units
 
 MIN_ELEMENTS = 1 << 18
 """Below this, a chain of eager operations runs in cache, and ends before a fused one has begun."""
@@ -32,81 +39,99 @@ MAX_HELD_BYTES = 1 << 28
 
 
 class Stream:
-    """Queued operations share one device, one inference mode and one `settings`.
+    """Queued operations share one device, inference mode, default dtype and `settings`.
 
     Other threads drain it too, so `lock` is held while it changes.
     """
 
-    def __init__(self, report: Report, builders: Sequence[Builder], is_traced: bool) -> None:
-        self.report, self.builders = report, tuple(builders)
+    _calls: Calls
+
+    def __init__(
+        self, report: Report, builders: Sequence[Builder], budget: CompileBudget, is_traced: bool
+    ) -> None:
+        self.report, self.builders, self.budget = report, tuple(builders), budget
         self._is_traced = is_traced
         self.lock = threading.RLock()
         self.recipes: list[Recipe] = []
         self._sources: list[tuple[int, ...]] = []
-        self._inputs: list[Tensor] = []
+        self._inputs: list[Source] = []
         self._input_numbers: dict[object, int] = {}
         self._guards: dict[int, Guard] = {}
         self._held_bytes = 0
-        self._pending: weakref.WeakValueDictionary[int, Pending] = weakref.WeakValueDictionary()
-        self.device = torch.device("cpu")
-        self._is_inference = False
-        self._default_dtype = torch.get_default_dtype()
-        self._settings = settings.current()
-        least = self._settings.fusion_min_elements
+        self._has_threads = False
+        self._pending: list[ref[Pending]] = []
+        self._views: list[tuple[int, ref[Pending]]] = []
+        self._state: Any = None
+        least = settings.current().fusion_min_elements
         self.min_elements = MIN_ELEMENTS if least is None else least
 
-    def enter(self, device: torch.device, current: settings.Settings) -> None:
-        """Get ready to queue a call that is made now."""
-        state = device, torch.is_inference_mode_enabled(), torch.get_default_dtype()
-        before = self.device, self._is_inference, self._default_dtype
-        if current is not self._settings or state != before:
-            self.drain("the device, inference mode or settings changed")
-            (self.device, self._is_inference, self._default_dtype), self._settings = state, current
+    def look_up(
+        self, func: Function, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[Any, list[Promise | Input]]:
+        """Get ready to queue a call that is made now, and find what it gives."""
+        if (obstacle := internals.obstacle()) is not None:
+            raise Unfusable(obstacle)
+        if internals.is_above_a_mode():
+            raise Unfusable("another function mode is active")
+        first: Any = args[0] if args else None
+        if not isinstance(first, Tensor):
+            first = first[0] if isinstance(first, list | tuple) and first else None
+        require(isinstance(first, Tensor) and not torch.compiler.is_compiling())
+        inference, dtype = torch.is_inference_mode_enabled(), torch.get_default_dtype()
+        state = first.device, settings.current(), inference, dtype
+        if state != self._state:
+            self._change_state(*state)
         if len(self.recipes) >= MAX_OPERATIONS or self._held_bytes > MAX_HELD_BYTES:
             self.drain("the queue was full")
+        return self._calls.look_up(self, func, args, kwargs)
 
-    def promise_of(self, tensor: Tensor) -> Promise | None:
-        """What the tensor waits for, if it waits on this stream."""
-        return vars(tensor)["_braze_promise"] if id(tensor) in self._pending else None
+    def _change_state(
+        self, device: torch.device, current: settings.Settings, inference: bool, dtype: torch.dtype
+    ) -> None:
+        require(can_fuse_on(device, current.backend), "the device has no tuned kernels")
+        self.drain("the device, inference mode or settings changed")
+        self._state = device, current, inference, dtype
+        self._calls = calls_for(device, self.min_elements, dtype)
+        self._client, self._settings_key = client_for(device, self.builders), _key_of(current)
 
     def has_views(self, source: int) -> bool:
-        promises = (vars(each)["_braze_promise"] for each in self._pending.values())
-        return any(promise.source == source and promise.is_view for promise in promises)
+        return any(viewed == source and view() is not None for viewed, view in self._views)
 
-    def push(self, recipe: Recipe, operands: Sequence[Tensor]) -> int:
+    def push(self, recipe: Recipe, operands: Sequence[Promise | Input]) -> int:
         """Queue an operation, and return its id."""
-        self._sources.append(tuple(map(self._source_of, operands, recipe.layouts)))
+        sources = [x.source if isinstance(x, Promise) else self._number_of(x) for x in operands]
+        self._sources.append(tuple(sources))
         self.recipes.append(recipe)
         return len(self.recipes) - 1
 
-    def pending(self, source: int, place: Layout, is_view: bool) -> Pending:
+    def pending(self, source: int, place: Layout, is_view: bool = False) -> Pending:
         """A tensor for the result of operation `source`, or for a view of it."""
-        tensor = internals.placeholder(Pending, place, self.device)
-        tensor._braze_promise = Promise(self.drain, source, place, is_view)
-        self._pending[id(tensor)] = tensor
+        tensor = internals.placeholder(Pending, place, self._state[0])
+        tensor._braze_promise = Promise(self, source, place, is_view)
+        self._pending.append(reference := ref(tensor))
+        if is_view:
+            self._views.append((source, reference))
         return tensor
 
-    def _source_of(self, tensor: Tensor, place: Layout) -> int:
-        if (promise := self.promise_of(tensor)) is not None:
-            return promise.source
-        if type(tensor) is PackedTensor:
-            key: object = id(tensor.packed), tensor.dtype
-        else:
-            tensor = tensor.clone() if is_shared(tensor) else tensor
-            key = tensor.data_ptr(), place
-        if key not in self._input_numbers:
-            self._input_numbers[key] = self._add_input(tensor, place)
-        return self._input_numbers[key]
-
-    def _add_input(self, tensor: Tensor, place: Layout) -> int:
+    def _number_of(self, operand: Input) -> int:
+        tensor, place, is_shared = operand
         number = ~len(self._inputs)
-        if type(tensor) is PackedTensor:  # A write replaces the packed matrix, so keep this one.
-            self._inputs.append(PackedTensor(tensor.packed, tensor.dtype))
+        if is_shared:
+            self._inputs.append(tensor.detach().clone())
             return number
-        if self._is_traced:  # A graph cannot signal another thread, or call NumPy.
+        # A write replaces a packed matrix, so this one stays as it is.
+        packed = tensor.packed if type(tensor) is PackedTensor else None
+        known = self._input_numbers.setdefault((packed or tensor.data_ptr(), place), number)
+        if known != number:
+            return known
+        if packed is not None:
+            self._inputs.append(packed)
+        elif self._is_traced:  # A graph cannot signal another thread, or call NumPy.
             self._inputs.append(tensor.detach())
         else:
-            self._guards[number] = guard = Guard(tensor, place)
+            if not self._guards:  # The start of a thread drains the queue.
+                self._has_threads = has_other_threads()
+            self._guards[number] = guard = Guard(tensor, place, self._has_threads)
             self._inputs.append(guard.alias)
         if type(tensor) is Tensor:
             self._held_bytes += tensor.untyped_storage().nbytes()
@@ -114,33 +139,36 @@ class Stream:
 
     def drain(self, reason: str) -> None:
         """Compute every pending tensor. If that fails, they are computed eagerly first."""
-        with self.lock, ExitStack() as stack:
+        with self.lock:
             if not self.recipes:
                 return
-            stack.enter_context(internals.unintercepted())
-            stack.enter_context(torch.inference_mode(self._is_inference))
-            stack.enter_context(settings.pinned(self._settings))
-            # The mode does not see this change, and it decides how PyTorch promotes integers.
-            if (default := torch.get_default_dtype()) != self._default_dtype:
-                stack.callback(torch.set_default_dtype, default)
-                torch.set_default_dtype(self._default_dtype)
-            if is_recording():
-                stack.enter_context(unobserved())
-            waiting = [(x, vars(x)["_braze_promise"]) for x in self._pending.values()]
-            held = frozenset(promise.source for _, promise in waiting)
-            queue = Queue(self.recipes, self._sources, self._inputs, held)
-            client = client_for(self.device, self.builders)
+            _, current, inference, dtype = self._state
             self.report.drains[reason] += 1
+            is_usual = not (internals.obstacle() or is_recording())
+            with internals.without_overrides(), settings.pinned(current):
+                if is_usual and torch.get_default_dtype() == dtype:
+                    self._run(inference)
+                    return
+                with internals.unintercepted(), unobserved(), ExitStack() as stack:
+                    # The mode does not see this change, and it decides how integers are promoted.
+                    stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+                    torch.set_default_dtype(dtype)
+                    self._run(inference)
+
+    def _run(self, inference: bool) -> None:
+        waiting = [(x, x._braze_promise) for each in self._pending if (x := each()) is not None]
+        held = frozenset([promise.source for _, promise in waiting])  # type: ignore[union-attr]
+        queue = Queue(tuple(self.recipes), tuple(self._sources), held, self._inputs, self._state[0])
+        circumstances = self._settings_key, compute_units()
+        with internals.inference_mode(inference):
             try:
-                results = client.run(queue, self.report)
+                results = self._client.run(queue, circumstances, self.budget, self.report)
             except BaseException:
-                self._finish(waiting, client.run_eagerly(queue))
+                self._finish(waiting, queue.run_eagerly())
                 raise
             self._finish(waiting, results)
 
-    def _finish(
-        self, waiting: Sequence[tuple[Pending, Promise]], results: dict[int, Tensor]
-    ) -> None:
+    def _finish(self, waiting: Sequence[tuple[Pending, Any]], results: Any) -> None:
         """Hand out the results. A tensor that depends on an overwritten input raises instead."""
         stale = self._stale_sources()
         failed = [(tensor, each) for tensor, each in waiting if each.source in stale]
@@ -152,14 +180,15 @@ class Stream:
         for (tensor, _), value in zip(waiting, values, strict=True):
             materialize(tensor, value)
         for tensor, promise in failed:
-            tensor._braze_promise = promise._replace(drain=_raise_overwritten)
+            tensor._braze_promise = promise._replace(stream=_Overwritten)
         for collection in (self._sources, self._inputs, self._input_numbers, self._guards):
             collection.clear()
         self._pending.clear()
+        self._views.clear()
         self.recipes.clear()
         self._held_bytes = 0
         if failed:
-            _raise_overwritten()
+            _Overwritten.drain()
 
     def _stale_sources(self) -> set[int]:
         """The inputs that changed while queued, and the operations that depend on them."""
@@ -170,9 +199,17 @@ class Stream:
         return stale
 
 
-def _raise_overwritten(_reason: str = "") -> NoReturn:
-    raise StateError(
-        "an input was overwritten while braze.fuse was deferring an operation on it (by another "
-        "thread, NumPy or native code), so the result is lost. Call "
-        "braze.runtime.synchronize() or leave the block before the input is written"
-    )
+@lru_cache(maxsize=64)
+def _key_of(_current: settings.Settings) -> object:
+    """Stands for equal settings, and is quicker to compare."""
+    return object()
+
+
+class _Overwritten:
+    @staticmethod
+    def drain(reason: str = "") -> NoReturn:
+        raise StateError(
+            "an input was overwritten while braze.fuse was deferring an operation on it (by "
+            "another thread, NumPy or native code), so the result is lost. Call "
+            "braze.runtime.synchronize() or leave the block before the input is written"
+        )

@@ -6,6 +6,7 @@ import json
 import marshal
 from collections.abc import Iterator, Sequence
 from functools import cache
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from braze.errors import ArgumentError, warn_once
 from braze.fusion.layout import Layout, indices, same_places
 from braze.fusion.operation import Operand, Operation
 from braze.fusion.plan.protocol import Builder, Optimization
+from braze.fusion.plan.trie import PrefixTrie
 from braze.runtime.cache import kernel_cache
 
 _END = "end"
@@ -24,11 +26,15 @@ _MOST_IN_ENTRY = 256
 
 
 class Plan(NamedTuple):
-    """What runs the first `length` operations. With no builder, PyTorch runs the first."""
+    """What runs the first `length` operations. With no builder, PyTorch runs the first.
+
+    The choice was made on `seen` words of the relative form.
+    """
 
     builder: Builder | None
     optimization: Optimization | None
     length: int
+    seen: int
 
 
 def _order(layout: Layout) -> list[int]:
@@ -112,30 +118,22 @@ class PlanStore:
     def __init__(self, scope: str, builders: Sequence[Builder]) -> None:
         self._builders = builders
         self._scope = "\n".join(("fusion plans", scope, _own_source(), *map(_identity, builders)))
-        self._trie: dict[str, Any] = {}
-        self._count = 0
+        self._trie: PrefixTrie[Plan] = PrefixTrie(_MOST_PLANS)
 
     def plan(self, operations: Sequence[Operation]) -> tuple[Plan, bool]:
         """The plan for the start of `operations`, and whether the builders had to run for it."""
-        if self._count > _MOST_PLANS:
-            self._trie, self._count = {}, 0
-        node: Any = self._trie
-        for word in relative_form(operations):
-            if node is self._trie and word not in node:
-                self._load(word)
-            node = node.get(word)
-            if node is None:
-                break
-            if isinstance(node, Plan):
-                return node, False
-        plan, seen = self._explore(operations)
-        words = [word for word, _ in zip(relative_form(operations), range(seen), strict=False)]
-        self._insert(words, plan)
-        self._save(words, plan)
+        words = relative_form(operations)
+        if not self._trie.has_branch(first := next(words)):
+            self._load(first)
+        if (plan := self._trie.find(chain([first], words))) is not None:
+            return plan, False
+        plan = self._explore(operations)
+        deciding = list(islice(relative_form(operations), plan.seen))
+        self._trie.insert(deciding, plan)
+        self._save(deciding, plan)
         return plan, True
 
-    def _explore(self, operations: Sequence[Operation]) -> tuple[Plan, int]:
-        """The best plan, and how many words of the relative form decided it."""
+    def _explore(self, operations: Sequence[Operation]) -> Plan:
         for builder in self._builders:
             builder.reset()
         seen = 0
@@ -145,20 +143,11 @@ class PlanStore:
             seen += 1
         ready = [builder for builder in self._builders if builder.is_ready]
         if not ready:
-            return Plan(None, None, 1), seen
-        best = max(ready, key=lambda builder: builder.score)
+            return Plan(None, None, 1, seen)
+        best = max(reversed(ready), key=lambda builder: builder.score)  # A tie goes to the user's.
         if not 0 < len(best) <= min(seen, len(operations)):
             raise ArgumentError(f"builder {best.name} is ready, but its length is {len(best)}")
-        return Plan(best, best.build(), len(best)), seen
-
-    def _insert(self, words: Sequence[str], plan: Plan) -> None:
-        node = self._trie
-        for word in words[:-1]:
-            node = node.setdefault(word, {})
-            if isinstance(node, Plan):
-                return
-        node[words[-1]] = plan
-        self._count += 1
+        return Plan(best, best.build(), len(best), seen)
 
     def _entries(self, first: str) -> list[Any]:
         stored = kernel_cache().get(f"{self._scope}\n{first}")
@@ -166,11 +155,9 @@ class PlanStore:
 
     def _load(self, first: str) -> None:
         for words, number, length, state in self._entries(first):
-            if number is None:
-                self._insert(words, Plan(None, None, length))
-            else:
-                builder = self._builders[number]
-                self._insert(words, Plan(builder, builder.restore(state), length))
+            builder = None if number is None else self._builders[number]
+            optimization = None if builder is None else builder.restore(state)
+            self._trie.insert(words, Plan(builder, optimization, length, len(words)))
 
     def _save(self, words: Sequence[str], plan: Plan) -> None:
         number = next((n for n, x in enumerate(self._builders) if x is plan.builder), None)

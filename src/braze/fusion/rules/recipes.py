@@ -1,4 +1,4 @@
-"""From a call's arguments to its description, which is worked out once for each signature.
+"""From a call's arguments to its description.
 
 Promotion, result strides and errors are not modelled: PyTorch shows them, on miniature tensors.
 """
@@ -20,15 +20,15 @@ from braze.fusion.rules.products import RULES as PRODUCTS
 from braze.fusion.rules.sketch import DTYPES, HALVES, Arg, Sketch, Unfusable, require
 from braze.fusion.rules.table import ROWS, Function
 
-_PLAIN = {int, str, NoneType, EllipsisType, torch.dtype, torch.device, torch.memory_format}
+PLAIN = {int, str, NoneType, EllipsisType, torch.dtype, torch.device, torch.memory_format}
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
-_SEQUENCES = {tuple, list, torch.Size}
+SEQUENCES = {tuple, list, torch.Size}
 
 
 def freeze(value: Any, tensor: Callable[[Tensor], Arg]) -> Any:
     """An argument as a key. Unlike Python's equality, it tells 1 from 1.0, and 0.0 from -0.0."""
     kind = type(value)
-    if kind in _PLAIN:
+    if kind in PLAIN:
         return value
     if isinstance(value, Tensor):
         return tensor(value)
@@ -38,7 +38,7 @@ def freeze(value: Any, tensor: Callable[[Tensor], Arg]) -> Any:
         return bool, value
     if kind is slice:
         return slice, freeze((value.start, value.stop, value.step), tensor)
-    require(kind in _SEQUENCES, "an argument is not a tensor or a plain value")
+    require(kind in SEQUENCES, "an argument is not a tensor or a plain value")
     return tuple if kind is torch.Size else kind, tuple(freeze(each, tensor) for each in value)
 
 
@@ -89,10 +89,7 @@ class Outcome(NamedTuple):
     container: Callable[[Iterable[Tensor]], Any] | None = None
 
 
-@lru_cache(maxsize=4096)
-def describe(
-    signature: Signature, device: torch.device, least: int, _default_dtype: torch.dtype
-) -> Outcome | str:
+def describe(signature: Signature, device: torch.device, least: int) -> Outcome | str:
     """What the call gives, or why it is left to PyTorch."""
     try:
         return _describe(signature, device, least)
@@ -175,8 +172,8 @@ def _probe(signature: Signature, device: torch.device) -> tuple[Any, Any]:
 
     def miniature(arg: Arg) -> Tensor:
         small = layout.miniature(arg.layout)
-        reach = sum((n - 1) * step for n, step in zip(small.shape, small.strides, strict=True))
-        return layout.view(torch.ones(reach + 1, dtype=arg.dtype, device=device), small)
+        count = small.extent // arg.dtype.itemsize
+        return layout.view(torch.ones(count, dtype=arg.dtype, device=device), small)
 
     args, kwargs = signature.arguments(miniature)
     name = ROWS[signature.function].name

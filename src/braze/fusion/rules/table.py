@@ -11,16 +11,18 @@ from braze.expr import Expr
 from braze.fusion.rules import elementwise, products, reductions
 from braze.fusion.rules.elementwise import Rule
 from braze.fusion.rules.sketch import Arg, Argument, Sketch
+from braze.nn import PackedTensor
 
 Function = Callable[..., Any]
 Gate = Callable[[Sequence[Any], int], bool]
 """Whether a call's arguments, or their stand-ins, reach a number of elements. It must be quick."""
 
-# With fewer rows than this, PyTorch's kernels are as fast: weights or keys are not reused.
-_MANY_ROWS = 16
-# A product takes about as long as an elementwise operation with this many times fewer steps.
-_PRODUCT_STEPS = 64
+# A product of fewer rows takes as long as this many: the time goes on reading its weights.
+_FREE_ROWS = 16
+# A product, or attention, takes as long as an elementwise operation with so many times fewer steps.
+_PRODUCT_STEPS, _ATTENTION_STEPS = 8, 16
 
+_ATTENTION = "scaled_dot_product_attention"
 _OTHER_NAMES = {
     "add": "__add__ __radd__",
     "sub": "subtract __sub__",
@@ -77,32 +79,51 @@ def _has_large_parts(args: Sequence[Any], least: int) -> bool:
 
 
 def _has_many_products(args: Sequence[Any], least: int) -> bool:
-    """For a product of the first two arguments, or attention of the first over the second."""
+    """For a product of the first two arguments."""
     if len(args) < 2 or not isinstance(args[0], Tensor) or not isinstance(args[1], Tensor):
         return False
-    shape = torch.Size() if args[0].is_nested else args[0].shape
-    if len(shape) < 2 or not shape[-1]:
+    if type(args[1]) is PackedTensor:
+        return True
+    if args[0].is_nested or args[1].ndim != 2 or not (shape := args[0].shape) or not shape[-1]:
         return False
-    rows = shape[2] if len(shape) == args[1].ndim == 4 else shape.numel() // shape[-1]
-    return rows >= _MANY_ROWS and rows * args[1].numel() >= least * _PRODUCT_STEPS
+    return max(shape.numel() // shape[-1], _FREE_ROWS) * args[1].numel() >= least * _PRODUCT_STEPS
+
+
+def _has_many_scores(args: Sequence[Any], least: int) -> bool:
+    """For attention of the first over the second. With few queries, PyTorch's is as fast."""
+    if len(args) < 2 or not isinstance(args[0], Tensor) or not isinstance(args[1], Tensor):
+        return False
+    if args[0].ndim != 4 or args[0].is_nested or (queries := args[0].size(2)) < _FREE_ROWS:
+        return False
+    return queries * args[1].numel() >= least * _ATTENTION_STEPS
+
+
+def _has_only_pending_parts(args: Sequence[Any], pending: type) -> bool:
+    """Otherwise it may append to a cache, whose new size would need a new schedule each time."""
+    return bool(args) and isinstance(args[0], list | tuple) and {*map(type, args[0])} == {pending}
 
 
 class Row(NamedTuple):
-    """An operator. If it works in place, `functional` is the one that does not."""
+    """An operator. If it works in place, `functional` is the one that does not.
+
+    A call joins the queue if it passes the `gate`, or if an operand is pending and it `may_follow`.
+    """
 
     name: str
     rule: Rule
     gate: Gate
     functional: Function | None = None
+    may_follow: Callable[[Sequence[Any], type], bool] | None = None
 
 
 def _rows() -> Iterator[tuple[Function, Row]]:
     gates: dict[str, Gate] = dict.fromkeys(products.RULES, _has_many_products)
     gates["addmm"] = lambda args, least: _has_many_products(args[1:], least)
-    gates["cat"] = _has_large_parts
+    gates |= {"cat": _has_large_parts, _ATTENTION: _has_many_scores}
+    limits = {"cat": _has_only_pending_parts, _ATTENTION: lambda args, pending: False}
     rules = elementwise.RULES | reductions.RULES | products.RULES
     for name, rule in rules.items():
-        row = Row(name, rule, gates.get(name, _has_many_elements))
+        row = Row(name, rule, gates.get(name, _has_many_elements), may_follow=limits.get(name))
         for function in _functions(f"{name} {_OTHER_NAMES.get(name, '')}"):
             # Below F, the functions of these names order their arguments differently.
             if function not in (torch.batch_norm, torch.layer_norm):

@@ -1,6 +1,5 @@
 """Views of pending tensors. PyTorch works them out on memory that is never touched."""
 
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -20,17 +19,21 @@ class Views(NamedTuple):
     is_of_copy: bool = False  # They view a contiguous copy, as `reshape` may.
 
 
-@lru_cache(maxsize=4096)
 def describe_view(signature: Signature, device: torch.device) -> Views | None:
     """What the call gives, or None if that is not plainly a view."""
+    tensors: list[Arg] = []
 
     def stand_in(arg: Arg) -> Tensor:
-        shape, strides, dtype, offset = arg.layout
-        reach = sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
-        return layout.view(torch.empty(offset + reach + 1, dtype=dtype, device=device), arg.layout)
+        tensors.append(arg)
+        count = arg.layout.offset + arg.layout.extent // arg.dtype.itemsize
+        return layout.view(torch.empty(count, dtype=arg.dtype, device=device), arg.layout)
 
     args, kwargs = signature.arguments(stand_in)
     if signature.function is Tensor.__getitem__ and not _is_basic(args[1]):
+        return None
+    # Tensors after the first would give indices or sizes, unless their shape is wanted.
+    takes_shape = getattr(signature.function, "__name__", "").endswith("_as")
+    if not isinstance(signature.args[0], Arg) or (len(tensors) > 1 and not takes_shape):
         return None
     try:
         result = signature.function(*args, **kwargs)

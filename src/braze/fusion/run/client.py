@@ -1,143 +1,90 @@
-"""A device's client: it turns a queue into steps, through the plan store, and runs them."""
+"""A device's client: it turns a queue into a schedule, through the plan store, and keeps that."""
 
+import math
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from functools import cache, lru_cache
-from typing import NamedTuple
+from itertools import islice
+from typing import Any
 
 import torch
-from torch import Tensor
 
-from braze.errors import StateError
 from braze.fusion.build import standard_builders
-from braze.fusion.frame import Frame
-from braze.fusion.operation import Operand, Operation
-from braze.fusion.plan.protocol import Builder, traffic_saved
+from braze.fusion.operation import Operation
+from braze.fusion.plan.protocol import Builder
 from braze.fusion.plan.store import PlanStore
+from braze.fusion.plan.trie import PrefixTrie
 from braze.fusion.report import Report
-from braze.fusion.rules.recipes import Recipe
+from braze.fusion.run.queue import Queue
+from braze.fusion.run.recording import packed_kinds
+from braze.fusion.run.schedule import Schedule
+from braze.fusion.run.step import PlacedStep, Step, outside_sources
 from braze.ops import dispatch
+from braze.runtime.compiles import CompileBudget
 
-_MOST_SCHEDULES = 256
+# A model has a few schedules for each batch size and length, and each operation takes about 3 KB.
+_MOST_SCHEDULED_OPERATIONS = 1 << 15
+_MOST_STEPS = 1 << 13
 # Builders keep state, and one may serve several clients.
 _planning = threading.RLock()
 
 
-class Queue(NamedTuple):
-    """Each operation's recipe and its operands' sources, and the ids that the program holds."""
-
-    recipes: Sequence[Recipe]
-    sources: Sequence[tuple[int, ...]]
-    inputs: Sequence[Tensor]
-    held: frozenset[int]
-
-    def operations(self) -> list[Operation]:
-        """Those whose results are held, or lead to one that is."""
-        last_uses: dict[int, int | None] = dict.fromkeys(self.held)
-        needed = []
-        for id in reversed(range(len(self.recipes))):
-            if id in last_uses:
-                form = self.recipes[id].form
-                operands = tuple(map(Operand, self.sources[id], form.layouts))
-                needed.append(
-                    Operation(**vars(form), id=id, operands=operands, last_use=last_uses[id])
-                )
-                for source in self.sources[id]:
-                    last_uses.setdefault(source, id)
-        return needed[::-1]
-
-
-class _Step:
-    """A run of operations, and what carries it out."""
-
-    def __init__(
-        self,
-        operations: Sequence[Operation],
-        builder: Builder | None,
-        launch: Callable[[Frame], None] | None,
-        spent: Sequence[Operation],
-    ) -> None:
-        self._operations, self._launch, self._spent = operations, launch, spent
-        self._label = "" if builder is None else builder.name, tuple(x.name for x in operations)
-        self._results = [each.id for each in operations if each.outlives(operations[-1])]
-        self._temporaries = [each for each in operations if each.id not in self._results]
-        self._bytes_saved = traffic_saved(operations)
-
-    def __len__(self) -> int:
-        return len(self._operations)
-
-    def run(self, frame: Frame, report: Report) -> None:
-        if self._launch is None:
-            (operation,) = self._operations
-            frame.run_eagerly(operation)
-            reason = "nothing next to it fuses" if operation.is_large else "its tensors are small"
-            report.unfused[operation.name, reason] += 1
-        else:
-            frame.launches = frame.replayed = 0
-            self._launch(frame)
-            if not all(id in frame.sources for id in self._results):
-                raise StateError(f"an optimization of {self._label[0]} left out a needed result")
-            self._count(frame, report)
-        for operation in self._spent:
-            frame.release(operation)
-
-    def _count(self, frame: Frame, report: Report) -> None:
-        if frame.replayed == len(self._operations):
-            for name in self._label[1]:
-                report.unfused[name, f"the {self._label[0]} builder left it to PyTorch"] += 1
-            return
-        written = sum(x.result.nbytes for x in self._temporaries if x.id in frame.sources)
-        report.fused[self._label] += 1
-        report.fused_ops += len(self._operations) - frame.replayed
-        report.kernels += frame.launches or 1
-        report.bytes_saved += max(self._bytes_saved - 2 * written, 0)
-
-
 class Client:
-    """Plans hold for any sizes. The steps made from them for one set of sizes are kept too."""
+    """Plans hold for any sizes. The steps and schedules made from them hold for exact ones."""
 
     def __init__(self, device: torch.device, builders: Sequence[Builder]) -> None:
-        self._device = device
         self._plans = PlanStore(device.type, [*standard_builders(), *builders])
-        self._schedules: dict[Hashable, list[_Step]] = {}
+        self._steps: PrefixTrie[Step] = PrefixTrie(_MOST_STEPS)
+        self._schedules: dict[Any, Schedule] = {}
+        self._scheduled_operations = 0
 
-    def run(self, queue: Queue, report: Report) -> dict[int, Tensor]:
-        """Return the held results, by id."""
-        key = tuple([each.form for each in queue.recipes]), tuple(queue.sources), queue.held
-        steps = self._schedules.get(key)
-        if steps is None:
+    def run(
+        self, queue: Queue, circumstances: Hashable, budget: CompileBudget, report: Report
+    ) -> list[Any]:
+        """Return the held results, at their ids. Launches depend on the `circumstances`."""
+        kinds, is_unlimited = packed_kinds(queue.inputs), math.isinf(budget.seconds)
+        key = queue.recipes, queue.sources, queue.held, kinds, circumstances, is_unlimited
+        schedule = self._schedules.get(key)
+        if schedule is None:
             with _planning:
-                steps = self._schedule(queue.operations(), report)
-                if len(self._schedules) >= _MOST_SCHEDULES:
-                    del self._schedules[next(iter(self._schedules))]
-                self._schedules[key] = steps
-        frame = Frame(queue.recipes, queue.inputs, self._device)
-        for step in steps:
-            step.run(frame, report)
-        frame.flush()
-        report.dropped_ops += len(queue.recipes) - sum(map(len, steps))
-        return frame.sources
+                schedule = Schedule(self._place_steps(queue, report), queue, circumstances, budget)
+                self._keep(key, schedule)
+        return schedule.run(queue, budget, report)
 
-    def run_eagerly(self, queue: Queue) -> dict[int, Tensor]:
-        """The same results, from PyTorch alone."""
-        frame, operations = Frame(queue.recipes, queue.inputs, self._device), queue.operations()
-        for operation in operations:
-            spent = [each for each in operations if each.last_use == operation.id]
-            _Step([operation], None, None, spent).run(frame, Report())
-        return frame.sources
+    def _keep(self, key: Any, schedule: Schedule) -> None:
+        if self._schedules.setdefault(key, schedule) is schedule:
+            self._scheduled_operations += len(key[0])
+        while self._scheduled_operations > _MOST_SCHEDULED_OPERATIONS:
+            oldest = next(iter(self._schedules))
+            del self._schedules[oldest]
+            self._scheduled_operations -= len(oldest[0])
 
-    def _schedule(self, operations: Sequence[Operation], report: Report) -> list[_Step]:
-        steps, done = [], 0
-        while done < len(operations):
-            plan, is_new = self._plans.plan(operations[done:])
-            report.plans_built += is_new
-            run = operations[done : done + plan.length]
-            done += plan.length
-            ids = {each.id for each in run}
-            spent = [each for each in operations[:done] if each.last_use in ids]
-            launch = None if plan.optimization is None else plan.optimization.prepare(run)
-            steps.append(_Step(run, plan.builder, launch, spent))
+    def _place_steps(self, queue: Queue, report: Report) -> list[PlacedStep]:
+        steps, operations = [], queue.operations()
+        while operations:
+            step = self._steps.find(_exact_form(operations, queue))
+            if step is None:
+                plan, is_new = self._plans.plan(operations)
+                report.plans_built += is_new
+                step = Step(plan, operations[: plan.length])
+                self._steps.insert(list(islice(_exact_form(operations, queue), plan.seen)), step)
+            run, operations = operations[: len(step.operations)], operations[len(step.operations) :]
+            recipes = tuple(queue.recipes[each.id] for each in run)
+            steps.append(PlacedStep(step, run, recipes, outside_sources(run), queue.device))
         return steps
+
+
+def _exact_form(operations: Sequence[Operation], queue: Queue) -> Iterator[Hashable]:
+    """A word for each operation, which leaves out only where in a queue they stand."""
+    first, outsiders = operations[0].id, dict[int, int]()
+    for each in operations:
+        sources = [
+            source - first if source >= first else ~outsiders.setdefault(source, len(outsiders))
+            for source in queue.sources[each.id]
+        ]
+        lifetime = None if each.last_use is None else each.last_use - first
+        yield queue.recipes[each.id].form, each.id - first, lifetime, *sources
+    yield None
 
 
 class _Identities(tuple[Builder, ...]):
@@ -154,7 +101,7 @@ _client = lru_cache(maxsize=32)(Client)
 
 
 def client_for(device: torch.device, builders: Sequence[Builder]) -> Client:
-    return _client(device, _Identities(builders))
+    return _client(device, _Identities(builders) if builders else ())
 
 
 @cache

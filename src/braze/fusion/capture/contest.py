@@ -1,0 +1,83 @@
+"""Whether a call is faster fused or left alone, as measured on the program's own calls."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from braze.fusion import internals
+from braze.fusion.report import Report
+
+# The first calls plan, and then time each kernel.
+_WARM_UP_CALLS = 2
+# More than capturing a PyTorch call costs. Kernels that save this much need no contest.
+_CAPTURE_SECONDS = 10e-6
+_NEGLIGIBLE_SHARE = 0.01
+# Rounds end early if one side leads by this factor.
+_FEWEST_ROUNDS, _MOST_ROUNDS, _CLEAR_LEAD = 2, 5, 1.25
+# A verdict stands for some calls, and for twice as many each time that it is confirmed.
+_SHORTEST_TERM, _LONGEST_TERM = 256, 1 << 14
+
+
+class Contest:
+    """Fused and eager calls take turns, and the side with the fastest call wins.
+
+    Threads may share one: a race spoils a measurement, and nothing else.
+    """
+
+    def __init__(self) -> None:
+        self._fused: list[float] = []
+        self._eager: list[float] = []
+        self._warm_up_calls = _WARM_UP_CALLS
+        self._term = self._calls_left = 0
+        self._is_eager_faster = False
+
+    def next_turn(self) -> tuple[bool, bool]:
+        """Whether the next call runs eagerly, and whether its time is wanted."""
+        if self._calls_left > 0:
+            self._calls_left -= 1
+            return self._is_eager_faster, False
+        return len(self._fused) > len(self._eager), True
+
+    def note_fused(self, seconds: float, report: Report) -> None:
+        self._warm_up_calls -= 1
+        overhead = report.calls * _CAPTURE_SECONDS - seconds * _NEGLIGIBLE_SHARE
+        if report.warm_up_steps:
+            return
+        if not report.fused_ops:
+            self._decide(is_eager_faster=True)
+        elif self._warm_up_calls < 0 and report.seconds_saved > overhead:
+            self._decide(is_eager_faster=False)
+        elif self._warm_up_calls < 0:
+            self._fused.append(seconds)
+
+    def note_eager(self, seconds: float) -> None:
+        self._eager.append(seconds)
+        ratio = min(self._fused, default=seconds) / min(self._eager, default=seconds)
+        is_clear = max(ratio, 1 / ratio) > _CLEAR_LEAD
+        if len(self._eager) >= (_FEWEST_ROUNDS if is_clear else _MOST_ROUNDS):
+            self._decide(is_eager_faster=ratio >= 1)
+
+    def _decide(self, is_eager_faster: bool) -> None:
+        term = 2 * self._term if is_eager_faster == self._is_eager_faster else 0
+        self._term = self._calls_left = min(max(term, _SHORTEST_TERM), _LONGEST_TERM)
+        self._is_eager_faster, self._fused, self._eager = is_eager_faster, [], []
+
+
+class Contests(dict[object, Contest]):
+    """Those of one callable. Calls meet in one if their first tensors are of about one size."""
+
+    def of(self, arguments: Iterable[Any]) -> Contest | None:
+        """None if the call has no tensor, or is on a device whose work a clock does not see."""
+        for first in arguments:
+            if isinstance(first, Tensor):
+                with internals.without_overrides():
+                    is_timed, size, dtype = first.is_cpu, first.numel(), first.dtype
+                if not is_timed:
+                    return None
+                modes = torch.is_grad_enabled(), internals.obstacle()
+                key = int(4 * math.log2(size or 1)), dtype, modes
+                return self.get(key) or self.setdefault(key, Contest())
+        return None

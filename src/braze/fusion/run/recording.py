@@ -1,0 +1,94 @@
+"""A step's launches, taken down in a dry run so that they can be replayed at any addresses."""
+
+import sys
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from braze.backends.base import PackedWeight
+from braze.backends.cpu.relocation import Relocatable, relocatable
+from braze.fusion import layout
+from braze.fusion.build.repeat import Repeated
+from braze.fusion.frame import Frame, Source
+from braze.fusion.report import Report
+from braze.fusion.run.queue import Queue
+from braze.fusion.run.step import PlacedStep
+from braze.runtime.graph import dry_run
+
+# Each set of scalars has its own, and a loop may never use one twice.
+_MOST_RECORDINGS = 64
+
+
+class Recording(NamedTuple):
+    """Its buffers are the results of the step's operations `written`, and then its inputs."""
+
+    launches: list[Relocatable]
+    written: list[int]
+    counts: Report
+
+
+class Packing(NamedTuple):
+    """A packed weight's buffers, and all else about it that a launch can depend on."""
+
+    buffers: list[Tensor]
+    kind: Hashable
+
+
+_packings: WeakKeyDictionary[PackedWeight, Packing] = WeakKeyDictionary()
+
+
+def packing_of(weight: PackedWeight) -> Packing:
+    if (known := _packings.get(weight)) is None:
+        fields = vars(weight).values()
+        facts = [layout.layout_of(x) if isinstance(x, Tensor) else x for x in fields]
+        kind = sys.intern(repr(facts))
+        known = _packings[weight] = Packing([x for x in fields if isinstance(x, Tensor)], kind)
+    return known
+
+
+def packed_kinds(sources: Sequence[object]) -> tuple[Hashable, ...]:
+    return tuple([packing_of(each).kind for each in sources if isinstance(each, PackedWeight)])
+
+
+def record(placed: PlacedStep, queue: Queue, circumstances: Hashable) -> Recording | None:
+    """None if some of the step's work is done on the host. It may raise `OverBudget`."""
+    step = placed.step
+    if not isinstance(step.launch, Repeated) or queue.device.type != "cpu":
+        return None
+    kinds = packed_kinds([queue.inputs[~source] for source in placed.sources if source < 0])
+    key = placed.recipes, kinds, circumstances
+    recordings: dict[object, Recording | None] = step.recordings
+    if key not in recordings:
+        if len(recordings) >= _MOST_RECORDINGS:  # Replaced, since other threads may be reading it.
+            recordings = step.recordings = {}
+        recordings[key] = _dry_run(placed, step.launch, queue)
+    return recordings[key]
+
+
+def _dry_run(placed: PlacedStep, launch: Repeated, queue: Queue) -> Recording | None:
+    inputs = [_stand_in(source, queue) for source in placed.sources]
+    frame, counts = Frame(placed.recipes, inputs, queue.device), Report()
+    with dry_run() as steps:
+        placed.step.run(frame, counts)
+    buffers = list(frame.results.values())
+    for each in inputs:
+        buffers += packing_of(each).buffers if isinstance(each, PackedWeight) else [each]
+    launches = relocatable(steps, buffers)
+    return None if launches is None else Recording(launches, list(frame.results), counts)
+
+
+def _stand_in(source: int, queue: Queue) -> Source:
+    """A storage of its own tells a launch's pointers apart, even where inputs share memory."""
+    if source >= 0:
+        return layout.allocate(queue.recipes[source].form.result, queue.device)
+    real = queue.inputs[~source]
+    if isinstance(real, PackedWeight):
+        return real
+    # The same memory, since a kernel may tune itself on its weights.
+    storage = real.untyped_storage()[:]
+    return torch.empty(0, dtype=real.dtype, device=queue.device).set_(
+        storage, real.storage_offset(), real.shape, real.stride()
+    )
