@@ -81,7 +81,7 @@ def test_the_gemv_threshold_picks_the_path(launches):
     for threshold in (4, 5):
         with settings.override(gemv_threshold=threshold):
             results.append(run())
-    assert [values[-2] for values in launches] == [False, True]
+    assert [values[-3] for values in launches] == [False, True]
     assert torch.equal(*results)
 
 
@@ -90,7 +90,7 @@ def test_the_weight_layout_picks_the_schedule(launches):
     for layout in ("sliced", "shared"):
         with settings.override(weight_layout=layout):
             results.append(ops.linear(x, ops.pack_weight(weight, "int8")))
-    assert [values[-1] for values in launches] == [True, False]
+    assert [values[-2] for values in launches] == [True, False]
     assert torch.equal(*results)
 
 
@@ -114,3 +114,15 @@ def test_the_varlen_setting_picks_the_kernel(choice, step):
     with settings.override(varlen_attention=choice), runtime.profile() as times:
         run()
     assert list(times) == [step]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_plain_weights_sum_alike_in_any_batch_and_wherever_the_rows_lie(dtype):
+    """Rows a page apart are staged, and others are read in place. The last panel is narrow."""
+    x, weight = torch.randn(600, 2048).to(dtype)[:, :200], torch.randn(1041, 200).to(dtype)
+    whole = ops.linear(x, weight)
+    torch.testing.assert_close(
+        whole, (x.double() @ weight.double().T).to(dtype), atol=1e-4, rtol=1e-2
+    )
+    for count in (1, 2, 5, 24, 25, 529, 600):
+        assert ops.linear(x[-count:].contiguous(), weight).equal(whole[-count:])

@@ -4,6 +4,7 @@ import math
 import struct
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from operator import mul
 from typing import Any
@@ -33,6 +34,19 @@ class Workspace:
     per_thread: bool = False
 
 
+@dataclass(slots=True)
+class Subroutine:
+    """An argument that the kernel can call, from `KernelFunction.bind`. It must be the last one.
+
+    It is compiled apart, so a change to it does not compile the kernel again, nor the reverse.
+    """
+
+    function: Any
+    parameters: int
+    values: tuple[object, ...]
+    constants: dict[str, Hashable]
+
+
 class Encoder:
     """Collects words. The types that `encode` returns are what a kernel is specialised on.
 
@@ -42,6 +56,7 @@ class Encoder:
     def __init__(self) -> None:
         self.words: list[int] = []
         self.storages: list[torch.UntypedStorage] = []
+        self.address_words: list[int] = []  # Which word points into each storage.
         self.workspace_bytes = 0
         self.thread_bytes = 0  # What each thread after the first adds to the workspace.
 
@@ -66,6 +81,8 @@ class Encoder:
             self.workspace_bytes += round_up(nbytes, CACHE_LINE)
             self.thread_bytes = nbytes if argument.per_thread else 0
             return Workspace, argument.dtype, len(argument.shape)
+        if isinstance(argument, Subroutine):
+            return Subroutine  # The launch appends its address, and then its own words.
         raise ArgumentTypeError(f"a kernel cannot take a {type(argument).__name__} by position")
 
     def _tensor(self, tensor: Tensor) -> Hashable:
@@ -78,6 +95,7 @@ class Encoder:
         if (not address or (last + 1) * dtype.itemsize > storage.nbytes()) and 0 not in shape:
             raise ArgumentError(f"a tensor of shape {list(shape)} has lost its memory")
         self.storages.append(storage)
+        self.address_words.append(len(self.words))
         self.words += (address, *shape, *strides[:-1])
         return Tensor, dtype, len(strides)
 
@@ -85,19 +103,23 @@ class Encoder:
 def decode(k: Kernel, types: Hashable, address: Value) -> Any:
     """The arguments as a kernel sees them: `Array` for memory, and `Value` for numbers."""
     array = Array.dense(address, torch.int64, 1)
-    return _decode(k, types, (array[index] for index in count()))
+    return _decode(k, types, (array.offset(index) for index in count()))
 
 
-def _decode(k: Kernel, kind: Any, words: Iterator[Value]) -> Any:
+def _decode(k: Kernel, kind: Any, places: Iterator[Array]) -> Any:
+    words = (place[0] for place in places)
     if kind is None:
         return None
+    if kind is Subroutine:
+        code, own_words = next(words), next(places).address
+        return partial(k.call, code, own_words, k.job.address, k.thread, k.threads)
     if kind is int:
         return next(words)
     if kind is float:
         return next(words).view(torch.float64).to(torch.float32)
     tag, *details = kind
     if issubclass(tag, tuple):
-        members = [_decode(k, member, words) for member in details]
+        members = [_decode(k, member, places) for member in details]
         return tuple(members) if tag is tuple else tag(*members)
     dtype, rank = details
     address, shape = next(words), tuple(next(words) for _ in range(rank))

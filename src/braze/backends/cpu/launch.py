@@ -32,8 +32,36 @@ class KernelFunction:
     ) -> None:
         target = target or current_target()
         encoder = arguments.Encoder()
-        types = encoder.encode(values)
-        key = (target, types, *constants.items())
+        loaded = self._load(target, encoder.encode(values), constants)
+        if values and isinstance(callee := values[-1], arguments.Subroutine):
+            place = len(encoder.words)
+            encoder.words.append(0)
+            types = encoder.encode(callee.values)
+            code = callee.function._load(target, types, callee.constants, callee.parameters)
+            encoder.words[place] = code.address
+        sizes = encoder.workspace_bytes, encoder.thread_bytes
+        submit(Segment([Launch(self.name, loaded, encoder.words, *sizes, encoder.storages)]))
+
+    def bind(self, parameters: int, *values: object, **constants: Hashable) -> arguments.Subroutine:
+        """The function as another kernel's last argument, for that kernel to call.
+
+        It receives the call's `parameters` int64 values before `values`, and has no scratch.
+        """
+        return arguments.Subroutine(self, parameters, values, constants)
+
+    def assembly(self, *values: object, target: Target | None = None, **constants: Hashable) -> str:
+        """What a launch with these arguments compiles to."""
+        target, encode = target or current_target(), arguments.Encoder().encode
+        programs = [self._program(target, encode(values), constants, 0)]
+        if values and isinstance(callee := values[-1], arguments.Subroutine):
+            details = encode(callee.values), callee.constants, callee.parameters
+            programs.append(callee.function._program(target, *details))
+        return "".join(map(compiler.assembly, programs))
+
+    def _load(
+        self, target: Target, types: Hashable, constants: dict[str, Hashable], passed: int = 0
+    ) -> compiler.Loaded:
+        key = (target, types, passed, *constants.items())
         loaded = self._loaded.get(key)
         if loaded is None:
             if not target.runs_here():  # A packed weight names its own, and may have been pickled.
@@ -41,26 +69,23 @@ class KernelFunction:
                     f"this processor lacks {target.name}, which a weight was packed for; "
                     "pack the original weight again"
                 )
-            program = self._program(target, types, constants)
-            loaded = self._loaded[key] = compiler.load(program, self.function, repr(key[1:]))
-        sizes = encoder.workspace_bytes, encoder.thread_bytes
-        submit(Segment([Launch(self.name, loaded, encoder.words, *sizes, encoder.storages)]))
-
-    def assembly(self, *values: object, target: Target | None = None, **constants: Hashable) -> str:
-        """What a launch with these arguments compiles to."""
-        types = arguments.Encoder().encode(values)
-        return compiler.assembly(self._program(target or current_target(), types, constants))
+            program = self._program(target, types, constants, passed)
+            # If two threads race, both keep the first, since a caller holds only its address.
+            loaded = compiler.load(program, self.function, repr(key[1:]))
+            loaded = self._loaded.setdefault(key, loaded)
+        return loaded
 
     def _program(
-        self, target: Target, types: Hashable, constants: dict[str, Hashable]
+        self, target: Target, types: Hashable, constants: dict[str, Hashable], passed: int
     ) -> compiler.Program:
         def write(parameters: Sequence[Value]) -> int:
-            words, job, thread, threads = parameters
+            words, job, thread, threads, *given = parameters
             k = Kernel(target, Array.dense(job, torch.int64, Job.CLAIMS), thread, threads)
-            self.function(k, *arguments.decode(k, types, words), **constants)
+            self.function(k, *given, *arguments.decode(k, types, words), **constants)
+            assert not (passed and k.scratch_bytes), "the scratch is the caller's"
             return k.scratch_bytes
 
-        return compiler.Program(self.name, target, 4, write)
+        return compiler.Program(self.name, target, 4 + passed, write)
 
 
 kernel = KernelFunction

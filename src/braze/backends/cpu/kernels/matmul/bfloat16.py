@@ -16,8 +16,6 @@ from braze.backends.cpu.kernels.matmul.scheme import Panel, Reader, Record, Sche
 from braze.backends.cpu.language import Array, Int, Kernel, Lanes, Value, Var, constant, transpose
 from braze.runtime.arithmetic import round_up
 
-_MOST_UNROLLED = 8
-
 
 @dataclass(frozen=True)
 class Bfloat16Scheme(FloatScheme):
@@ -30,7 +28,8 @@ class Bfloat16Scheme(FloatScheme):
 
     @property
     def steps(self) -> int:
-        return round_up(self.depth, self.target.lanes * (1 + self.is_paired))
+        whole = self.target.lanes * (1 + self.is_paired)
+        return round_up(self.depth, whole if self.row_stride is None else self.unroll)
 
     @property
     def row_step(self) -> Record:
@@ -38,7 +37,7 @@ class Bfloat16Scheme(FloatScheme):
 
     @property
     def widened(self) -> Scheme:
-        return replace(self, is_paired=True)
+        return self if self.is_paired else replace(self, is_paired=True)
 
     @property
     def _dot(self) -> Bfloat16Dot:
@@ -64,7 +63,7 @@ class Bfloat16Scheme(FloatScheme):
         sums: Sequence[Array],
         ahead: Prefetcher,
     ) -> None:
-        unroll = min(k.lanes, _MOST_UNROLLED)
+        unroll = self.unroll
         tile = [[Var(constant(0, torch.float32, k.lanes)) for _ in self.vectors] for _ in rows]
         with k.loop(0, steps, unroll) as first:
             ahead.fetch(len(rows), unroll)

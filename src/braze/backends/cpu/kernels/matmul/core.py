@@ -138,9 +138,31 @@ def multiply(
     `finish(row, panel, sums)` receives each row's [width] sums for each panel. It is called between
     tiles, so that its stores reach memory while the next tile is multiplied.
     """
+
+    def finish_tile(top: Value, bottom: Value, sums: Array) -> None:
+        with k.loop(top, bottom) as row, k.loop(panel_count) as panel:
+            finish(row, first_panel + panel, sums.at(panel, row))
+
+    multiply_tiles(k, scheme, rows, row_count, weights, first_panel, panel_count, finish_tile)
+
+
+def multiply_tiles(
+    k: Kernel,
+    scheme: Scheme,
+    rows: Array,
+    row_count: Value,
+    weights: Panels,
+    first_panel: Value,
+    panel_count: Value,
+    finish: Callable[[Value, Value, Array], None],
+) -> None:
+    """`multiply`, where `finish(top, bottom, sums)` gets a run of rows of [panels, rows, width]."""
     sums = k.scratch(torch.float32, group_panels(scheme), pass_rows(scheme) + 1, scheme.width)
-    with k.loop(panel_count) as panel, k.loop(row_count) as row:
-        sums[panel, row, Lanes(0, scheme.width)] = 0.0
+
+    def clear(panel: Value, top: Int) -> None:
+        """Sums start at zero just before their tile, so that they are still in L1 for it."""
+        with k.loop(top, minimum(row_count, top + scheme.tile_heights[0])) as row:
+            sums[panel, row, Lanes(0, scheme.width)] = 0.0
 
     # Many rows stay in L2 while a chunk of every panel passes. A few rows stay in L1 anyway, so
     # for them each panel is read to its end, and the weights are read in unbroken streams.
@@ -166,12 +188,15 @@ def multiply(
         ahead = weights.prefetcher(k, place, later, maximum(row_count, 1))
 
         def after_tile(top: Value, bottom: Value) -> None:
+            with k.when(first == 0):
+                clear(number, bottom)
             with k.when(ends_panel & ends_group):
-                with k.loop(top, bottom) as row, k.loop(panel_count) as panel:
-                    finish(row, first_panel + panel, sums.at(panel, row))
+                finish(top, bottom, sums)
 
-        sums_at = partial(sums.at, number)
-        accumulate(k, scheme, row_count, rows.at, sums_at, current, first, steps, ahead, after_tile)
+        with k.when(first == 0):
+            clear(number, 0)
+        operands = rows.at, partial(sums.at, number), current, first, steps, ahead
+        accumulate(k, scheme, row_count, *operands, after_tile, weights.used_columns(place.panel))
 
 
 def accumulate(
@@ -185,18 +210,25 @@ def accumulate(
     steps: Int,
     ahead: Prefetcher,
     after_tile: Callable[[Value, Value], None] = lambda _top, _bottom: None,
+    used_columns: Value | None = None,
 ) -> None:
     """For each `n < count`, add staged `row_at(n)` times `chunk` to `sums_at(n)`, by tiles.
 
-    `chunk` holds `steps` steps from `first` on.
+    `chunk` holds `steps` steps from `first` on. Sums from `used_columns` on may be left out.
     """
     dtype, size = scheme.row_step
     tiles = [(height, count >= height, scheme, chunk) for height in scheme.tile_heights]
     is_worth_it = count > FEW_ROWS
-    if scheme.widened != scheme:
+    if scheme.widened is not scheme:
         wide = _scratch_chunk(k, scheme.widened)
         scheme.widen(k, chunk, where(is_worth_it, steps, 0), wide)
         tiles[0] = scheme.tile_heights[0], is_worth_it, scheme.widened, wide
+    if used_columns is not None:
+        tallest, is_allowed, form, panel = tiles[0]
+        tiles[:0] = [
+            (tallest, is_allowed & (used_columns <= len(each.vectors) * k.lanes), each, panel)
+            for each in form.narrowed
+        ]
 
     done = Var(0)
     with scheme.widened.enabled(k, is_worth_it), k.repeat(lambda: done.value < count):

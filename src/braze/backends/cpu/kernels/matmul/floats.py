@@ -1,7 +1,8 @@
 """Float products. Weights may be stored in half precision; all arithmetic is float32."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import torch
 
@@ -9,8 +10,10 @@ from braze.backends.cpu.kernels.matmul.prefetch import Prefetcher
 from braze.backends.cpu.kernels.matmul.scheme import Panel, Reader, Record, Scheme
 from braze.backends.cpu.kernels.outer_product import Tile
 from braze.backends.cpu.language import Array, Int, Kernel, Lanes, Value, transpose
+from braze.runtime.arithmetic import round_up
 
 _MOST_UNROLLED = 8
+_WRITTEN = 2
 
 
 @dataclass(frozen=True)
@@ -18,11 +21,34 @@ class FloatScheme(Scheme):
     """A panel is [depth, width] of `dtype`, and a staged row is plain float32."""
 
     dtype: torch.dtype
+    row_stride: Value | None = field(default=None, kw_only=True)
+    used_vectors: int | None = field(default=None, kw_only=True)
+
+    def at_run_time(self, depth: Value, row_stride: Value) -> Self:
+        """Inside a kernel: the scheme for any depth, so that a new one compiles nothing.
+
+        Its weights must be packed a chunk at a time. It sums in the same order as any other.
+        """
+        unknown: Any = depth
+        return replace(self, depth=unknown, row_stride=row_stride)
+
+    @property
+    def unroll(self) -> int:
+        """`multiply` takes a multiple of this many steps."""
+        return min(self.target.lanes, _MOST_UNROLLED)
 
     @property
     def steps(self) -> int:
-        """Rows and panels are padded with zeros to whole vectors."""
-        return self.depth + -self.depth % self.target.lanes
+        """Rows and whole panels are padded with zeros to whole vectors."""
+        return round_up(self.depth, self.target.lanes if self.row_stride is None else self.unroll)
+
+    @property
+    def vectors(self) -> list[Lanes]:
+        return super().vectors[: self.used_vectors]
+
+    @property
+    def narrowed(self) -> tuple[Scheme, ...]:
+        return tuple(replace(self, used_vectors=n) for n in range(1, len(self.vectors)))
 
     @property
     def row_step(self) -> Record:
@@ -39,7 +65,7 @@ class FloatScheme(Scheme):
     @property
     def widened(self) -> Scheme:
         """Widening takes the units that multiply, so with many rows it is done once for all."""
-        return replace(self, dtype=torch.float32)
+        return self if self.dtype == torch.float32 else replace(self, dtype=torch.float32)
 
     def stage_row(self, k: Kernel, read: Reader, row: Array) -> None:
         for i in k.vectors(self.depth):
@@ -54,15 +80,20 @@ class FloatScheme(Scheme):
         sums: Sequence[Array],
         ahead: Prefetcher,
     ) -> None:
-        tile, unroll = Tile(k, len(rows), len(self.vectors)), min(k.lanes, _MOST_UNROLLED)
-        with k.loop(0, steps, unroll) as first:
-            ahead.fetch(len(rows), unroll)
+        tile = Tile(k, len(rows), len(self.vectors))
+        next_tile = len(rows) * (self.row_size if self.row_stride is None else self.row_stride)
+        # Narrow tiles are many, and each step that is written out takes time to compile.
+        written = self.unroll if self.row_stride is None else min(self.unroll, _WRITTEN)
+        with k.loop(0, steps, self.unroll) as start:
+            ahead.fetch(len(rows), self.unroll)
             if len(rows) == self.target.tile_rows:  # The next tile's rows follow these.
                 for staged in rows:
-                    staged.offset(first + len(rows) * self.row_size).prefetch()
-            for offset in range(unroll):
-                weights = self._load(panel.planes[0].offset(first).at(offset))
-                tile.add([row.offset(first)[offset, 0] for row in rows], weights)
+                    staged.offset(start + next_tile).prefetch()
+            with k.loop(0, self.unroll, written) as part:
+                first = start + part
+                inputs, plane = [row.offset(first) for row in rows], panel.planes[0].offset(first)
+                for offset in range(written):
+                    tile.add([row[offset, 0] for row in inputs], self._load(plane.at(offset)))
         for row, total in enumerate(sums):
             products = self._in_order([tile[row, vector] for vector in range(len(self.vectors))])
             for i, product in zip(self.vectors, products, strict=True):

@@ -28,7 +28,8 @@ _FLOAT_AHEAD = 4096
 def chunk_steps(scheme: Scheme) -> int:
     """How many steps many rows multiply at a time. It fixes the order of float weights' sums."""
     most = max(_CHUNK_BYTES // scheme.widened.step_bytes, 1)
-    return min(most - most % 16 if most > 16 else most, scheme.steps) or 1
+    most -= most % 16 if most > 16 else 0
+    return most if isinstance(scheme.steps, Value) else min(most, scheme.steps) or 1
 
 
 def stream_steps(scheme: Scheme) -> int:
@@ -78,6 +79,10 @@ class Place(NamedTuple):
 
 class Panels(ABC):
     """A weight matrix, as the core reads it."""
+
+    def used_columns(self, panel: Value) -> Value | None:
+        """How many of a panel's first columns matter, if narrower tiles should skip the rest."""
+        return None
 
     @abstractmethod
     def chunk(self, panel: Value, first: Value, steps: Value) -> Panel:
@@ -153,6 +158,10 @@ class MatrixPanels(Panels):
                 self._k, lambda column: matrix.at(columns.row_at(panel, column)), count, chunk
             )
         return chunk
+
+    def used_columns(self, panel: Value) -> Value | None:
+        columns = self._columns
+        return columns.count - panel * columns.width if columns.halves == 1 else None
 
     def prefetcher(self, k: Kernel, now: Place, later: Place, rows: Value) -> Prefetcher:
         matrix, columns = self._matrix, self._columns

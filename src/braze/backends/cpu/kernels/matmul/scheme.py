@@ -90,6 +90,11 @@ class Scheme(ABC):
         return self
 
     @property
+    def narrowed(self) -> tuple["Scheme", ...]:
+        """Forms whose tiles cover only the first `vectors` of a panel, the narrowest first."""
+        return ()
+
+    @property
     def adds_each_step(self) -> bool:
         """Whether `multiply` adds step by step to the sums, so that chunks can be any length."""
         return False

@@ -1,0 +1,57 @@
+"""A linear layer's epilogue. It is compiled apart from the product, which takes far longer."""
+
+import torch
+from torch import Tensor
+
+from braze import expr
+from braze.backends.base import calls
+from braze.backends.cpu.arguments import Subroutine
+from braze.backends.cpu.kernels.matmul.scheme import Scheme
+from braze.backends.cpu.language import Array, Kernel, Lanes, Value, minimum
+from braze.backends.cpu.launch import kernel
+from braze.backends.cpu.lowering import lower
+
+
+def bind_epilogue(call: calls.Linear, scheme: Scheme, out: Tensor) -> Subroutine:
+    """`epilogue` for this call. The product passes it the arguments up to `strip`."""
+    layout = {"width": scheme.width, "halves": 1 + call.gated, "strips": scheme.strips}
+    return epilogue.bind(7, call.operands, out, program=call.epilogue, **layout)
+
+
+@kernel
+def epilogue(
+    k: Kernel,
+    sums_address: Value,
+    panel_stride: Value,
+    first_row: Value,
+    rows: Value,
+    first_panel: Value,
+    panels: Value,
+    strip: Value,
+    operands: tuple[Array, ...],
+    out: Array,
+    *,
+    program: expr.Expr,
+    width: int,
+    halves: int,
+    strips: int,
+) -> None:
+    """Store `program` of a tile's sums, which are [panels, rows, width], and of `operands`."""
+    per_panel, columns = width // halves, out.size(1)
+    tile = Array.dense(sums_address, torch.float32, panels, panel_stride)
+    with k.loop(rows) as row, k.loop(panels) as panel:
+        sums, start = tile.at(panel).offset(row * width), (first_panel + panel) * per_panel
+        start += strip * k.lanes
+
+        def store(first: Value | int, lanes: int, stop: Value | None) -> None:
+            i = first_row + row, Lanes(start + first, lanes, stop)
+            products = [sums[Lanes(first + half * per_panel, lanes)] for half in range(halves)]
+            out[i] = lower(program, [*products, *(each[i] for each in operands)])
+
+        is_whole = (start + per_panel <= columns) & (strips == 1)
+        if strips == 1:
+            with k.when(is_whole):
+                store(0, per_panel, None)
+        with k.when(~is_whole):
+            with k.loop(0, minimum(columns - start, per_panel), k.lanes * strips) as first:
+                store(first, k.lanes, columns)
