@@ -201,7 +201,10 @@ class Settings(Schema):
     fusion_min_elements: Annotated[
         int | None,
         Field(ge=0),
-        About("Smaller tensors run eagerly under fusion. 0 fuses everything.", default="262144"),
+        About(
+            "Smaller tensors run eagerly under fusion. 0 fuses everything, and times nothing.",
+            default="262144 on the CPU; no fusion on a GPU",
+        ),
     ] = None
 
     sparse_conv: Annotated[

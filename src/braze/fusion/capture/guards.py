@@ -49,8 +49,12 @@ class Guard:
         if step > 1 and self._has_other_writers(tensor, has_threads):
             self._checksum = checksum(alias)
 
+    def is_in_place(self) -> bool:
+        """If not, its memory may have been freed."""
+        return (self.alias.data_ptr(), self._storage.nbytes()) == self._place
+
     def is_intact(self) -> bool:
-        if self._current_place() != self._place:  # Its memory may have been freed.
+        if not self.is_in_place():
             return False
         if self._checksum is not None:
             return torch.equal(checksum(self.alias), self._checksum) and not self._was_written
@@ -61,7 +65,7 @@ class Guard:
         if self._checksum is not None or self._thread == threading.get_ident():
             return
         with unobserved(), internals.unintercepted():
-            if self._current_place() != self._place:
+            if not self.is_in_place():
                 return
             sums = checksum(self.alias)
             if self._current_fingerprint() != self._fingerprint:
@@ -81,9 +85,6 @@ class Guard:
         if internals.is_held_by_cpp(tensor) or has_unknown_owner(storage):  # As by DLPack.
             return True
         return has_threads and (tensor.is_inference() or not is_parameter(tensor))
-
-    def _current_place(self) -> tuple[int, int]:
-        return self.alias.data_ptr(), self._storage.nbytes()
 
     def _current_fingerprint(self) -> tuple[int, bytes]:
         return self.alias._version if self._has_version else 0, _MEMORY[self._window].tobytes()

@@ -135,7 +135,7 @@ class Capture(TorchFunctionMode):
 
     def _view(self, func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         stream = self.stream
-        views, operands = stream.look_up(func, args, kwargs)
+        views, operands = stream.look_up_view(func, args, kwargs)
         promise = operands[0]
         if not isinstance(promise, Promise):
             raise Unfusable("it is not a view of a pending tensor")

@@ -23,6 +23,7 @@ Method = Callable[..., Any]
 
 # Where `nn.Module.compile` puts its function. Copies and pickles of a module leave it out.
 _MODULE_ROUTE = "_compiled_call_impl"
+_HAS_CUDA = torch.backends.cuda.is_built()  # type: ignore[no-untyped-call]
 
 
 def _draining_first(method: Method, reason: str) -> Method:
@@ -75,7 +76,7 @@ def _getter_telling_guards(attribute: Any, reason: str) -> property:
     return property(_telling_guards(attribute.__get__, reason), attribute.__set__)
 
 
-_PATCHES: list[tuple[type, str, Callable[[Any, str], object]]] = [
+_PATCHES: list[tuple[Any, str, Callable[[Any, str], object]]] = [
     (nn.Parameter, "data", _getter_telling_guards),
     (nn.Parameter, "detach", _telling_guards),
     (nn.Parameter, "numpy", _telling_guards),
@@ -86,6 +87,18 @@ _PATCHES: list[tuple[type, str, Callable[[Any, str], object]]] = [
     (nn.TransformerEncoder, "forward", _keeping_fast_path),
     (nn.TransformerEncoderLayer, "forward", _keeping_fast_path),
     (nn.MultiheadAttention, "forward", _keeping_fast_path),
+]
+# These order a GPU's work, so what was queued before them must be launched before them.
+_CUDA_PATCHES: list[tuple[Any, str, Callable[[Any, str], object]]] = [
+    (owner, name, _draining_first)
+    for owner, names in (
+        (torch.cuda, "set_stream synchronize"),
+        (torch.cuda.Event, "record"),
+        (torch.cuda.Stream, "query synchronize"),
+        (torch.cuda.CUDAGraph, "capture_begin capture_end replay"),
+        (torch.accelerator, "set_stream synchronize"),
+    )
+    for name in names.split()
 ]
 
 
@@ -122,7 +135,7 @@ class _Patches:
                     self._undo.close()
 
     def _patch_methods(self) -> None:
-        for owner, name, wrap in _PATCHES:
+        for owner, name, wrap in _PATCHES + _CUDA_PATCHES if _HAS_CUDA else _PATCHES:
             ours = wrap(getattr(owner, name), owner.__name__)
             self._undo.callback(_unpatch, owner, name, ours, vars(owner).get(name))
             setattr(owner, name, ours)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from braze import settings
-from braze.errors import StateError
+from braze.errors import StateError, warn_once
 from braze.fusion import internals, layout
 from braze.fusion.capture.calls import Calls, Input, calls_for
 from braze.fusion.capture.guards import Guard, has_other_threads
@@ -69,10 +69,7 @@ class Stream:
         self, func: Function, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> tuple[Any, list[Promise | Input]]:
         """Get ready to queue a call that is made now, and find what it gives."""
-        if (obstacle := internals.obstacle()) is not None:
-            raise Unfusable(obstacle)
-        if internals.is_above_a_mode():
-            raise Unfusable("another function mode is active")
+        _require_no_obstacle()
         first: Any = args[0] if args else None
         if not isinstance(first, Tensor):
             first = first[0] if isinstance(first, list | tuple) and first else None
@@ -85,9 +82,23 @@ class Stream:
             self.drain("the queue was full")
         return self._calls.look_up(self, func, args, kwargs)
 
+    def look_up_view(
+        self, func: Function, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[Any, list[Promise | Input]]:
+        """A view queues nothing, so the queue's state does not matter to it."""
+        _require_no_obstacle()
+        require(self.recipes, "a tensor is pending in another block")
+        return self._calls.look_up(self, func, args, kwargs)
+
     def _change_state(
         self, device: torch.device, current: settings.Settings, inference: bool, dtype: torch.dtype
     ) -> None:
+        if device.type not in ("cpu", "meta") and current.fusion_min_elements is None:
+            warn_once(
+                "braze.fuse has not been measured on a GPU, so it leaves tensors there to PyTorch. "
+                "Set BRAZE_FUSION_MIN_ELEMENTS to fuse them; 16777216 is a start"
+            )
+            raise Unfusable("BRAZE_FUSION_MIN_ELEMENTS is not set, and it is not on the CPU")
         require(can_fuse_on(device, current.backend), "the device has no tuned kernels")
         self.drain("the device, inference mode or settings changed")
         self._state = device, current, inference, dtype
@@ -161,6 +172,10 @@ class Stream:
         queue = Queue(tuple(self.recipes), tuple(self._sources), held, self._inputs, self._state[0])
         circumstances = self._settings_key, compute_units()
         with internals.inference_mode(inference):
+            if not all(map(Guard.is_in_place, self._guards.values())):
+                lost = self._stale_sources()
+                self._finish(waiting, queue._replace(held=held - lost).run_eagerly())
+                return
             try:
                 results = self._client.run(queue, circumstances, self.budget, self.report)
             except BaseException:
@@ -197,6 +212,13 @@ class Stream:
             if not stale.isdisjoint(sources):
                 stale.add(id)
         return stale
+
+
+def _require_no_obstacle() -> None:
+    if (obstacle := internals.obstacle()) is not None:
+        raise Unfusable(obstacle)
+    if internals.is_above_a_mode():
+        raise Unfusable("another function mode is active")
 
 
 @lru_cache(maxsize=64)

@@ -19,6 +19,7 @@ _NATIVE = {
 
 def _require_gain(s: Sketch) -> None:
     require(s.dtype in FLOATS)
+    require(s.device.type == "cpu", "PyTorch has tuned kernels for this on a GPU")
     is_native = processor().features & _NATIVE.get(s.dtype, set())
     require(not is_native, "PyTorch has faster kernels for this dtype on this processor")
 

@@ -19,6 +19,7 @@ from braze.fusion.operation import Form
 from braze.fusion.rules.products import RULES as PRODUCTS
 from braze.fusion.rules.sketch import DTYPES, HALVES, Arg, Sketch, Unfusable, require
 from braze.fusion.rules.table import ROWS, Function
+from braze.nn.weight import WeightView
 
 PLAIN = {int, str, NoneType, EllipsisType, torch.dtype, torch.device, torch.memory_format}
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
@@ -78,7 +79,12 @@ class Recipe:
 
     def call(self, tensors: Sequence[Tensor]) -> Tensor:
         args, kwargs = self.signature.arguments(lambda arg: tensors[arg.number])
-        result = self.signature.function(*args, **kwargs)
+        function = self.signature.function
+        packed = [each for each in tensors if isinstance(each, WeightView)]
+        if packed:  # Overrides are off in a drain, and without its own the weight is unpacked.
+            result = packed[0].__torch_function__(function, (), args, kwargs)
+        else:
+            result = function(*args, **kwargs)
         return result if self.part is None else result[self.part]  # type: ignore[no-any-return]
 
 
@@ -115,7 +121,7 @@ def _describe(signature: Signature, device: torch.device, least: int) -> Outcome
     require(all(isinstance(x, Tensor) and x.device == device for x in parts))
     require(parts[0].dtype in DTYPES, f"{parts[0].dtype} is not supported")
 
-    sketch = Sketch(operands, parts[0].dtype)
+    sketch = Sketch(operands, parts[0].dtype, device)
     try:
         expression = row.rule(sketch, *args, **kwargs)
     except TypeError:

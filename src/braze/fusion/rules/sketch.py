@@ -45,8 +45,8 @@ Argument: TypeAlias = Arg | float
 class Sketch:
     """`dtype` is the result's, as PyTorch gave it. The shape is the operands' unless it is set."""
 
-    def __init__(self, operands: Sequence[Arg], dtype: torch.dtype) -> None:
-        self.dtype = dtype
+    def __init__(self, operands: Sequence[Arg], dtype: torch.dtype, device: torch.device) -> None:
+        self.dtype, self.device = dtype, device
         self.layouts = [operand.layout for operand in operands]
         self.kind: Kind = "elementwise"
         self.shape = broadcast_shape([operand.shape for operand in operands])

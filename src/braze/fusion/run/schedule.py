@@ -3,13 +3,14 @@
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from contextlib import nullcontext
 from itertools import groupby
 from typing import Any
 
 from braze.fusion.report import Report
 from braze.fusion.run.parts import Eager, Launched, Part, Trial, Uncompiled
 from braze.fusion.run.queue import Queue
-from braze.fusion.run.recording import Recording, record
+from braze.fusion.run.recording import Recording, packed_kinds, record
 from braze.fusion.run.replay import Replay
 from braze.fusion.run.step import PlacedStep
 from braze.runtime.compiles import CompileBudget, OverBudget
@@ -103,8 +104,10 @@ class Schedule:
             return Eager(placed)
         if placed.step.is_slower and not math.isinf(budget.seconds):
             return Eager(placed, "its kernel measured slower than PyTorch's")
+        # PyTorch has no kernel for a packed weight, so waiting would only compile another.
+        is_packed = packed_kinds([queue.inputs[~n] for n in placed.sources if n < 0])
         try:
-            with budget.applied():
+            with nullcontext() if is_packed else budget.applied():
                 return record(placed, queue, self._circumstances) or Launched(placed)
         except OverBudget:
             return Uncompiled(placed)

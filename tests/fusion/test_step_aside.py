@@ -1,0 +1,234 @@
+"""Where fusion measures slower, or its kernel is not compiled yet, PyTorch runs the code.
+
+Times come from a clock that only the tests move.
+"""
+
+import copy
+import itertools
+import pickle
+import types
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import braze
+from braze import settings
+from braze.backends.cpu import compiler
+from braze.backends.cpu.kernels.fused import programs
+from braze.errors import ArgumentError
+from braze.fusion import internals
+from braze.fusion.capture import blocks
+from braze.fusion.capture.mode import active
+from braze.fusion.dynamo import backend
+from braze.fusion.frame import Frame
+from braze.fusion.run import parts, replay
+from braze.runtime import compiles
+from tests.fusion.oracle import assert_same, fused, randn
+
+SLOWER = "its kernel measured slower than PyTorch's"
+WAITING = "its kernel is not compiled yet"
+_rows = itertools.count(400)
+
+
+@pytest.fixture(autouse=True)
+def _measured(_fuse_everything):
+    with settings.override(fusion_min_elements=1), torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """A replay takes `kernel` seconds, and an operation that the queue leaves to PyTorch 1."""
+    clock = types.SimpleNamespace(now=1.0, kernel=0.1)
+    clock.perf_counter = lambda: clock.now
+    for module in (blocks, parts):
+        monkeypatch.setattr(module, "time", clock)
+
+    def taking(seconds, method):
+        def timed(*args):
+            clock.now += seconds()
+            return method(*args)
+
+        return timed
+
+    monkeypatch.setattr(replay.Replay, "run", taking(lambda: clock.kernel, replay.Replay.run))
+    monkeypatch.setattr(Frame, "run_eagerly", taking(lambda: 1, Frame.run_eagerly))
+    return clock
+
+
+def new_input():
+    """Of a size that no step has been timed at."""
+    return randn(next(_rows), 31)
+
+
+def chain(x):
+    return x * 2 + 1
+
+
+@pytest.mark.parametrize(("kernel", "is_kept"), [(1.9, True), (3, False)])
+def test_a_kernel_is_timed_once_and_dropped_if_it_is_slower(clock, kernel, is_kept):
+    clock.kernel, x = kernel, new_input()
+    reports = [fused(chain, x) for _ in range(3)]
+    assert [each.fused_ops for each in reports] == [2, 2, 2 * is_kept]
+    assert reports[2].unfused["mul", SLOWER] == (not is_kept)
+    before = clock.now
+    fused(chain, x)
+    assert clock.now - before == pytest.approx(kernel if is_kept else 2)
+    with settings.override(fusion_min_elements=0):
+        assert fused(chain, x).fused_ops == 2
+
+
+class Model(nn.Module):
+    """Takes 0.1 ms unfused, and `fused_seconds` in a block. Its kernel gains nothing."""
+
+    def __init__(self, clock, fused_seconds):
+        super().__init__()
+        self.norm, self.seen = nn.LayerNorm(31), []
+        self.clock, self.fused_seconds = clock, fused_seconds
+
+    def forward(self, x, error=None):
+        self.seen.append(active.capture is not None)
+        self.clock.now += self.fused_seconds if self.seen[-1] else 1e-4
+        if error:
+            raise error
+        return self.norm(x)
+
+    def generate(self, x, steps):
+        return [self(x=x) for _ in range(steps)]
+
+
+@pytest.fixture
+def model_taking(clock, monkeypatch):
+    monkeypatch.setattr(parts, "time", types.SimpleNamespace(perf_counter=lambda: 0))
+    clock.kernel = 0
+    fused(nn.LayerNorm(31), new_input())  # A call that compiles is not counted.
+    return lambda seconds: Model(clock, seconds)
+
+
+def in_blocks(model, x, count):
+    results = []
+    for _ in range(count):
+        with braze.fuse():
+            results.append(model(x))
+    return results
+
+
+WAYS = {
+    "wrapper": lambda model, x, count: [braze.fuse(model)(x) for _ in range(count)],
+    "blocks": in_blocks,
+    "generate": lambda model, x, count: braze.fuse(model).generate(x, count),
+    "function": lambda model, x, n: list(map(braze.fuse(model.forward), [x] * n)),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("is_faster", [False, True])
+def test_a_model_stays_fused_only_if_that_is_faster(model_taking, way, is_faster):
+    model, x = model_taking(0.9e-4 if is_faster else 1.1e-4), new_input()
+    assert_same(WAYS[way](model, x, 40), [model.norm(x)] * 40)
+    assert model.seen[0]
+    assert set(model.seen[:20]) == {False, True}
+    assert set(model.seen[20:]) == {is_faster}
+    assert not internals.modes()
+    assert "_compiled_call_impl" not in vars(model)
+
+
+def test_a_verdict_holds_for_one_size_and_is_tried_again(model_taking):
+    model, x = model_taking(2e-4), new_input()
+    fast = braze.fuse(model)
+    for _ in range(20):
+        fast(x)
+    assert not model.seen[-1]
+    fast(torch.cat((x, x)))
+    assert model.seen[-1]
+    model.fused_seconds = 0.5e-4
+    for _ in range(300):
+        fast(x)
+    assert all(model.seen[-20:])
+
+
+def test_a_clear_winner_never_runs_unfused(clock):
+    model, x = Model(clock, 1e-4), new_input()
+    WAYS["wrapper"](model, x, 30)
+    assert all(model.seen)
+
+
+def test_a_model_with_nothing_to_fuse_steps_aside_and_says_so():
+    model, x = nn.Sequential(nn.Tanh(), nn.LayerNorm(31)), new_input()
+    with settings.override(fusion_min_elements=x.numel() + 1), braze.fuse() as report:
+        results = [model(x) for _ in range(50)]
+        large = model(torch.cat((x, x)))
+    assert report.unfused["Sequential", "it measured faster unfused"] == 48
+    assert report.fused_ops == 2
+    assert_same([*results, large], [*[model(x)] * 50, model(torch.cat((x, x)))])
+
+
+@pytest.mark.parametrize("error", [KeyError, KeyboardInterrupt])
+def test_a_block_goes_on_after_a_model_that_stepped_aside_fails(model_taking, error):
+    model, x = model_taking(2e-4), new_input()
+    with braze.fuse() as report:
+        model.generate(x, 20)
+        with pytest.raises(error):
+            model(chain(x), error)
+        assert not model.seen[-1]
+        with torch.device("cpu"):  # Ours is not the innermost mode, so it must stay.
+            model(x)
+        y = chain(x.T)
+    assert_same(y, chain(x.T))
+    assert report.fused["elementwise", ("mul", "add")] == 2
+    assert not internals.modes()
+
+
+def test_copies_made_in_a_block_call_their_own_layers():
+    model, x = nn.Sequential(nn.LayerNorm(31)), new_input()
+    with braze.fuse():
+        model(x)
+        copies = copy.deepcopy(model), pickle.loads(pickle.dumps(model))
+        model[0].weight.zero_()
+        results = [each(x) for each in copies]
+    assert_same(results, [F.layer_norm(x, (31,))] * 2)
+
+
+@pytest.fixture
+def slow_compiler(monkeypatch):
+    """No kernel is cached, and each compile uses up a block's budget."""
+    fused(chain, new_input())  # What runs kernels is compiled too.
+    nothing = types.SimpleNamespace(get=lambda key: None, put=lambda *entry: None)
+    monkeypatch.setattr(compiler, "kernel_cache", lambda: nothing)
+    monkeypatch.setattr(compiler, "note_compile", lambda name, _: compiles.note_compile(name, 99))
+    monkeypatch.setattr(programs.fused, "_loaded", {})
+
+
+def three_chains(x):
+    for function in (torch.neg, torch.abs, torch.relu):
+        x = (function(x) * 2).flip(0)
+    return x
+
+
+def test_a_block_compiles_for_a_while_and_later_ones_do_the_rest(slow_compiler):
+    x = new_input()
+    reports = [fused(three_chains, x, exact=True) for _ in range(3)]
+    assert [each.kernels for each in reports] == [1, 2, 3]
+    assert [WAITING in str(each) for each in reports] == [True, True, False]
+
+
+def test_torch_compile_takes_its_modes(slow_compiler):
+    x, before = new_input(), braze.runtime.compile_count()
+    compiled = torch.compile(three_chains, backend="braze", mode="max-autotune")
+    assert_same(compiled(x), three_chains(x))
+    assert braze.runtime.compile_count() == before + 3
+    with pytest.raises(ArgumentError, match="mode is 'fast'"):
+        backend(torch.fx.symbolic_trace(chain), [x], mode="fast")
+
+
+def test_fuse_quantises_a_model_if_asked():
+    model, x = nn.Sequential(nn.Linear(64, 64), nn.ReLU()), randn(20, 64)
+    expected = braze.quantize(copy.deepcopy(model), "int8")(x)
+    with braze.fuse() as report:
+        result = braze.fuse(model, quantization="int8")(x)
+    assert_same(result, expected)
+    assert report.fused_ops == 2
+    with pytest.raises(TypeError, match="quantization needs a model"):
+        braze.fuse(chain, quantization="int8")
