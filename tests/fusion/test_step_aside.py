@@ -207,7 +207,7 @@ def three_chains(x):
     return x
 
 
-def test_a_block_compiles_for_a_while_and_later_ones_do_the_rest(slow_compiler):
+def test_a_block_compiles_for_a_while_and_later_ones_do_the_rest(clock, slow_compiler):
     x = new_input()
     reports = [fused(three_chains, x, exact=True) for _ in range(3)]
     assert [each.kernels for each in reports] == [1, 2, 3]
@@ -226,8 +226,9 @@ def test_torch_compile_takes_its_modes(slow_compiler):
 def test_fuse_quantises_a_model_if_asked():
     model, x = nn.Sequential(nn.Linear(64, 64), nn.ReLU()), randn(20, 64)
     expected = braze.quantize(copy.deepcopy(model), "int8")(x)
+    fast = braze.fuse(model, quantization="int8")
     with braze.fuse() as report:
-        result = braze.fuse(model, quantization="int8")(x)
+        result = fast(x)
     assert_same(result, expected)
     assert report.fused_ops == 2
     with pytest.raises(TypeError, match="quantization needs a model"):
