@@ -1,0 +1,136 @@
+"""Convolution and pooling. In the expression, the input that is the image stands for a window.
+
+The options give the windows without their count, which follows from the result's shape.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from braze.backends.base.conv_calls import Axis
+from braze.expr import Expr, Input
+from braze.fusion.layout import merged_stride
+from braze.fusion.rules.elementwise import Rule
+from braze.fusion.rules.sketch import Arg, Sketch, Unfusable, require
+from braze.ops.conv import is_within_limit
+
+Sizes = int | Sequence[int]
+
+_REFUSED = "PyTorch refuses the arguments"
+
+
+def _sizes(given: Sizes, count: int, least: int) -> list[int]:
+    sizes = list(given) if isinstance(given, tuple | list) else [given]
+    sizes *= count if len(sizes) == 1 else 1
+    require(len(sizes) == count and all(type(n) is int and n >= least for n in sizes), _REFUSED)
+    return sizes  # type: ignore[return-value]
+
+
+def _require_channels_first(x: Arg, rank: int) -> None:
+    """PyTorch then gives a contiguous result."""
+    require(len(x.shape) == rank, "it has no batch dimension")
+    require(x.dtype == torch.float32, "it is not in float32")
+    strides = x.layout.strides
+    is_point = all(size == 1 for size in x.shape[2:]) and set(strides[1:]) == {1}
+    require(is_point or strides[-1] == 1 < strides[1], "its channels are last in memory")
+
+
+def _describe(s: Sketch, x: Arg, channels: int, axes: Sequence[Axis]) -> None:
+    require(all(axis.outputs > 0 for axis in axes), _REFUSED)
+    s.kind, s.shape = "convolution", (x.shape[0], channels, *(axis.outputs for axis in axes))
+    height, width = (1, *x.shape[2:])[-2:]
+    rows, columns = (Axis(1, 1), *axes)[-2:]
+    require(is_within_limit(height, width, rows, columns), "its image is too large")
+    s.options |= {"input": x.number, "rows": rows[1:], "columns": columns[1:]}
+
+
+def _convolution(
+    dims: int,
+    s: Sketch,
+    input: Arg,
+    weight: Arg,
+    bias: Arg | None = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> Expr:
+    require(isinstance(input, Arg) and isinstance(weight, Arg), _REFUSED)
+    for each in (input, weight):
+        _require_channels_first(each, dims + 2)
+    require(merged_stride(weight.layout, range(1, dims + 2)) in (0, 1), "its weight has gaps")
+    channels, depth, *taps = weight.shape
+    require(type(groups) is int and depth * groups == input.shape[1], _REFUSED)
+    require(channels % groups == 0, _REFUSED)
+    strides, dilations = _sizes(stride, dims, 1), _sizes(dilation, dims, 1)
+    spans = [(count - 1) * step for count, step in zip(taps, dilations, strict=True)]
+    if padding == "same":
+        require(set(strides) == {1}, _REFUSED)
+        totals = spans
+    else:
+        totals = [2 * each for each in _sizes(0 if padding == "valid" else padding, dims, 0)]  # type: ignore[arg-type]
+    facts = zip(input.shape[2:], totals, spans, taps, strides, dilations, strict=True)
+    axes = [
+        Axis((size + total - span - 1) // step + 1, count, step, total // 2, spacing)
+        for size, total, span, count, step, spacing in facts
+    ]
+    _describe(s, input, channels, axes)
+    s.options |= {"weight": weight.number, "groups": groups}
+    if bias is None:
+        return Input(input.number)
+    require(isinstance(bias, Arg) and (bias.shape, bias.dtype) == ((channels,), s.dtype), _REFUSED)
+    ones = (1,) * dims
+    s.layouts[bias.number] = bias.layout._replace(
+        shape=bias.shape + ones, strides=bias.layout.strides + ones
+    )
+    return Input(input.number) + Input(bias.number)
+
+
+def _max_pool(
+    s: Sketch,
+    input: Arg,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Expr:
+    require(return_indices is False and type(ceil_mode) is bool)
+    _require_channels_first(input, 4)
+    taps = _sizes(kernel_size, 2, 1)
+    strides = taps if stride in (None, (), []) else _sizes(stride, 2, 1)  # type: ignore[arg-type]
+    facts = input.shape[2:], taps, strides, _sizes(padding, 2, 0), _sizes(dilation, 2, 1)
+    axes = []
+    for size, count, step, pad, spacing in zip(*facts, strict=True):
+        require(pad <= count // 2, _REFUSED)
+        outputs = (size + 2 * pad - (count - 1) * spacing - 1 + ceil_mode * (step - 1)) // step + 1
+        # Rounding up never adds a window that starts past the image.
+        outputs -= ceil_mode and (outputs - 1) * step >= size + pad
+        axes.append(Axis(outputs, count, step, pad, spacing))
+    _describe(s, input, input.shape[1], axes)
+    return Input(input.number)
+
+
+RULES: dict[str, Rule] = {
+    "conv1d": partial(_convolution, 1),
+    "conv2d": partial(_convolution, 2),
+    "max_pool2d": _max_pool,
+}
+
+
+def probe(
+    rule: Rule, operands: Sequence[Arg], device: torch.device, args: Any, kwargs: Any
+) -> Tensor:
+    """The result in miniature. Windows do not fit miniatures, so the rules check every argument."""
+    require(device.type == "cpu", "the device has no tuned kernel for it")
+    sketch = Sketch(operands, torch.float32)
+    try:
+        rule(sketch, *args, **kwargs)
+    except TypeError:
+        raise Unfusable(_REFUSED) from None
+    assert sketch.shape is not None
+    return torch.empty([min(size, 2) for size in sketch.shape], dtype=sketch.dtype, device=device)

@@ -1,0 +1,101 @@
+"""Convolution and pooling with an `expr` epilogue. Fusion is the caller, so they are not public."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from braze import expr
+from braze.backends.base import conv_calls
+from braze.backends.base.conv_calls import Axis
+from braze.errors import ArgumentError
+from braze.ops import checks, dispatch, layout
+
+MOST_PIXELS = 2**30
+"""Kernels hold places in a padded image as int32."""
+
+IDENTITY = expr.Let((expr.Input(0),), expr.Local(0))
+
+
+def convolution(
+    x: Tensor,
+    weight: Tensor,
+    rows: Axis,
+    columns: Axis,
+    groups: int = 1,
+    epilogue: expr.Let = IDENTITY,
+    operands: Sequence[Tensor | float] = (),
+    out: Tensor | None = None,
+) -> Tensor:
+    """`x` [batch, channels, height, width] convolved to [batch, out channels, pixels].
+
+    `weight` is [out channels, channels of a group * taps]. `conv_calls.Windowed` describes the
+    epilogue. On a CPU, an image's result does not depend on the batch or the threads.
+    """
+    _check_windows(x, rows, columns)
+    checks.count("groups", groups, 1)
+    checks.floats(
+        "weight", weight, ("out channels", x.shape[1] // groups * rows.taps * columns.taps)
+    )
+    if x.shape[1] % groups or weight.shape[0] % groups:
+        raise ArgumentError(
+            f"{groups} groups do not divide {x.shape[1]} channels in and {weight.shape[0]} out"
+        )
+    shape = len(x), weight.shape[0], rows.outputs * columns.outputs
+    extras = _checked_operands(epilogue, operands, shape)
+    call = conv_calls.Convolution(
+        layout.dense(x), rows, columns, epilogue, extras, layout.dense(weight), groups
+    )
+    return _run(call, shape, out)
+
+
+def max_pool(
+    x: Tensor,
+    rows: Axis,
+    columns: Axis,
+    epilogue: expr.Let = IDENTITY,
+    operands: Sequence[Tensor | float] = (),
+    out: Tensor | None = None,
+) -> Tensor:
+    """The largest value in each window of `x`, as [batch, channels, pixels]."""
+    _check_windows(x, rows, columns)
+    shape = len(x), x.shape[1], rows.outputs * columns.outputs
+    extras = _checked_operands(epilogue, operands, shape)
+    return _run(conv_calls.MaxPool(layout.dense(x), rows, columns, epilogue, extras), shape, out)
+
+
+def is_within_limit(height: int, width: int, rows: Axis, columns: Axis) -> bool:
+    """Whether an image with its padding, and one stride more, has at most `MOST_PIXELS`."""
+    tall, wide = (
+        max(size + axis.padding, axis.reach) + axis.stride + axis.dilation
+        for size, axis in ((height, rows), (width, columns))
+    )
+    return tall * wide <= MOST_PIXELS
+
+
+def _check_windows(x: Tensor, rows: Axis, columns: Axis) -> None:
+    checks.floats("x", x, ("batch", "channels", "height", "width"))
+    if 0 in x.shape[1:]:
+        raise ArgumentError(f"x has shape {list(x.shape)}; only its batch may be empty")
+    for name, axis in (("rows", rows), ("columns", columns)):
+        for field, value in axis._asdict().items():
+            checks.count(f"{name}.{field}", value, 0 if field == "padding" else 1)
+    if not is_within_limit(x.shape[2], x.shape[3], rows, columns):
+        raise ArgumentError(f"an image may have at most {MOST_PIXELS} pixels with its padding")
+
+
+def _checked_operands(
+    epilogue: expr.Let, operands: Sequence[Tensor | float], shape: tuple[int, int, int]
+) -> tuple[Tensor | float, ...]:
+    if any(isinstance(x, expr.Input) and x.index > len(operands) for x in epilogue.steps):
+        raise ArgumentError(f"the epilogue reads more than its {len(operands)} operands")
+    for each in operands:
+        if isinstance(each, Tensor) and each.shape not in (shape, shape[:2]):
+            raise ArgumentError(
+                f"an operand has shape {list(each.shape)}; it must be {list(shape)} "
+                f"or {list(shape[:2])}"
+            )
+    return tuple(layout.dense(each) if isinstance(each, Tensor) else each for each in operands)
+
+
+def _run(call: conv_calls.Windowed, shape: tuple[int, int, int], out: Tensor | None) -> Tensor:
+    return dispatch.run(call, [dispatch.Output("out", out, shape, call.x.dtype, shape)])[0]
