@@ -22,7 +22,7 @@ class Convolution(Optimization):
 
     def prepare(self, operations: Sequence[Operation]) -> Callable[[Frame], None]:
         launch = partial(_slide, operations[0], operations[-1], *assemble(operations))
-        return Repeated(launch, operations, operations[-1:])
+        return Repeated(launch, operations[-1:])
 
 
 def _slide(
