@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import torch
 
 from braze import settings
-from braze.conformance import CASES, Case, Outcome, collective, run_case
+from braze.conformance import CASES, CPU_CASES, Case, Outcome, run_case
 from braze.conformance.runner import time_case
 from braze.errors import ArgumentError, DeviceError
 from braze.ops.selection import choose, plugin_for
@@ -64,7 +64,7 @@ def _has_only_triton(device: torch.device) -> bool:
 def _by_operator(wanted: Sequence[str], device: torch.device) -> dict[str, list[Case]]:
     cases = defaultdict(list)
     for case in CASES:
-        if device.type == "cpu" or case not in collective.CASES:  # They need the host's memory.
+        if device.type == "cpu" or case not in CPU_CASES:
             cases[case.operator].append(case)
     for name in set(wanted) - cases.keys():
         raise ArgumentError(

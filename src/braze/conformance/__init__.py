@@ -1,9 +1,22 @@
 """The cases that hold every backend to the reference operators."""
 
-from braze.conformance import cases, collective, fused, lora, moe, quantized, recurrent, sparse
+from braze.conformance import (
+    cases,
+    collective,
+    conv,
+    fused,
+    lora,
+    moe,
+    quantized,
+    recurrent,
+    sparse,
+)
 from braze.conformance.runner import Case, Outcome, run_case
 
-__all__ = ["CASES", "Case", "Outcome", "run_case"]
+__all__ = ["CASES", "CPU_CASES", "Case", "Outcome", "run_case"]
+
+CPU_CASES = (*conv.CASES, *collective.CASES)
+"""On other devices, convolutions stay with PyTorch, and ranks share no memory."""
 
 CASES = (
     *cases.CASES,
@@ -13,5 +26,5 @@ CASES = (
     *quantized.CASES,
     *recurrent.CASES,
     *sparse.CASES,
-    *collective.CASES,
+    *CPU_CASES,
 )

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from braze.expr import Expr
 from braze.fusion.layout import Layout
 
-Kind = Literal["elementwise", "cat", "reduction", "matmul", "attention", "opaque"]
+Kind = Literal["elementwise", "cat", "reduction", "matmul", "convolution", "attention", "opaque"]
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,6 +18,7 @@ from braze.backends.base import (
 from braze.backends.base.weights import Facts
 from braze.backends.cpu.kernels import (
     all_reduce,
+    conv,
     fused,
     lora,
     moe,
@@ -43,6 +44,7 @@ _LAUNCHERS: calls.Launchers = {
     calls.Sample: sampling.launch,
     collective_calls.AllReduce: all_reduce.launch,
     lora_calls.LoraUpdate: lora.launch,
+    **conv.LAUNCHERS,
     **fused.LAUNCHERS,
     **moe.LAUNCHERS,
     **recurrent.LAUNCHERS,

@@ -45,6 +45,11 @@ class Target:
     def converts_float16(self) -> bool:
         return "f16c" in self.features or self.machine == "aarch64"
 
+    @property
+    def masks_loads(self) -> bool:
+        """Whether a load of some lanes is one instruction, and not a branch for each lane."""
+        return "avx2" in self.features
+
     @cached_property
     def machine(self) -> str:
         return self.architecture or processor().architecture

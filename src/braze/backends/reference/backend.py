@@ -18,6 +18,7 @@ from braze.backends.base import (
 from braze.backends.reference import (
     attention,
     collective,
+    conv,
     fused,
     layers,
     lora,
@@ -40,6 +41,7 @@ _OPERATORS: calls.References = {
     calls.Sample: sampling.sample,
     collective_calls.AllReduce: collective.all_reduce,
     lora_calls.LoraUpdate: lora.lora_update,
+    **conv.OPERATORS,
     **fused.OPERATORS,
     **moe.OPERATORS,
     **recurrent.OPERATORS,

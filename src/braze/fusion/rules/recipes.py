@@ -16,6 +16,7 @@ from braze.expr import Cast, Expr
 from braze.fusion import layout
 from braze.fusion.layout import Layout
 from braze.fusion.operation import Form
+from braze.fusion.rules import convolution
 from braze.fusion.rules.products import RULES as PRODUCTS
 from braze.fusion.rules.sketch import DTYPES, HALVES, Arg, Sketch, Unfusable, require
 from braze.fusion.rules.table import ROWS, Function
@@ -114,7 +115,10 @@ def _describe(signature: Signature, device: torch.device, least: int) -> Outcome
         steps = [x for n, x in zip(each.shape, each.layout.strides, strict=True) if n > 1 and x]
         require(len(set(steps)) == len(steps), "its windows overlap")
         require(not each.is_packed or row.name == "linear")
-    first, results = _probe(signature, device)
+    if row.name in convolution.RULES:
+        first, results = None, convolution.probe(row.rule, operands, device, args, kwargs)
+    else:
+        first, results = _probe(signature, device)
     parts = results if isinstance(results, tuple) else (results,)
     if results is first:
         return Outcome(())

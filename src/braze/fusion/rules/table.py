@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from braze.expr import Expr
-from braze.fusion.rules import elementwise, products, reductions
+from braze.fusion.rules import convolution, elementwise, products, reductions
 from braze.fusion.rules.elementwise import Rule
 from braze.fusion.rules.sketch import Arg, Argument, Sketch
 from braze.nn import PackedTensor
@@ -103,6 +103,14 @@ def _has_only_pending_parts(args: Sequence[Any], pending: type) -> bool:
     return bool(args) and isinstance(args[0], list | tuple) and {*map(type, args[0])} == {pending}
 
 
+def _has_many_windows(args: Sequence[Any], least: int) -> bool:
+    """For a convolution of the first argument by the second, as if its stride were 1."""
+    if len(args) < 2 or not isinstance(args[0], Tensor) or not isinstance(args[1], Tensor):
+        return False
+    shape = torch.Size() if args[0].is_nested else args[0].shape
+    return len(shape) > 2 and shape.numel() * args[1].numel() >= least * shape[1] * _PRODUCT_STEPS
+
+
 class Row(NamedTuple):
     """An operator. If it works in place, `functional` is the one that does not.
 
@@ -120,8 +128,9 @@ def _rows() -> Iterator[tuple[Function, Row]]:
     gates: dict[str, Gate] = dict.fromkeys(products.RULES, _has_many_products)
     gates["addmm"] = lambda args, least: _has_many_products(args[1:], least)
     gates |= {"cat": _has_large_parts, _ATTENTION: _has_many_scores}
+    gates |= dict.fromkeys(("conv1d", "conv2d"), _has_many_windows)
     limits = {"cat": _has_only_pending_parts, _ATTENTION: lambda args, pending: False}
-    rules = elementwise.RULES | reductions.RULES | products.RULES
+    rules = elementwise.RULES | reductions.RULES | products.RULES | convolution.RULES
     for name, rule in rules.items():
         row = Row(name, rule, gates.get(name, _has_many_elements), may_follow=limits.get(name))
         for function in _functions(f"{name} {_OTHER_NAMES.get(name, '')}"):
