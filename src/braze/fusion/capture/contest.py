@@ -27,7 +27,8 @@ class Contest:
     Threads may share one: a race spoils a measurement, and nothing else.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, is_on_cpu: bool) -> None:
+        self._is_on_cpu = is_on_cpu  # Elsewhere, work goes on after the call has returned.
         self._fused: list[float] = []
         self._eager: list[float] = []
         self._warm_up_calls = _WARM_UP_CALLS
@@ -48,7 +49,7 @@ class Contest:
             return
         if not report.fused_ops:
             self._decide(is_eager_faster=True)
-        elif self._warm_up_calls < 0 and report.seconds_saved > overhead:
+        elif not self._is_on_cpu or (self._warm_up_calls < 0 and report.seconds_saved > overhead):
             self._decide(is_eager_faster=False)
         elif self._warm_up_calls < 0:
             self._fused.append(seconds)
@@ -70,14 +71,12 @@ class Contests(dict[object, Contest]):
     """Those of one callable. Calls meet in one if their first tensors are of about one size."""
 
     def of(self, arguments: Iterable[Any]) -> Contest | None:
-        """None if the call has no tensor, or is on a device whose work a clock does not see."""
+        """None if the call has no tensor."""
         for first in arguments:
             if isinstance(first, Tensor):
                 with internals.without_overrides():
-                    is_timed, size, dtype = first.is_cpu, first.numel(), first.dtype
-                if not is_timed:
-                    return None
+                    is_on_cpu, size, dtype = first.is_cpu, first.numel(), first.dtype
                 modes = torch.is_grad_enabled(), internals.obstacle()
-                key = int(4 * math.log2(size or 1)), dtype, modes
-                return self.get(key) or self.setdefault(key, Contest())
+                key = int(4 * math.log2(size or 1)), dtype, is_on_cpu, modes
+                return self.get(key) or self.setdefault(key, Contest(is_on_cpu))
         return None
