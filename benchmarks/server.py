@@ -9,6 +9,7 @@ import shutil
 import statistics
 import subprocess
 import sys
+import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -70,6 +71,8 @@ def serving(model: str | Path, *options: object) -> Iterator[Server]:
         try:
             for line in process.stderr:
                 if line.startswith("Serving on"):
+                    # The log is on, as it is for users, so it must be read.
+                    threading.Thread(target=process.stderr.read, daemon=True).start()
                     yield Server(int(line.rpartition(":")[2]), psutil.Process(process.pid))
                     return
                 sys.stderr.write(line)

@@ -3,7 +3,6 @@
 import http.client
 import json
 import re
-import threading
 import time
 from contextlib import closing, contextmanager
 from functools import cached_property
@@ -14,9 +13,9 @@ import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from braze import LLM, settings
-from braze.server import listener
 from braze.server.access import Access
-from braze.server.app import create_app
+from braze.server.app import App
+from braze.server.listener import Listener, bind
 
 NAME = "org/tiny"
 HELLO = [{"role": "user", "content": "Héllo"}]
@@ -114,22 +113,26 @@ def serving(folder, **options):
 
 
 @contextmanager
-def serving_model(llm, *, keys=(), max_requests=256, adapters=(), **allowed):
-    access = Access.for_address("127.0.0.1", keys, **allowed)
-    with listener.bind("127.0.0.1", 0) as socket:
+def listening(*, keys=(), **allowed):
+    """A server that is still without a model."""
+    app = App(Access.for_address("127.0.0.1", keys, **allowed))
+    with bind("127.0.0.1", 0) as socket:
         socket.setsockopt(SOL_SOCKET, SO_SNDBUF, 1 << 16)  # A client that lags soon fills it.
-        app = create_app(llm, NAME, access=access, max_requests=max_requests, adapters=adapters)
-        uvicorn, server = listener.server_for(app), Server(socket.getsockname()[1], llm, *keys[:1])
-        thread = threading.Thread(target=uvicorn.run, args=([socket],), daemon=True)
-        thread.start()
-        try:
-            wait_for(lambda: uvicorn.started)
+        server = Server(socket.getsockname()[1], None, *keys[:1])
+        with Listener(app, socket) as listener:
+            server.app, server.listener = app, listener
             with server.client:
                 yield server
-        finally:
-            uvicorn.should_exit = True
-            thread.join(30)
-        assert not thread.is_alive()
+            wait_for(lambda: not app.open_requests)  # None is left to be cut off.
+            assert listener.stop(30)
+
+
+@contextmanager
+def serving_model(llm, *, max_requests=256, adapters=(), **options):
+    with listening(**options) as server:
+        server.llm = llm
+        server.app.serve_model(llm, NAME, max_requests=max_requests, adapters=adapters)
+        yield server
 
 
 def assert_refused(reply, status, message):

@@ -2,6 +2,7 @@
 
 from contextlib import closing, contextmanager
 from types import SimpleNamespace
+from unittest.mock import MagicMock, Mock
 
 import openai
 import pytest
@@ -121,8 +122,10 @@ def test_the_command_prints_the_key_that_it_made(folder, monkeypatch):
 
     monkeypatch.setattr("braze.cli.options.import_engine", lambda: None)
     monkeypatch.setattr("braze.server.listener.bind", bind)
-    monkeypatch.setattr("braze.server.listener.run", lambda access, _: served.append(access))
-    monkeypatch.setattr("braze.server.app.create_app", lambda *_, access, **__: access)
+    listener = MagicMock()
+    listener.return_value.__exit__.return_value = False  # Or it would swallow errors.
+    monkeypatch.setattr("braze.server.listener.Listener", listener)
+    monkeypatch.setattr("braze.server.app.App", lambda access: served.append(access) or Mock())
     command = ["serve", str(folder), "--quantization", "none", "--host", "192.0.2.1"]
     command += [
         "--enable-auto-tool-choice",

@@ -1,12 +1,7 @@
-"""Many clients, clients that leave, and a server that stops or fails."""
+"""Many clients, clients that leave, and an engine that fails."""
 
 import gc
 import json
-import os
-import signal
-import socket
-import subprocess
-import sys
 import threading
 import time
 import types
@@ -21,7 +16,7 @@ from braze.errors import NumericalError
 from braze.llm import Sequence
 from braze.server.job import Job
 from tests.llm.checkpoints import random_tokens
-from tests.server.serving import ENDLESS, NAME, TEXT, Server, serving, wait_for
+from tests.server.serving import ENDLESS, TEXT, serving, wait_for
 
 
 def test_64_clients_on_a_short_cache_get_their_answers_as_if_alone(folder, offline, monkeypatch):
@@ -159,33 +154,6 @@ def test_when_the_engine_dies_health_says_so_and_requests_fail(folder, monkeypat
         status, text = server.send("/health")
         assert (status, json.loads(text)["error"]["code"]) == (503, "engine_failed")
         assert server.send(TEXT, {"prompt": "a"})[0] == 503
-
-
-@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
-def test_the_command_takes_keys_from_the_environment_and_sigterm_lets_requests_finish(folder):
-    def is_closed():
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", server.port)) != 0
-
-    options = ["--port", "0", "--quantization", "none", "--served-model-name", NAME]
-    command = [sys.executable, "-m", "braze", "serve", folder, *options]
-    environment = os.environ | {"BRAZE_API_KEY": "one, Two\n", "BRAZE_COMPUTE_UNITS": "1"}
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
-        try:
-            address, _, port = process.stderr.readline().rpartition(":")
-            assert address == "Serving on http://127.0.0.1"
-            server = Server(int(port))
-            assert server.send("/v1/models")[0] == 401
-            assert server.send("/v1/models", headers={"Authorization": "Bearer one"})[0] == 200
-            body = json.dumps(ENDLESS | {"max_tokens": 50, "n": 4}).encode()
-            with server.announcing(len(body), {"Authorization": "Bearer Two"}) as connection:
-                process.send_signal(signal.SIGTERM)
-                wait_for(is_closed)
-                connection.send(body)
-                assert json.load(connection.getresponse())["usage"]["completion_tokens"] == 200
-            assert (process.wait(30), process.stderr.read()) == (0, "")
-        finally:
-            process.kill()
 
 
 def test_a_client_that_stops_reading_loses_its_place_and_its_connection(folder, monkeypatch):

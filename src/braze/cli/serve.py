@@ -1,7 +1,11 @@
 """`braze serve`. The server is imported when it runs, so that --help is quick."""
 
+import logging
 import os
+import signal
 import sys
+from contextlib import ExitStack
+from enum import StrEnum
 from typing import Annotated, NamedTuple
 
 import typer
@@ -12,6 +16,13 @@ from braze.cli.startup import Load, works_for_rank_zero
 from braze.errors import StateError
 
 _HIDDEN = typer.Option(hidden=True)
+
+
+class LogLevel(StrEnum):
+    DEBUG = "debug"
+    INFO = "info"
+    WARNING = "warning"
+    ERROR = "error"
 
 
 class ServingOptions(NamedTuple):
@@ -72,18 +83,29 @@ def serve(
     max_requests: Annotated[
         int, typer.Option(min=1, help="The most requests running or queued; more get a 429.")
     ] = 256,
+    log_level: Annotated[
+        LogLevel,
+        typer.Option(
+            case_sensitive=False,
+            help="info logs each request, warning only those that are refused or fail, and debug "
+            "also /health, /metrics and the page's files.",
+        ),
+    ] = LogLevel.INFO,
+    shutdown_timeout: Annotated[
+        int, typer.Option(min=0, help="The seconds that requests get after SIGTERM or Ctrl-C.")
+    ] = 25,
     # vLLM needs these. Here the formats of calls and reasoning come from the model's template.
     enable_auto_tool_choice: Annotated[bool, _HIDDEN] = False,
     tool_call_parser: Annotated[str | None, _HIDDEN] = None,
     reasoning_parser: Annotated[str | None, _HIDDEN] = None,
 ) -> None:
-    """Serve OpenAI's and Anthropic's routes. SIGTERM lets running requests finish."""
+    """Serve a chat page, and OpenAI's and Anthropic's routes."""
     # Taken out, so that the ranks that we start do not inherit the keys.
     environment_keys = os.environ.pop("BRAZE_API_KEY", "").replace(",", " ").split()
     try:
-        from braze.server import listener
+        from braze.server import listener, logs
         from braze.server.access import Access
-        from braze.server.app import create_app
+        from braze.server.app import App
     except ImportError as error:
         raise StateError(
             f"this needs the serve extra: in a clone, pip install '.[serve]' ({error})"
@@ -93,7 +115,7 @@ def serve(
         return
     name = served_model_name or load.keywords["model"]
     adapters = lora_requests(lora_modules or [], name)
-    with listener.bind(host, port) as socket:
+    with listener.bind(host, port) as socket, logs.logging_to_stderr(log_level):
         access = Access.for_address(
             socket.getsockname()[0],
             api_key or environment_keys,
@@ -102,8 +124,17 @@ def serve(
             allowed_origins=allowed_origins or (),
             allow_unauthenticated=allow_unauthenticated,
         )
-        with load() as llm:
-            app = create_app(llm, name, access=access, max_requests=max_requests, adapters=adapters)
-            if access.is_key_generated:
-                print(f"API key, made for this run: {access.keys[0]}", file=sys.stderr)
-            listener.run(app, socket)
+        if access.is_key_generated:
+            print(f"API key, made for this run: {access.keys[0]}", file=sys.stderr)
+        app = App(access)
+        # In this order, so that the model outlives the server.
+        with ExitStack() as model, listener.Listener(app, socket) as server:
+            logging.getLogger("braze.server").info(
+                "Loading %s. The chat page is at %s/", name, listener.url_of(socket)
+            )
+            logs.flush()  # Before a progress bar takes the line.
+            llm = model.enter_context(load())
+            app.serve_model(llm, name, max_requests=max_requests, adapters=adapters)
+            stopped_by = server.serve_until_signal(shutdown_timeout)
+    if stopped_by == signal.SIGINT:
+        raise KeyboardInterrupt

@@ -15,7 +15,7 @@ from starlette.datastructures import Headers
 from braze.errors import ArgumentError
 from braze.server.errors import ApiError
 
-_OPEN_PATHS = ("/health", "/metrics")
+PROBE_PATHS = ("/health", "/metrics")  # They need no key.
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,8 @@ class Access:
 
     def admit(self, path: str, headers: Headers) -> int | None:
         """The index of the request's key, if it needs one. Raises if the request is refused."""
-        self._check_hosts(headers)
-        if not self.keys or path in _OPEN_PATHS:
+        self.check_hosts(headers, ["Host", "Origin"])
+        if not self.keys or path in PROBE_PATHS:
             return None
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         for text in (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
@@ -67,11 +67,11 @@ class Access:
         message = "the API key is missing or wrong; send `Authorization: Bearer KEY` or `x-api-key`"
         raise ApiError(401, message, code="invalid_api_key")
 
-    def _check_hosts(self, headers: Headers) -> None:
+    def check_hosts(self, headers: Headers, names: Iterable[str]) -> None:
         """A web page names itself in `Origin`, or in `Host` if it has pointed its name at us."""
         if self.hosts is None:
             return
-        for header in ("Host", "Origin"):
+        for header in names:
             for value in headers.getlist(header):
                 if header == "Origin" and not self.origins.isdisjoint((value, "*")):
                     continue

@@ -9,6 +9,8 @@ from braze.errors import MissingFileError, ModelError, OutOfMemoryError
 from braze.llm import LLM, Adapter, LoRARequest
 from braze.server.errors import ApiError
 
+_log = logging.getLogger(__name__)
+
 
 class Catalog:
     """Clients never give an adapter's path, and are never told it."""
@@ -21,6 +23,7 @@ class Catalog:
             llm.load_adapter(request)
         card = {"object": "model", "created": int(time.time()), "owned_by": "braze"}
         card["max_model_len"] = llm.max_model_len
+        card["sampling_defaults"] = llm.sampling_defaults
         parents = {name: None} | dict.fromkeys(self._adapters, name)
         self.cards = {each: {"id": each, **card, "parent": parents[each]} for each in parents}
 
@@ -38,6 +41,6 @@ class Catalog:
         try:
             return self._llm.load_adapter(self._adapters.get(model))
         except (MissingFileError, ModelError, OutOfMemoryError) as error:
-            logging.getLogger("braze").error("the adapter %r cannot be loaded: %s", model, error)
+            _log.error("the adapter %r cannot be loaded: %s", model, error)
             message = f"the adapter {model!r} cannot be loaded; the server's log has the cause"
             raise ApiError(503, message, code="adapter_unavailable") from None

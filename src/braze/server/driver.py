@@ -15,6 +15,7 @@ from braze.server.errors import ApiError
 from braze.server.events import Event, Usage
 from braze.server.job import Job
 from braze.server.metrics import Metrics
+from braze.server.request_log import current_request
 
 # Sending a chunk takes a core from the kernels, and then the whole team waits. So streams report
 # together, after this long for each further sequence. One alone reports every token.
@@ -23,12 +24,14 @@ _LONGEST_SILENCE = 0.1
 # An idle engine waits this long at most for the rest of a burst, to prefill it in one step.
 _GATHER_SECONDS = 0.03
 
+_log = logging.getLogger(__name__)
+
 
 class Driver:
     """Only its thread touches the scheduler. Other methods are for the event loop."""
 
     def __init__(self, engine: Engine, metrics: Metrics) -> None:
-        self.failure: str | None = None
+        self._refusal: ApiError | None = None  # what every new job gets, once none can be run
         self._engine, self._metrics = engine, metrics
         self._arrivals: queue.SimpleQueue[Job | None] = queue.SimpleQueue()  # None stops it.
         self._awaited: set[Job] = set()  # by handlers
@@ -45,13 +48,20 @@ class Driver:
         self._thread.join()
 
     def check(self) -> None:
-        if self.failure is None:
+        if self._refusal is None:
             try:
                 self._engine.check_open()  # A rank can die while there is no work.
             except BrazeError as error:
+                _log.error("the engine failed: %s", error)
                 self._fail(f"the engine failed: {error!r}")
-        if self.failure is not None:
-            raise ApiError(503, self.failure, code="engine_failed")
+        if self._refusal is not None:
+            raise ApiError.of(self._refusal)
+
+    def abort(self, error: ApiError) -> None:
+        """Jobs that are under way end with `error`, and new ones are refused with it."""
+        self._refusal = error
+        for job in self._awaited:
+            job.deliver(error)
 
     @contextmanager
     def expecting(self) -> Iterator[None]:
@@ -87,6 +97,7 @@ class Driver:
 
     def release(self, job: Job) -> None:
         """Nobody waits for `job` any more, so whatever is left of it is cancelled."""
+        current_request().note_job(job)
         self._awaited.discard(job)
         self._engine.cancel(job.sequences)
 
@@ -97,7 +108,7 @@ class Driver:
                 self._engine.step()
                 self._report(jobs)
         except BaseException as error:
-            logging.getLogger("braze").exception("the engine failed")
+            _log.exception("the engine failed")
             self._loop.call_soon_threadsafe(self._fail, f"the engine failed: {error!r}")
 
     def _admit(self, jobs: list[Job]) -> bool:
@@ -123,9 +134,9 @@ class Driver:
             self._last_report = now
         self._enforce_answer_budget(jobs)
         for job in jobs:
-            had_begun = job.generated > 0
             events = job.collect(is_due=is_due)
-            if job.generated and not had_begun:
+            if job.generated and job.first_token_time is None:
+                job.first_token_time = now
                 self._metrics.first_token.observe(now - job.arrival)
             if job.error is not None:
                 self._engine.cancel(job.sequences)  # It fails as a whole, and alone.
@@ -155,9 +166,8 @@ class Driver:
                 largest.error = ApiError(429, message, code="answer_budget_full")
 
     def _fail(self, reason: str) -> None:
-        self.failure = reason
-        for job in self._awaited:
-            job.deliver(ApiError(500, reason, code="engine_failed"))
+        self.abort(ApiError(500, reason, code="engine_failed"))
+        self._refusal = ApiError(503, reason, code="engine_failed")
 
 
 def _deliver(news: list[tuple[Job, list[Event] | ApiError]]) -> None:

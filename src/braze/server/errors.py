@@ -56,4 +56,6 @@ class ApiError(Exception):
         """In the shape that the clients of `path` read."""
         body = self.anthropic_body() if path.startswith("/v1/messages") else self.body()
         headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+        if self.code == "model_loading":
+            headers[503] = {"Retry-After": "5"}
         return JSONResponse(body, self.status, headers.get(self.status))

@@ -50,6 +50,8 @@ class Usage(NamedTuple):
     cached_tokens: int  # of the prompts, from the prefix cache
     generated_tokens: int
     reasoning_tokens: int = 0  # of the generated ones
+    prompt_seconds: float = 0.0  # from being queued to the first token
+    decode_seconds: float = 0.0  # from there to the last
 
 
 Event = Output | End | Usage

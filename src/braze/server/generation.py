@@ -19,6 +19,7 @@ from braze.server.errors import ApiError
 from braze.server.events import Echo, Usage
 from braze.server.job import ReplyJob, batch_tokens, check_batch
 from braze.server.protocols.base import GenerationRequest, Protocol
+from braze.server.request_log import current_request
 from braze.server.responder import Responder, until_disconnect
 from braze.server.service import Service
 from braze.server.tokens import Positions, text_pieces
@@ -38,6 +39,7 @@ class Generation:
                 prepare = partial(self._prepare, protocol, request.state.key_index)
                 job = await service.workers.prepare(data, prepare)
                 driver.submit(job)
+        current_request().model = protocol.model
         responder = Responder(send, service.render_thread, lambda: job.is_slow_to_render)
         try:
             async with until_disconnect(request.receive):
@@ -51,7 +53,7 @@ class Generation:
     def _prepare(self, protocol: Protocol, key_index: int | None, fields: Json) -> ReplyJob:
         """All that can be wrong with a request shows here, before the engine sees it."""
         request = protocol.parse(fields)
-        model = self._catalog.card(request.model)["id"]
+        protocol.model = model = self._catalog.card(request.model)["id"]
         if request.chat and request.chat.has_images():
             move_to("images")
         elif (request.chat and request.chat.options.tools) or request.params.bad_words:
@@ -138,6 +140,7 @@ async def _stream(job: ReplyJob, protocol: Protocol, responder: Responder) -> No
             await responder.send_fragments(iter([protocol.ping]))
         except ApiError as error:
             failure = ApiError.of(error)
+            current_request().note_error(failure)
         else:
             await responder.send_fragments(chain.from_iterable(map(protocol.stream_event, events)))
             is_done = isinstance(events[-1], Usage)

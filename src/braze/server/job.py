@@ -20,6 +20,7 @@ class Job:
         """`prompts` has the sequences of each prompt."""
         self.sequences = [sequence for sequences in prompts for sequence in sequences]
         self.arrival = time.monotonic()
+        self.first_token_time: float | None = None
         self.generated = 0  # over all choices, as of the last `collect`
         self.answer_tokens = 0  # those, and the prompt tokens that have logprobs
         self.error: ApiError | None = None  # why the engine's thread has given it up
@@ -67,11 +68,15 @@ class Job:
         return events
 
     def usage(self) -> Usage:
+        now = time.monotonic()
+        first_token_time = self.first_token_time or now
         return Usage(
             sum(sequence.prompt_length for sequence in self._first_choices),
             sum(sequence.cached_tokens or 0 for sequence in self._first_choices),
             self.generated,
             sum(sequence.reasoning_tokens for sequence in self.sequences),
+            first_token_time - self.arrival,
+            now - first_token_time,
         )
 
     def deliver(self, news: list[Event] | ApiError) -> None:

@@ -9,6 +9,7 @@ from braze.llm import ChatOptions, SamplingParams
 from braze.server.encoding import Json
 from braze.server.errors import ApiError
 from braze.server.events import Event
+from braze.server.request_log import current_request
 
 
 class Chat(NamedTuple):
@@ -50,6 +51,7 @@ class Protocol(ABC):
 
     def __init__(self, model: str) -> None:
         self.model = model  # for a request that names none
+        self.request_id = current_request().id  # The answer's id holds it, and so does the log.
 
     @abstractmethod
     def parse(self, fields: Json) -> GenerationRequest:

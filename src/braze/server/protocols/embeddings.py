@@ -2,7 +2,6 @@
 
 import base64
 import time
-import uuid
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field, field_validator
@@ -11,6 +10,7 @@ from braze.llm import PoolingSequence
 from braze.server import limits
 from braze.server.encoding import Json
 from braze.server.pooling import PoolingBody
+from braze.server.request_log import current_request
 from braze.server.service import Query
 
 
@@ -64,7 +64,7 @@ class Embeddings(Query[Prepared]):
             return {"object": "embedding", "index": index, "embedding": values}
 
         return {
-            "id": f"embd-{uuid.uuid4().hex}",
+            "id": f"embd-{current_request().id}",
             "object": "list",
             "created": int(time.time()),
             "model": prepared.model,

@@ -1,7 +1,6 @@
 """Anthropic's Messages."""
 
 import json
-import uuid
 from collections.abc import Iterator
 from typing import Annotated, ClassVar, Literal
 
@@ -232,7 +231,7 @@ class MessagesProtocol(BlockProtocol):
         self._shows_reasoning = body.thinking.type != "disabled"
         self._max_tokens = body.max_tokens
         self._head: Json = {
-            "id": f"msg_{uuid.uuid4().hex}",
+            "id": f"msg_{self.request_id}",
             "type": "message",
             "role": "assistant",
             "model": body.model or self.model,

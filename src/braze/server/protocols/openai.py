@@ -1,7 +1,6 @@
 """What OpenAI's chat and completions formats share."""
 
 import time
-import uuid
 from abc import abstractmethod
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal
@@ -104,7 +103,7 @@ class OpenAIProtocol(Protocol):
         self._prompt_top_count = body.prompt_logprobs
         self._streams_usage = body.stream_options.include_usage
         self._head: Json = {
-            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "id": f"{self.id_prefix}-{self.request_id}",
             "object": self.chunk_object if body.stream else self.answer_object,
             "created": int(time.time()),
             "model": body.model or self.model,
@@ -128,7 +127,7 @@ class OpenAIProtocol(Protocol):
                 nothing = Output(choice, [], () if self._has_logprobs else None)
                 yield from self._chunk(choices=[self._choice(nothing, event, is_chunk=True)])
             case Usage() if self._streams_usage:
-                yield from self._chunk(choices=[], usage=_usage(event))
+                yield from self._chunk(choices=[], usage=_usage(event), timings=_timings(event))
 
     def stream_end(self, error: ApiError | None) -> Iterator[str]:
         if error is not None:  # OpenAI's clients raise on this event.
@@ -188,6 +187,14 @@ def bytes_name(utf8: bytes) -> str:
 
 def finite_logprob(candidate: Candidate) -> float:
     return max(_LOWEST_LOGPROB, candidate.logprob)
+
+
+def _timings(usage: Usage) -> Json:
+    """Under llama.cpp's names. A client that shares the processor cannot time a stream itself."""
+    return {
+        "prompt_ms": round(usage.prompt_seconds * 1000, 3),
+        "predicted_ms": round(usage.decode_seconds * 1000, 3),
+    }
 
 
 def _usage(usage: Usage) -> Json:

@@ -1,7 +1,6 @@
 """Cohere's and Jina's rerank, as vLLM serves it."""
 
 import asyncio
-import uuid
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
@@ -10,6 +9,7 @@ from braze.llm import PoolingSequence
 from braze.server import limits
 from braze.server.encoding import Json
 from braze.server.pooling import PoolingBody
+from braze.server.request_log import current_request
 from braze.server.service import Query
 from braze.server.workers import move_to
 
@@ -68,7 +68,7 @@ class Rerank(Query[Prepared]):
             return result
 
         return {
-            "id": f"rerank-{uuid.uuid4().hex}",
+            "id": f"rerank-{current_request().id}",
             "model": prepared.model,
             "usage": dict.fromkeys(("prompt_tokens", "total_tokens"), usage.prompt_tokens),
             "results": map(entry, ranked[: prepared.top_n]),

@@ -1,7 +1,6 @@
 """OpenAI's Responses. Nothing is stored, so every request brings its whole conversation."""
 
 import time
-import uuid
 from collections.abc import Iterator
 from itertools import count
 from typing import Annotated, Any, Literal
@@ -207,9 +206,9 @@ class ResponsesProtocol(BlockProtocol):
         if "message.output_text.logprobs" in body.include:
             raise unsupported("include", "logprobs come from /v1/chat/completions")
         chat = body.chat()
-        self._id, self._numbers = uuid.uuid4().hex, count()
+        self._numbers = count()
         self._head: Json = {
-            "id": f"resp_{self._id}",
+            "id": f"resp_{self.request_id}",
             "object": "response",
             "created_at": int(time.time()),
             "model": body.model or self.model,
@@ -301,7 +300,7 @@ class ResponsesProtocol(BlockProtocol):
 
     def _item_id(self, index: int) -> str:
         prefix = {CallStart: "fc", Reasoning: "rs"}.get(type(self._blocks[index].start), "msg")
-        return f"{prefix}_{self._id}{index}"
+        return f"{prefix}_{self.request_id}{index}"
 
     def _place(self, index: int) -> Json:
         place = {"item_id": self._item_id(index), "output_index": index}
