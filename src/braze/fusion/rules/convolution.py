@@ -127,7 +127,7 @@ def probe(
 ) -> Tensor:
     """The result in miniature. Windows do not fit miniatures, so the rules check every argument."""
     require(device.type == "cpu", "the device has no tuned kernel for it")
-    sketch = Sketch(operands, torch.float32)
+    sketch = Sketch(operands, torch.float32, device)
     try:
         rule(sketch, *args, **kwargs)
     except TypeError:
