@@ -94,6 +94,15 @@ def test_a_refusal_is_logged_without_its_text(guarded, logged, path, body, heade
     assert (fields["outcome"], fields["error"]) == ("refused", error)
 
 
+def test_a_refused_preflight_is_logged_as_one(guarded, logged):
+    headers = {"Origin": "https://example.com", "Access-Control-Request-Method": "POST"}
+    with closing(guarded.connect()) as connection:
+        connection.request("OPTIONS", CHAT, headers=headers)
+        connection.getresponse()
+    level, head, fields = logged()
+    assert (level, head, fields["outcome"]) == ("WARNING", f"OPTIONS {CHAT} 400", "refused")
+
+
 @pytest.mark.parametrize(("stream", "status"), [(True, 200), (False, 499)])
 def test_a_client_that_leaves_is_logged(guarded, logged, stream, status):
     with closing(guarded.connect()) as connection:

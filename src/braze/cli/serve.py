@@ -113,6 +113,8 @@ def serve(
 
     if works_for_rank_zero(load):
         return
+    if os.getpid() == 1:  # A container's first process would ignore SIGTERM while the model loads.
+        signal.signal(signal.SIGTERM, lambda number, _: os._exit(128 + number))
     name = served_model_name or load.keywords["model"]
     adapters = lora_requests(lora_modules or [], name)
     with listener.bind(host, port) as socket, logs.logging_to_stderr(log_level):

@@ -124,7 +124,7 @@ class Listener:
                 *(signal.Signals(received[0]).name, self._app.open_requests, timeout),
             )
             if not self.stop(timeout):
-                _exit_now(1, "The engine is still in a step: stopping at once")
+                _exit_now(1, "Work that was cut off is still running: stopping at once")
             _log.info("Stopped")
         finally:
             for number, handler in previous.items():

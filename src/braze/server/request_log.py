@@ -38,6 +38,11 @@ class RequestRecord:
     _error_status: int | None = None
     _fields: dict[str, object] = field(default_factory=dict)
 
+    def note_status(self, status: int) -> None:
+        self.status = status
+        if status >= 400 and self._error_status is None:  # The CORS middleware makes its own.
+            self.note_error(ApiError(status, ""))
+
     def note_error(self, error: ApiError) -> None:
         """Its message may quote the request, so that is left out."""
         self._error_status = error.status
@@ -103,7 +108,7 @@ class RequestLog:
 
         async def watched_send(message: Message) -> None:
             if message["type"] == "http.response.start":
-                record.status = message["status"]
+                record.note_status(message["status"])
                 # OpenAI's clients read the first, and Anthropic's the second.
                 ids = [(name, record.id.encode()) for name in (b"x-request-id", b"request-id")]
                 message = {**message, "headers": [*message.get("headers", ()), *ids]}
