@@ -65,7 +65,7 @@ class CacheManager:
         """The longest published prefix, in tokens. It leaves one, whose logits are wanted."""
         if not self._shares(cache):
             return 0
-        count = self._pages_in_common(cache)
+        count = cache.pages_in_common = self._pages_in_common(cache)
         while not all(
             cache.page_key(index) in pool.index.pages
             for retention, pool in self.pools.items()
@@ -82,7 +82,7 @@ class CacheManager:
         last = min(limit, len(cache.token_ids) - 1) // PAGE_SIZE * PAGE_SIZE
         stops = [last, round_up(start + 1, snapshots.INTERVAL), *cache.checkpoints]
         if cache.slot is None:
-            stops.append(self._pages_in_common(cache) * PAGE_SIZE)
+            stops.append(cache.pages_in_common * PAGE_SIZE)
         return min((each for each in stops if start < each < limit), default=limit)
 
     def gains_by_waiting(
@@ -116,7 +116,7 @@ class CacheManager:
             self.admitted += 1
             cache.first_own_page = start // PAGE_SIZE
             if not self._keeps_all and self._shares(cache):
-                self._turns.add_checkpoints(cache, self._pages_in_common(cache))
+                self._turns.add_checkpoints(cache)
         for number, (pool, shared, fresh) in enumerate(claims):
             pages = {index: pool.hold(page) for index, page in shared.items()}
             pages.update(zip(fresh, pool.take(len(fresh)), strict=True))

@@ -41,6 +41,7 @@ class SequenceCache:
         self.slot: int | None = None  # tells the sequences that hold pages apart
         self.length = 0  # tokens that are computed, or in a step that has been sent
         self.first_own_page = 0  # Those before it came from the prefix cache.
+        self.pages_in_common = 0  # with the prefix cache, as `match_prefix` last found
         self.tables: list[dict[int, int]] = []  # for each pool: position // PAGE_SIZE -> page
         self.new_pages: list[tuple[int, int, int]] = []
         self.draft_state: int | None = None  # the page for the recurrent state after its drafts

@@ -80,7 +80,8 @@ def cache_size(
     if cost(fewest) > free:
         raise OutOfMemoryError(
             f"a KV cache of {required} tokens needs {cost(fewest) / 1e6:,.1f} MB, "
-            f"but {device} has {free / 1e6:,.1f} MB free beside the weights"
+            f"but {device} has {free / 1e6:,.1f} MB free beside the weights; "
+            "give a smaller kv_cache_tokens or max_model_len"
         )
     if capacity.kv_cache_tokens:
         return size(fewest)

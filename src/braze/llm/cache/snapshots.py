@@ -21,8 +21,9 @@ class Turns:
     def __init__(self) -> None:
         self._ends: dict[bytes, frozenset[int]] = {}
 
-    def add_checkpoints(self, cache: SequenceCache, common: int) -> None:
-        """For a sequence that starts, and has its first `common` pages in common with others."""
+    def add_checkpoints(self, cache: SequenceCache) -> None:
+        """For a sequence that starts."""
+        common = cache.pages_in_common
         # Where two requests part, as after a system prompt, so may the next.
         cache.checkpoints.add(common * PAGE_SIZE)
         # Templates keep a turn's reasoning through its tool calls, and then drop all of it.
