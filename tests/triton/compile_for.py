@@ -1,123 +1,151 @@
 """Compile the kernels for a GPU that is not here, and print a line of JSON for each.
 
-    python tests/triton/compile_for.py sm_90
+    python -m tests.triton.compile_for sm_90 [--wide] [--only KERNEL ...]
 
-The real launchers run, at the sizes of real models, so tiles and alignment are those of a launch.
+The launches are those that an `LLM` makes as it warms up, which are all that it ever makes, and
+those of the operators that a Llama does not use. So tiles and alignment are those of real work.
 """
 
+import argparse
 import json
 import re
-import sys
-from functools import partial
+import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
 
-from braze import settings
-from braze.backends.triton import backend
-from braze.backends.triton.target import Target
-from braze.conformance import (
-    Case,
-    fused,
-    integer_cache,
-    lora,
-    moe,
-    quantized,
-    recurrent,
-    sparse,
-    trials,
-)
+import braze
+from braze.conformance import Case, fused, moe, quantized, recurrent, sparse, trials
 from braze.conformance.data import Data
+from tests.llm.checkpoints import write_checkpoint
+from tests.triton.absent_gpu import GPUS, launching_for
 
 F16, BF16 = torch.float16, torch.bfloat16
-# Triton's target, compute units, and shared memory a block: an A100, an H100 and an MI300X.
-GPUS = {
-    "sm_80": (GPUTarget("cuda", 80, 32), 108, 163 << 10),
-    "sm_90": (GPUTarget("cuda", 90, 32), 132, 227 << 10),
-    "gfx942": (GPUTarget("hip", "gfx942", 64), 304, 64 << 10),
-}
+# A head's size, the dtype of the file, and the formats of the weights and of the KV cache.
+MODELS = [(128, BF16, "int8", "float16"), (64, BF16, "int8", "int8")]
+MORE_MODELS = [
+    (64, BF16, "int4", "float16"),
+    (128, F16, "none", "int8"),
+    (256, BF16, "none", "float16"),
+    (256, BF16, "int8", "int8"),
+]
+TILE = "ROWS", "COLUMNS", "STEP", "KEYS", "DIMS", "VALUE_DIMS", "num_warps", "num_stages"
 
 
-def model_cases():
+def load_model(size, dtype, quantization, kv_cache_dtype, *, is_wide):
+    heads = {"num_attention_heads": 512 // size, "num_key_value_heads": 1, "head_dim": size}
+    widths = {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 1}
+    widths["vocab_size"] = 22_000 if is_wide else 4096  # Enough columns get a wider tile.
+    with tempfile.TemporaryDirectory() as name:
+        folder = write_checkpoint(
+            Path(name), dtype=dtype, tie_word_embeddings=True, **heads, **widths
+        )
+        braze.LLM(folder, quantization=quantization, kv_cache_dtype=kv_cache_dtype).close()
+
+
+def operator_cases(*, is_wide):
     def case(make, **parameters):
         return Case(make, parameters)
 
-    layer = {"depth": 1024, "columns": 1024, "gated": True, "activation": "silu"}
-    halves = {"dtype": F16, "weight_dtype": F16}
-    yield case(trials.linear, rows=1, weights="int4", norm=True, **layer)
-    yield case(trials.linear, rows=8, weights="int4", norm=True, **layer)
-    yield case(trials.linear, rows=300, weights="int8", residual=True, **layer)
-    yield case(trials.linear, rows=300, bias=True, **layer | halves)
-    yield case(trials.embedding, count=9, rows=64, width=1024, format="int8")
-    for format, rows in (("Q4_K", 1), ("Q6_K", 300), ("MXFP4", 8), ("gptq", 8), ("fp8", 300)):
-        yield case(quantized.linear, format=format, rows=(rows,), depth=1024, columns=1024)
-    yield case(quantized.embedding, format="IQ4_XS", rows=64, depth=1024)
+    matrix = {"depth": 1024, "columns": 1024}
+    yield case(quantized.linear, format="Q4_K", rows=(1,), **matrix)
     yield case(trials.norm, rows=9, width=4096, centred=True, residual=True, dtype=BF16)
-    yield case(trials.rotary, tokens=9, heads=8, size=128, pairs=64)
-    yield case(trials.write_kv, tokens=9, heads=2, size=128, value_size=128, page_size=32)
-    yield case(trials.sample, rows=2, vocabulary=4096)
-    yield case(trials.sample, rows=2, vocabulary=4096, masked=True)
-    heads = {"key_heads": 2, "group": 4, "size": 128}
-    yield case(trials.paged_attention, lengths=((1, 900),), page_size=32, sinks=True, **heads)
-    yield case(integer_cache.integer_cache, lengths=((1, 900),), **heads)
-    latents = {"key_heads": 1, "group": 16, "size": 576, "value_size": 512, "latent": True}
-    yield case(trials.paged_attention, lengths=((1, 900),), page_size=32, **latents)
-    yield case(trials.varlen_attention, lengths=((99, 99),), window=9, dtype=BF16, **heads)
     yield case(sparse.indexed_attention, lengths=((70, 70),), size=64, value_size=64, dtype=F16)
-    yield case(lora.lora_update, rows=9, depth=1024, width=1024, ranks=(0, 16), fused=True)
     yield case(moe.route, tokens=9, experts=64, top_k=4, groups=8, top_groups=2, bias=True)
-    yield case(moe.moe, tokens=9, experts=4, top_k=2, format="int8", hidden=1024, inner=128)
+    experts = {"experts": 4, "top_k": 2, "format": "int8", "hidden": 1024, "inner": 128}
+    yield case(moe.moe, tokens=9, **experts)
     yield case(moe.head_linear, tokens=9, heads=2, depth=128, columns=512, format="int8")
     yield case(recurrent.causal_conv1d, lengths=(9,), channels=1024, taps=4, activation="silu")
     yield case(recurrent.gated_delta_rule, lengths=(9,), heads=(2, 4), sizes=(128, 128))
-    yield case(recurrent.mamba2_scan, lengths=(9,), heads=(1, 4), sizes=(128, 64))
     yield case(sparse.neighbour_map, voxels=99, sites=99)
     yield case(sparse.sparse_conv, voxels=99, sites=99, depth=128, columns=128, taps=27)
     yield case(sparse.group_norm, lengths=(99,), width=128, groups=32, dtype=F16)
     yield case(sparse.head_norm, rows=9, size=64)
-    yield case(fused.fused, program="softmax", rows=2, width=8192, dtype=BF16)
     yield case(fused.fused, program="std", rows=2, width=8192)
     yield case(fused.fused, program="functions", rows=2, width=64)
+    if not is_wide:
+        return
+    yield case(trials.linear, rows=300, bias=True, dtype=F16, weight_dtype=F16, **matrix)
+    for format, rows in (("Q4_K", 300), ("Q6_K", 300), ("MXFP4", 8), ("gptq", 8), ("fp8", 300)):
+        yield case(quantized.linear, format=format, rows=(rows,), **matrix)
+    yield case(quantized.embedding, format="IQ4_XS", rows=64, depth=1024)
+    latents = {"key_heads": 1, "group": 16, "size": 576, "value_size": 512, "latent": True}
+    yield case(trials.paged_attention, lengths=((1, 900),), page_size=32, **latents)
+    heads = {"key_heads": 2, "group": 4}
+    yield case(trials.paged_attention, lengths=((1, 90),), size=512, **heads)
+    yield case(trials.paged_attention, lengths=((70, 90),), size=64, sinks=True, window=9, **heads)
+    yield case(trials.varlen_attention, lengths=((99, 99),), size=128, dtype=BF16, **heads)
+    yield case(trials.varlen_attention, lengths=((99, 99),), size=64, **heads)
+    yield case(moe.moe, tokens=300, **experts)
+    yield case(recurrent.mamba2_scan, lengths=(9,), heads=(1, 4), sizes=(128, 64))
+    yield case(fused.fused, program="softmax", rows=2, width=8192, dtype=BF16)
 
 
-def main(name):
-    gpu, compute_units, shared_memory = GPUS[name]
+def form_of(launch, *, is_wide):
+    """Of launches that agree in this, one is compiled. They differ in a width or an epilogue."""
+    facts, name = launch.specialization, launch.kernel.name
+    operands = [facts.get(each) for each in ("weights", "key", "table", "allowed")]
+    if is_wide:
+        return name, *operands, *map(facts.get, ("sinks", *TILE))
+    if name == "linear":
+        return name, facts["ROWS"], facts["ROWS"] == "('constexpr', 1)" and facts["weights"]
+    return (name, facts["ROWS"], facts["key"]) if name == "attend" else name
+
+
+def chains_dots(ttir):
+    """Whether a loop adds a product to another, which is itself added to something."""
+    constants = set(re.findall(r"(%\w+) = arith\.constant", ttir))
+    loops = "".join(body for _, body in re.findall(r"(?m)^( +).*scf\.for .*\n((?:\1 .*\n)*)", ttir))
+    totals = dict(re.findall(r"(%\w+) = tt\.dot [^,]+, [^,]+, (%[\w#]+)", loops))
+    return any(each in totals and totals[each] not in constants for each in totals.values())
+
+
+def describe(launch, gpu):
+    compiled = launch.kernel.jitted.warmup(*launch.arguments, grid=(1,), **launch.constants)
+    assembly = compiled.asm["ptx" if gpu.target.backend == "cuda" else "amdgcn"]
+    instructions = re.findall(r"mma\.sync|wgmma\.mma|tcgen05\.mma|v_mfma", assembly)
+    record = {
+        "kernel": launch.kernel.name,
+        **{name: launch.constants[name] for name in TILE if name in launch.constants},
+        "num_stages": compiled.metadata.num_stages,
+        "shared_memory": compiled.metadata.shared,
+        "matrix_instructions": sorted(set(instructions)),
+        "chains_dots": chains_dots(compiled.asm["ttir"]),
+    }
+    if launch.constants.get("PAGE") and launch.kernel.name == "attend":
+        record["cache"] = str(launch.arguments[1].data.dtype)
+    return record
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("gpu", choices=GPUS)
+    parser.add_argument("--wide", action="store_true", help="more models, formats and tiles")
+    parser.add_argument("--only", nargs="+", metavar="KERNEL")
+    options = parser.parse_args()
+    gpu, seen = GPUS[options.gpu], set()
     triton.runtime.driver.set_active(
         SimpleNamespace(
-            get_current_target=lambda: gpu,
+            get_current_target=lambda: gpu.target,
             get_current_device=lambda: 0,
             get_current_stream=lambda device: 0,
         )
     )
-    seen = set()
 
-    def compile_only(function, grid, *arguments, **constants):
-        compiled = function.warmup(*arguments, grid=grid, **constants)
-        if compiled.hash not in seen:
-            seen.add(compiled.hash)
-            assembly = compiled.asm["ptx" if gpu.backend == "cuda" else "amdgcn"]
-            record = {
-                "kernel": function.__name__,
-                "case": str(case),
-                "rows": constants.get("ROWS"),
-                "binary_bytes": len(compiled.kernel),
-                "shared_memory": compiled.metadata.shared,
-                "shared_memory_limit": shared_memory,
-                "matrix_instructions": len(re.findall(r"mma\.sync|wgmma\.mma|v_mfma", assembly)),
-            }
-            print(json.dumps(record), flush=True)
+    def compile_once(launch):
+        form = form_of(launch, is_wide=options.wide)
+        if form not in seen and launch.kernel.name in (options.only or [launch.kernel.name]):
+            seen.add(form)
+            print(json.dumps(describe(launch, gpu)), flush=True)
 
-    triton.JITFunction.__getitem__ = lambda function, grid: partial(compile_only, function, grid)
-    backend.TritonBackend.serves = lambda self, device: True
-    backend.target_for = lambda device: Target(
-        gpu.backend, compute_units, gpu.warp_size, shared_memory, False, settings.current()
-    )
-    with torch.no_grad(), settings.override(backend="triton"):
-        for case in model_cases():
+    with torch.no_grad(), launching_for(options.gpu, compile_once):
+        for model in MODELS + MORE_MODELS * options.wide:
+            load_model(*model, is_wide=options.wide)
+        for case in operator_cases(is_wide=options.wide):
             case.make(Data(case.seed, torch.device("cpu"), case.layout), **case.parameters).run()
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -1,9 +1,7 @@
 """Settings, refusals, GPU-sized tiles, and replays that find bad indices."""
 
-import contextlib
 import math
 import subprocess
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,12 +9,11 @@ import torch
 import braze
 from braze import ops, runtime, settings
 from braze.backends.base.calls import Call
-from braze.conformance import Case, fused, moe, quantized, run_case, sparse, trials
+from braze.conformance import Case, fused, integer_cache, moe, quantized, run_case, sparse, trials
 from braze.errors import BrazeWarning, StateError
 from braze.ops import sparse as sparse_ops
 from braze.ops.dispatch import backend_for
 from braze.ops.selection import choose
-from braze.runtime.graph import submit
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error::braze.errors.BrazeWarning")]
 
@@ -61,6 +58,33 @@ TILED = [
 def test_tiles_of_a_gpu(case, device, gpu_tiles):
     outcome = run_case(case, "triton", device)
     assert outcome.passed, outcome
+
+
+CODES = {"lengths": ((50, 140), (1, 70)), "key_heads": 2, "group": 3, "window": 75}
+
+
+@pytest.mark.parametrize("splitting", ["single-pass", "split"])
+def test_an_integer_cache_in_tiles_of_a_gpu(device, gpu_tiles, splitting):
+    with settings.override(paged_attention=splitting):
+        holds(device, integer_cache.integer_cache, size=96, value_size=48, **CODES)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(trials.linear, {"rows": 40, "depth": 70, "columns": 9, "weights": "int8"}),
+        Case(trials.linear, {"rows": 40, "depth": 70, "columns": 9, "weight_dtype": BF16}),
+        Case(trials.paged_attention, {"lengths": ((9, 70),)} | HEADS),
+    ],
+    ids=str,
+)
+def test_a_card_before_sm_80_multiplies_in_float32(case, device, launches, monkeypatch):
+    from braze.backends.triton.target import Target
+
+    monkeypatch.setattr(Target, "has_matrix_units", False)
+    outcome = run_case(case, "triton", device)
+    assert outcome.passed, outcome
+    assert {launch["PRECISION"] for launch in launches if "PRECISION" in launch} == {"fma"}
 
 
 def test_more_sequences_than_one_search_step_covers(device):
@@ -241,38 +265,3 @@ def test_fused_operators_on_special_values(device, launches, dtype):
         actual = results()
     assert launches
     torch.testing.assert_close(actual, results(), equal_nan=True)
-
-
-def test_cuda_steps_are_captured_once_and_then_replayed(device, monkeypatch):
-    """With a double for CUDA graphs. On a GPU, the replays above use real ones."""
-    from braze.backends.triton import steps
-
-    events = []
-
-    @contextlib.contextmanager
-    def capture(graph, **options):
-        assert steps._capturing.locked()
-        events.append("begin")
-        yield
-        events.append("end")
-
-    fake_graph = SimpleNamespace(replay=lambda: events.append("replay"))
-    buffer = torch.ones(1)
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: fake_graph)
-    monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
-    monkeypatch.setattr(torch.cuda, "graph", capture)
-    monkeypatch.setattr(torch, "zeros", lambda *shape, **options: None)
-    monkeypatch.setattr(torch, "mm", lambda a, b: events.append("BLAS"))
-    monkeypatch.setattr(steps, "_capture_stream", lambda device: None)
-    monkeypatch.setattr(steps, "_running_on", lambda device: contextlib.nullcontext())
-    with runtime.record() as graph:
-        for name in "ab":
-            step = steps.DeviceStep(name, lambda name=name: events.append(name), [buffer])
-            step.device = torch.device("cuda:0")
-            submit(step)
-    graph.replay()
-    graph.replay()
-    assert events == ["a", "b", "BLAS", "begin", "a", "b", "end", "replay", "replay"]
-    buffer.resize_(1 << 20)
-    with pytest.raises(StateError, match="resized"):
-        graph.replay()

@@ -1,5 +1,6 @@
 """From a model's name to an engine, in one process or on many ranks."""
 
+import gc
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from braze.errors import ArgumentError, ArgumentTypeError, ModelError, warn_once
+from braze.errors import ArgumentError, ArgumentTypeError, ModelError, OutOfMemoryError, warn_once
 from braze.llm.cache.sizing import Capacity, context_length, context_within
 from braze.llm.drafting import plan_draft_model, plan_mtp, repeats_rows
 from braze.llm.engine.loader import DrafterLoader, Loaded, Speculation, load
@@ -24,6 +25,7 @@ from braze.llm.sources.source import Source, open_source
 from braze.llm.text.gguf_vocabulary import tokenizer_files
 from braze.llm.text.tokenizer import Tokenizer
 from braze.llm.text.tokenizer_files import TokenizerFiles, model_eos_ids
+from braze.runtime.memory import is_out_of_memory
 
 if TYPE_CHECKING:
     from braze.llm.models.transformers.config import TransformersConfig
@@ -105,6 +107,19 @@ class ModelFiles:
         )
 
     def load(self) -> Loaded:
+        try:
+            return self._load_engine()
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+        # Out here, no traceback holds what was loaded, so the caller can try again with less.
+        gc.collect()
+        raise OutOfMemoryError(
+            f"{self._device} ran out of memory while the model loaded. Free some there, or give a "
+            'smaller kv_cache_tokens or max_model_len, quantization="int4", or device="cpu"'
+        )
+
+    def _load_engine(self) -> Loaded:
         method, longest, *_ = self.options.speculation
         if method == "none" or not (method or self._repeats_rows):
             return self._load(None)

@@ -10,7 +10,7 @@ from numbers import Integral
 
 import torch
 
-from braze.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError
+from braze.errors import ArgumentError, ArgumentTypeError, BrazeError, OutOfMemoryError
 from braze.runtime.arithmetic import round_up
 from braze.runtime.processor import processor
 from braze.system.memory import ANONYMOUS, advise_huge_pages
@@ -33,6 +33,16 @@ def allocate(
         return torch.empty(tuple(shape), dtype=dtype, device=device)
     except torch.OutOfMemoryError as error:
         raise OutOfMemoryError(f"Cannot allocate {nbytes:,} bytes on {device}.") from error
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether a device was full. Drivers, BLAS and Triton's loader say so only in words."""
+    if isinstance(error, BrazeError):
+        return error.__cause__ is not None and is_out_of_memory(error.__cause__)
+    if isinstance(error, torch.OutOfMemoryError):
+        return True
+    words = "out of memory", "_ALLOC_FAILED"
+    return isinstance(error, RuntimeError) and any(each in str(error) for each in words)
 
 
 def allocate_resident(nbytes: int) -> torch.Tensor:

@@ -8,6 +8,7 @@ import torch
 import triton
 from torch import Tensor
 
+from braze import settings
 from braze.backends.base import (
     Backend,
     PackedWeight,
@@ -29,13 +30,14 @@ from braze.backends.triton.kernels import (
     group_norm,
     linear,
     lora,
+    matmul,
     norm,
     recurrent,
     routing,
     sampling,
     tables,
 )
-from braze.backends.triton.steps import DeviceStep
+from braze.backends.triton.steps import BlasStep, DeviceStep
 from braze.backends.triton.target import INTERPRETED, WIDEST_ROW, Target, target_for
 from braze.errors import DeviceError
 from braze.runtime.graph import submit
@@ -101,8 +103,16 @@ class TritonBackend(Backend):
     def run(self, call: calls.Call, outs: Sequence[Tensor]) -> None:
         if not outs or outs[0].numel():
             tensors = [*outs, *call.tensors()]
-            work = partial(_LAUNCHERS[type(call)], call, outs, target_for(tensors[0].device))
-            submit(DeviceStep(f"triton {type(call).__name__}", work, tensors))
+            target = target_for(tensors[0].device)
+            work = partial(_LAUNCHERS[type(call)], call, outs, target)
+            is_blas = isinstance(call, calls.Linear) and linear.goes_to_blas(call, outs[0], target)
+            step = BlasStep if is_blas else DeviceStep
+            submit(step(f"triton {type(call).__name__}", work, tensors))
+
+    def warm_up_rows(self, most: int) -> list[int]:
+        """One from each range in which products, attention and experts keep their tiles."""
+        counts = {1, matmul.MOST_SHORT_ROWS, settings.current().moe_static_max_tokens, most}
+        return [] if INTERPRETED else sorted(each for each in counts if 0 < each <= most)
 
     def pack_weight(self, weight: Tensor, format: WeightFormat, gated: bool) -> PackedWeight:
         """The reference's row-major layout is the one that a GPU reads best."""

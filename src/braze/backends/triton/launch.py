@@ -1,7 +1,7 @@
 """The `@kernel` decorator, and the forms in which kernels take tensors."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import triton
@@ -39,13 +39,16 @@ class Kernel:
     """A Triton kernel, launched as `kernel(grid, *arguments, **constants)`.
 
     Triton compiles anew when an integer becomes 1 or a multiple of 16. Arguments named `n_...`
-    are exempt: they are the counts that change from request to request.
+    are exempt: they are the counts that change from request to request. It also does when an
+    address stops being a multiple of 16, except for the tensors named in `unaligned`.
     """
 
-    def __init__(self, function: Callable[..., None]) -> None:
+    def __init__(self, function: Callable[..., None], unaligned: Sequence[str] = ()) -> None:
         counts = [name for name in inspect.signature(function).parameters if name.startswith("n_")]
         self.name = function.__name__
-        self.jitted = triton.jit(function, do_not_specialize=counts)
+        self.jitted = triton.jit(
+            function, do_not_specialize=counts, do_not_specialize_on_alignment=unaligned
+        )
 
     def __call__(self, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
         if all(grid):

@@ -1,11 +1,9 @@
 """This backend's steps of a launch graph. On CUDA, a run of them replays as one CUDA graph."""
 
 import ctypes
-import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from functools import cache
 from itertools import groupby
 from typing import Any, Self
 
@@ -13,11 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from braze.errors import StateError
+from braze.backends.triton.cuda_graphs import pool_for
+from braze.errors import BrazeError, StateError, warn_once
 from braze.runtime.graph import Step, active_profile, is_recording
+from braze.runtime.memory import is_out_of_memory
 
 _MOVED = "a tensor was resized after its launch graph was recorded; record the graph again"
-_capturing = threading.Lock()  # PyTorch allows a process one capture at a time.
+_NO_ROOM = "it is out of memory. Free some there; for an LLM, lower kv_cache_tokens"
+_REPLAYS_UNTIL_RETRY = 1000  # An attempt waits for the device, and empties the allocator's cache.
 
 
 class DeviceStep(Step):
@@ -54,51 +55,58 @@ class DeviceStep(Step):
         return [(x.data_ptr(), x.shape, x.untyped_storage().nbytes()) for x in self.tensors]
 
 
+class BlasStep(DeviceStep):
+    """Stays out of CUDA graphs, which would keep the address of the library's workspace.
+
+    PyTorch frees that whenever a graph of the same stream ends, and whenever Inductor captures.
+    """
+
+    @classmethod
+    def join(cls, steps: Sequence[Self]) -> Sequence[Step]:
+        return steps
+
+
 class CudaGraph(Step):
-    """Captured at its first replay: many recordings are never replayed."""
+    """Captured at its first replay on a stream: many recordings are never replayed."""
 
     def __init__(self, steps: Sequence[DeviceStep]) -> None:
-        self._steps = steps
-        self._graph: torch.cuda.CUDAGraph | None = None
+        self._steps, self._device = steps, steps[0].device
+        self._graphs: dict[torch.cuda.Stream, torch.cuda.CUDAGraph] = {}
+        self._replays_until_retry = 0
         storages = (tensor.untyped_storage() for step in steps for tensor in step.tensors)
         self._storages = {storage.data_ptr(): storage for storage in storages}
 
     def run(self, status: ctypes.c_int32 | None = None) -> None:
-        if active_profile() is not None:
-            for step in self._steps:
-                step.run()
-            return
         if any(storage.data_ptr() != address for address, storage in self._storages.items()):
             raise StateError(_MOVED)
-        with _running_on(self._steps[0].device):
-            if self._graph is None:
-                self._graph = self._capture()
-            self._graph.replay()
+        with torch.inference_mode(), _running_on(self._device):
+            if active_profile() is None and (graph := self._captured()) is not None:
+                graph.replay()
+            else:
+                self._launch()
 
-    def _capture(self) -> torch.cuda.CUDAGraph:
-        """Every kernel was compiled and loaded while recording. Capturing runs none of them."""
-        graph, device = torch.cuda.CUDAGraph(), self._steps[0].device
-        with _capturing:
-            stream = _capture_stream(device)
-            _start_blas(stream, device)
-            # Other threads, such as a server's, may use the device meanwhile.
-            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-                for step in self._steps:
-                    step.run()
-        return graph
+    def _launch(self) -> None:
+        for step in self._steps:
+            step.run()
 
-
-@cache
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """One a device, since BLAS keeps a workspace of many megabytes for each stream."""
-    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
-
-
-def _start_blas(stream: torch.cuda.Stream, device: torch.device) -> None:
-    """A thread's first product sets BLAS up, which a capture forbids. Another may have recorded."""
-    with torch.cuda.stream(stream):
-        square = torch.zeros(16, 16, dtype=torch.float16, device=device)
-        torch.mm(square, square)
+    def _captured(self) -> torch.cuda.CUDAGraph | None:
+        """None after a failure. A capture runs no kernel, so the steps can still run."""
+        stream = torch.cuda.current_stream(self._device)
+        if self._replays_until_retry:
+            self._replays_until_retry -= 1
+        elif stream not in self._graphs:
+            try:
+                self._graphs[stream] = pool_for(stream).capture(self._launch)
+            except BrazeError:
+                raise
+            except RuntimeError as error:  # Also if another thread waits for the whole device.
+                self._replays_until_retry = _REPLAYS_UNTIL_RETRY
+                reason = _NO_ROOM if is_out_of_memory(error) else str(error).partition("\n")[0]
+                warn_once(
+                    f"a CUDA graph could not be captured on {self._device}, so its kernels are "
+                    f"launched one by one, which is slower: {reason}"
+                )
+        return self._graphs.get(stream)
 
 
 def _running_on(device: torch.device) -> AbstractContextManager[Any]:

@@ -26,6 +26,7 @@ class Target:
     """
 
     compiler: str
+    capability: tuple[int, int] | None  # NVIDIA's
     compute_units: int
     warp_size: int
     shared_memory: int
@@ -33,9 +34,24 @@ class Target:
     settings: settings.Settings
 
     @property
+    def has_matrix_units(self) -> bool:
+        """Before sm_80 Triton uses none, in any dtype."""
+        return self.capability is None or self.capability >= (8, 0)
+
+    @property
     def precision(self) -> str:
-        """The fastest float32 product that keeps float32's accuracy."""
+        """The fastest float32 product that keeps float32's accuracy, for `common.dot`."""
+        if not self.has_matrix_units:
+            return "fma"
         return "tf32x3" if self.compiler == "cuda" else "ieee"
+
+    def can_pipeline_chained_dots(self, rows: int) -> bool:
+        """Whether a pipelined loop may add several products, one after another, to one total.
+
+        Triton 3.6 to 3.8 miscompile that on tcgen05, which takes tiles of 64 rows or more:
+        https://github.com/triton-lang/triton/issues/10821
+        """
+        return rows < 64 or self.capability is None or self.capability[0] not in (10, 11)
 
     def warps(self, threads: int) -> int:
         return min(power_of_two(threads // self.warp_size), _MOST_WARPS)
@@ -60,9 +76,10 @@ class RowTile:
 
 def target_for(device: torch.device) -> Target:
     """A figure that the device does not report is taken to be that of a small GPU."""
-    reported = properties(device)
+    reported, compiler = properties(device), _compiler()
     return Target(
-        compiler=_compiler(),
+        compiler=compiler,
+        capability=reported.capability if compiler == "cuda" else None,
         compute_units=reported.compute_units or 32,
         warp_size=reported.warp_size or 32,
         shared_memory=reported.shared_memory_per_block or 64 << 10,

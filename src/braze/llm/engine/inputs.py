@@ -13,6 +13,7 @@ from braze.llm.layers.batch import Batch
 from braze.llm.limits import MAX_STEP_SEQUENCES, MAX_STEP_TOKENS
 from braze.llm.sampling.constraints import mask_words
 from braze.llm.sampling.sampler import SamplingRows, SamplingSpec
+from braze.runtime.arithmetic import round_up
 from braze.runtime.memory import allocate
 
 
@@ -58,12 +59,13 @@ class StepInputs:
     def __init__(self, pools: Sequence[Retention], max_pages: int, device: torch.device) -> None:
         self._pools, self._max_pages = list(pools), max_pages
         tokens, sequences, count = MAX_STEP_TOKENS, MAX_STEP_SEQUENCES, len(pools)
+        starts = round_up(sequences + 1, 4)  # Triton compiles anew for an unaligned address.
         shapes: dict[str, tuple[int, ...]] = {
             **dict.fromkeys(("token_ids", "positions", "output_rows"), (tokens,)),
             "output_positions": (tokens,),
             **dict.fromkeys(("token_adapters", "output_adapters"), (tokens,)),
             **dict.fromkeys(("context_lengths", *SamplingRows._fields), (sequences,)),
-            **dict.fromkeys(("query_starts", "output_starts"), (sequences + 1,)),
+            **dict.fromkeys(("query_starts", "output_starts"), (starts,)),
             "slots": (count, tokens),
             **dict.fromkeys(("sources", "targets"), (count, sequences)),
             "page_tables": (sequences, count, max_pages),  # Last, so unused rows need no copy.

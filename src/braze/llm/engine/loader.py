@@ -19,6 +19,7 @@ from braze.llm.engine.runner import Network, Runner
 from braze.llm.engine.scheduler import Scheduler
 from braze.llm.engine.speculation.drafter import Drafter
 from braze.llm.engine.speculation.speculator import Speculator
+from braze.llm.engine.warm_up import warm_up
 from braze.llm.images import Vision
 from braze.llm.layers.loader import WeightLoader
 from braze.llm.layers.packed import Built, build_cached
@@ -120,6 +121,7 @@ def start_engine(
     *,
     speculation: Speculation | None = None,
     drafter: LoadedDrafter | None = None,
+    takes_adapters: bool = True,
 ) -> tuple[Engine, int]:
     """With the context that memory allows. `pools` has the bytes of a page in each."""
     size = cache_size(
@@ -128,12 +130,16 @@ def start_engine(
     context = fit_context(context, size.tokens)
     pages = {each: each.pool_size(size) for each in pools}
     runner = Runner(model, pages, context, vocab_size, device)
+    warm_up(runner, with_adapters=takes_adapters and bool(runner.layer_shapes))
     cache, speculator = new_manager(pools, size, device, capacity), None
     if speculation:
         speculator = speculation.start(
             cache, drafter.start(size, context, cache) if drafter else None
         )
-    return LocalEngine(runner, scheduler(cache, speculator=speculator)), context
+    engine = LocalEngine(runner, scheduler(cache, speculator=speculator))
+    if not takes_adapters:
+        engine.layer_shapes = {}
+    return engine, context
 
 
 def warn_of_unread(path: Path, names: set[str]) -> None:

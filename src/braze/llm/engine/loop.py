@@ -11,14 +11,19 @@ from typing import NamedTuple
 import torch
 
 from braze import settings
-from braze.errors import StateError
+from braze.errors import StateError, StepMemoryError
 from braze.llm.engine.runner import Runner
 from braze.llm.engine.scheduler import Scheduler
 from braze.llm.engine.sequence import Sequence
 from braze.ops import checks
+from braze.runtime.memory import is_out_of_memory
 from braze.system.processes import at_fork
 
 _RECHECK_SECONDS = 0.05
+_NO_ROOM = (
+    "the device ran out of memory during a step, so this request was ended. Free some there, or "
+    "load the model with a smaller kv_cache_tokens (--kv-cache-tokens)"
+)
 
 
 class EngineStats(NamedTuple):
@@ -120,13 +125,33 @@ class Engine(ABC):
                 self._has_cancelled = False
                 for scheduler in self.schedulers:
                     scheduler.sweep()
-            self._advance(offline=offline)
+            try:
+                self._advance(offline=offline)
+            except Exception as error:
+                if not (is_out_of_memory(error) and self._make_room()):
+                    raise
+                self._recover()
             self._in_step = False
         with self._stepped:
             self._stepped.notify_all()
 
     @abstractmethod
     def _advance(self, *, offline: bool) -> None: ...
+
+    def _make_room(self) -> bool:
+        """After a step that ran out of memory, end its costliest sequence, if it has any.
+
+        So the others go on, and a lasting shortage ends them all in turn.
+        """
+        queued = (each for scheduler in self.schedulers for each in scheduler.by_priority())
+        victim = max(
+            (each for each in queued if not each.finish_reason),
+            key=lambda each: (each.steps_in_flight, each.is_scoring, len(each.token_ids)),
+            default=None,
+        )
+        if victim is not None:
+            victim.fail(StepMemoryError(_NO_ROOM))
+        return victim is not None
 
     def _recover(self) -> None:
         for scheduler in self.schedulers:
@@ -164,6 +189,10 @@ class LocalEngine(Engine):
         if runner is None:
             raise StateError("this LLM has been closed")
         return runner
+
+    def _make_room(self) -> bool:
+        self._open_runner().drop_graphs()
+        return super()._make_room()
 
     def _advance(self, *, offline: bool) -> None:
         runner, began = self._open_runner(), time.perf_counter()

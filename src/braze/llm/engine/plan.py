@@ -86,6 +86,11 @@ class StepPlan(Struct, array_like=True):
     replica_rows: tuple[tuple[int, int], ...] = ()
     adapters: AdapterChange | None = None
 
+    @property
+    def rows(self) -> tuple[int, int]:
+        """Its tokens, and its outputs."""
+        return sum(len(x.token_ids) for x in self.chunks), sum(x.outputs for x in self.chunks)
+
 
 class ChunkResult(Struct, array_like=True):
     token: int | None = None

@@ -2,8 +2,8 @@
 
 from array import array
 from collections.abc import Mapping, Sequence
-from itertools import accumulate, pairwise
-from typing import Protocol
+from itertools import accumulate
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -39,6 +39,11 @@ class Network(Protocol):
     def prepare(self, spans: Sequence[Span]) -> None: ...
 
     def forward(self, batch: Batch, caches: Sequence[LayerCache], logits: torch.Tensor) -> None: ...
+
+
+class Computed(NamedTuple):
+    logits: torch.Tensor  # those that the chunks want, in order
+    sampled: int  # how many of the first rows a token was drawn from
 
 
 class _Slot:
@@ -82,7 +87,7 @@ class Runner:
         vocab_size: int,
         device: torch.device,
     ) -> None:
-        self._model, self._pools = model, len(pages)
+        self._model, self.pages, self.max_model_len = model, pages, max_model_len
         self.layer_shapes, self._adapters = model.projections.shapes, model.projections.adapters
         specs = model.cache_specs
         self._caches = list(zip(specs, allocate_cache(specs, pages, device), strict=True))
@@ -98,15 +103,15 @@ class Runner:
     def run(self, plan: StepPlan) -> StepResult:
         return self.results(plan, self.compute(plan))
 
-    def compute(self, plan: StepPlan) -> torch.Tensor:
-        """Extend the caches and sample. Returns the logits that the chunks want, in order."""
+    def compute(self, plan: StepPlan) -> Computed:
+        """Extend the caches and sample."""
         if plan.adapters is not None:
             self._graphs = {key: each for key, each in self._graphs.items() if not key.has_adapters}
             self._adapters.change(plan.adapters.kept, plan.adapters.added)
         slots, spans, self._is_replay = [], [], False
         for chunk in plan.chunks:
             if chunk.admission is not None:
-                self._slots[chunk.slot] = _Slot(chunk.admission, self._pools)
+                self._slots[chunk.slot] = _Slot(chunk.admission, len(self.pages))
             slot = self._slots[chunk.slot]
             slot.update(chunk)
             slots.append(slot)
@@ -121,28 +126,36 @@ class Runner:
         shape = Shape(tokens, len(slots), sampled, outputs, plan.replica_rows, *extras)
         if outputs == sampled:
             self._replay(shape)
-            return self.logits
+            return Computed(self.logits, sampled)
         logits = allocate((outputs, self.logits.shape[1]), torch.float32, self.logits.device)
         self._forward(shape, logits)
-        return logits
+        return Computed(logits, sampled)
 
-    def results(self, plan: StepPlan, logits: torch.Tensor) -> StepResult:
+    def results(self, plan: StepPlan, computed: Computed) -> StepResult:
         """What the driver needs of the step that `compute` has just run."""
-        bounds = list(pairwise(accumulate((each.outputs for each in plan.chunks), initial=0)))
-        sampled = 0
-        for chunk, (_, stop) in zip(plan.chunks, bounds, strict=True):
+        logits, sampled = computed
+        stops = accumulate(each.outputs for each in plan.chunks)
+        # A chunk's first token is drawn from the row before those of its drafts.
+        places = [
+            (chunk, slice(stop - chunk.outputs, stop), stop - 1 - len(chunk.drafts))
+            for chunk, stop in zip(plan.chunks, stops, strict=True)
+        ]
+        for chunk, _, drawn in places:
             if chunk.draws:
-                self._resample(chunk, logits, stop - 1 - len(chunk.drafts))
-                sampled = stop
+                self._resample(chunk, logits, drawn)
         tokens, results = self._tokens[:sampled].tolist(), []  # One wait for the device.
-        for chunk, (first, stop) in zip(plan.chunks, bounds, strict=True):
+        for chunk, rows, drawn in places:
             if chunk.draws:
-                results.append(self._draw(chunk, logits, tokens, stop - 1 - len(chunk.drafts)))
+                results.append(self._draw(chunk, logits, tokens, drawn))
             elif chunk.task == "score":
-                results.append(self._score(chunk, logits[first:stop]))
+                results.append(self._score(chunk, logits[rows]))
             elif chunk.task == "pool":
-                results.append(ChunkResult(logits=logits[first:stop]))
+                results.append(ChunkResult(logits=logits[rows]))
         return StepResult(results, self._is_replay)
+
+    def drop_graphs(self) -> None:
+        """They are recorded again as needed. On a GPU, this frees their scratch memory."""
+        self._graphs = {}
 
     def _resample(self, chunk: Chunk, logits: torch.Tensor, row: int) -> bool:
         """Draw a row again if it has a bias or penalties, which the step's own draw leaves out."""

@@ -254,6 +254,10 @@ class Sequence:
         self.finish_reason = self.finish_reason or "abort"
         self.on_change()
 
+    def fail(self, error: CompletionError) -> None:
+        self.error, self.finish_reason = error, "error"
+        self.on_change()
+
     def deltas(self, cursor: int = 0) -> tuple[list[Delta], int]:
         """What is known of the reply from `cursor` on, and the cursor for the next call."""
         if self._reader:

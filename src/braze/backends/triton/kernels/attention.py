@@ -42,7 +42,7 @@ def _product(a, b, total, IS_EXACT: tl.constexpr, PRECISION: tl.constexpr):
     """`total + a @ b`, for `a` within `_HALF_SCALE`. Unless exact, `a` is rounded as `b` is."""
     if not IS_EXACT:
         return dot(narrow(a, b.dtype), b, total, PRECISION)
-    elif a.dtype == tl.float32 and b.dtype == tl.float16:
+    elif a.dtype == tl.float32 and b.dtype == tl.float16 and PRECISION != "fma":
         high = a.to(tl.float16)
         return tl.dot(high, b, tl.dot((a - high.to(tl.float32)).to(tl.float16), b, total))
     else:
@@ -144,7 +144,7 @@ def attend(
     VALUE_DIMS: tl.constexpr,
     PRECISION: tl.constexpr,
 ):
-    """With `log_sums`, the grid's last axis splits the keys, and `out` has rows for each split.
+    """With `log_sums`, the grid's last axis may split the keys, and `out` has rows for each split.
 
     `key_bounds` holds lengths if paged, and else starts. No position reaches `n_positions`, and
     `key` has `n_key_rows` rows or pages. With no `value`, a key's first components are its value,
@@ -263,7 +263,8 @@ def attend(
     put(pointers[:, None] + value_dims[None, :], total, mask)
     if log_sums is not None:
         places = rows * (tl.num_programs(1) * GROUP) + query_heads
-        tl.store(log_sums + places, largest + tl.log2(sums), is_row)
+        if tl.num_programs(2) > 1:
+            tl.store(log_sums + places, largest + tl.log2(sums), is_row)
 
 
 @kernel
@@ -370,9 +371,12 @@ def _attend(
     item_bytes = max(_tile_item_bytes(keys.key), _tile_item_bytes(values))
     is_short = queries * group <= 16 * sequences
     rows, key_tile, stages = _tile(is_short, max(dims, value_dims) * item_bytes, target)
+    if max(dims, value_dims) > 256 and not target.has_matrix_units:
+        rows = 8  # Its tiles lie in shared memory as float32.
     grid = queries * group // rows + sequences, key_heads
     splits = 1 if table is None else _splits(math.prod(grid), keys.positions, target)
-    parts, log_sums = out, None
+    # Unused without a split, but then one kernel serves batches of every size.
+    parts, log_sums = out, None if table is None else out.new_empty(0, dtype=torch.float32)
     if splits > 1:
         parts = out.new_empty((splits * queries, query_heads, value_size), dtype=torch.float32)
         log_sums = parts.new_empty(parts.shape[:2])
@@ -407,7 +411,7 @@ def _attend(
         num_warps=target.warps(128 if rows * value_dims <= 64 * 128 else 256),
         num_stages=stages,
     )
-    if log_sums is not None:
+    if splits > 1:
         tile = target.row_tile(_MOST_SPLITS * value_dims)
         merge_splits(
             (tiles(queries * query_heads, tile.rows),),
@@ -428,7 +432,8 @@ def _tile(is_short: bool, key_bytes: int, target: Target) -> tuple[int, int, int
     room = min(target.shared_memory // 8, 1 << 14)  # For one tile of keys.
     keys = min(max(power_of_two(room // key_bytes + 1) // 2, 16), 64)
     rows = 16 if is_short else 64 if key_bytes <= 256 else 32 if key_bytes <= 512 else 16
-    return rows, keys, 2 if keys * key_bytes <= room else 1
+    is_pipelined = keys * key_bytes <= room and target.can_pipeline_chained_dots(rows)
+    return rows, keys, 2 if is_pipelined else 1
 
 
 def _splits(programs: int, capacity: int, target: Target) -> int:

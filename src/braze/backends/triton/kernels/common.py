@@ -63,8 +63,13 @@ def load_within(pointers, mask, low, high):
 
 @triton.jit
 def dot(a, b, total, PRECISION: tl.constexpr):
-    """`total + a @ b` on the matrix units, rounding neither operand."""
-    if _EMULATE_BF16 and a.dtype == tl.bfloat16:
+    """`total + a @ b` on the matrix units, rounding neither operand.
+
+    A `PRECISION` of "fma" says that there are none, so that nothing is gained by splitting.
+    """
+    if PRECISION == "fma":
+        return tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision="ieee")
+    elif _EMULATE_BF16 and a.dtype == tl.bfloat16:
         return tl.dot(a.to(tl.float32), b.to(tl.float32), total)
     elif a.dtype == b.dtype and a.dtype != tl.float32:
         return tl.dot(a, b, total)

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from braze import expr
-from braze.backends.base import calls
+from braze.backends.base import PackedWeight, calls
 from braze.backends.base.formats import NONE
 from braze.backends.reference.weights import RowMajorWeight
 from braze.backends.triton.kernels import matmul
@@ -53,6 +53,16 @@ def linear(
     finish(total, out, operands, rows, is_row, tile, width, half, EPILOGUE)
 
 
+def goes_to_blas(call: calls.Linear, out: Tensor, target: Target) -> bool:
+    """A product of many rows in one float dtype, with no epilogue."""
+    weight = call.weight
+    if isinstance(weight, PackedWeight) and weight.format.is_quantized:
+        return False
+    dtype = call.x.dtype if call.norm_gain is None else torch.float32
+    is_plain = call.epilogue == expr.Input(0) and dtype == weight.dtype == out.dtype
+    return is_plain and not matmul.takes_vector_kernel(len(out), target)
+
+
 def launch(call: calls.Linear, outs: Sequence[Tensor], target: Target) -> None:
     (out,), weight = outs, call.weight
     if isinstance(weight, Tensor):
@@ -60,9 +70,7 @@ def launch(call: calls.Linear, outs: Sequence[Tensor], target: Target) -> None:
     assert isinstance(weight, RowMajorWeight)
     x = staged(call.x, weight, call.norm_gain, call.norm_eps, target)
     rows, width = out.shape
-    is_vector = matmul.takes_vector_kernel(rows, target)
-    is_plain = call.epilogue == expr.Input(0) and not weight.format.is_quantized
-    if is_plain and not is_vector and x.dtype == weight.dtype == out.dtype:
+    if goes_to_blas(call, out, target):
         torch.mm(x, weight.unpack().T, out=out)
         return
 

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -14,6 +15,9 @@ from braze.backends.triton.target import Target, power_of_two, tiles
 
 SHORT_ROWS = 16
 """The fewest rows that matrix units take."""
+
+MOST_SHORT_ROWS = 2 * SHORT_ROWS
+"""More take a tall tile."""
 
 # Two rows cost the vector kernel a second pass over the weights, which matrix units do not need.
 _GEMV_ROWS = 1
@@ -56,7 +60,7 @@ def tile_height(rows: int, target: Target) -> int:
     """The `rows` to give `tile_for`, for a product of this many."""
     if takes_vector_kernel(rows, target):
         return 1
-    return SHORT_ROWS if rows <= 2 * SHORT_ROWS else rows
+    return SHORT_ROWS if rows <= MOST_SHORT_ROWS else rows
 
 
 def tile_for(rows: int, columns: int, x: Tensor, weights: Weights, target: Target) -> Tile:
@@ -81,6 +85,9 @@ def tile_for(rows: int, columns: int, x: Tensor, weights: Weights, target: Targe
     # Each stage of the pipeline holds a tile of both operands, and widening takes room too.
     stage_bytes = (rows + width) * depth * item_bytes
     stages = max(min(stages, target.shared_memory // stage_bytes - 1), 1)
+    is_split = x.dtype == torch.float32 and weights.data.dtype == torch.bfloat16
+    if is_split and not target.can_pipeline_chained_dots(rows):
+        stages = 1
     constants = {"DEPTH": x.shape[1], "ROWS": rows, "COLUMNS": width, "STEP": depth}
     options = {"num_warps": target.warps(threads), "num_stages": stages}
     return Tile(rows, width, constants | {"PRECISION": target.precision} | options)

@@ -1,13 +1,14 @@
 """Sampling with no sort. Each filter sets a floor under the weights, found by a search."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from braze.backends.base import calls
-from braze.backends.triton.launch import kernel, matrix, optional_matrix
+from braze.backends.triton.launch import kernel, matrix
 from braze.backends.triton.target import Target, power_of_two
 
 # Weights lie between 0 and 1, where floats order as their low 30 bits do.
@@ -65,7 +66,11 @@ def _highest_floor(
     return tl.minimum(bits.to(tl.float32, bitcast=True), 1.0)
 
 
-@kernel
+# A row with penalties is drawn again by itself, from its place in these.
+@partial(
+    kernel,
+    unaligned=("temperatures", "top_ks", "top_ps", "min_ps", "uniforms", "allowed", "out"),
+)
 def sample(
     logits,
     temperatures,
@@ -74,6 +79,7 @@ def sample(
     min_ps,
     uniforms,
     allowed,
+    n_allowed_stride,
     out,
     size,
     BITS: tl.constexpr,
@@ -82,7 +88,7 @@ def sample(
     number, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     row = (logits.data + number * logits.stride,)
     if allowed is not None:
-        row = row[0], allowed.data + number * allowed.stride  # type: ignore[assignment]
+        row = row[0], allowed + number * n_allowed_stride  # type: ignore[assignment]
     peaks, peak_ids = tl.full((BLOCK,), -float("inf"), tl.float32), tl.full((BLOCK,), 0, tl.int32)
     for first in range(0, size, BLOCK):
         values = _logits(row, first + lanes, size)
@@ -128,7 +134,7 @@ def launch(call: calls.Sample, outs: Sequence[Tensor], target: Target) -> None:
     sample(
         (rows,),
         *(matrix(call.logits), call.temperature, call.top_k, call.top_p, call.min_p, call.uniform),
-        *(optional_matrix(call.allowed), outs[0], size),
+        *(call.allowed, 0 if call.allowed is None else call.allowed.stride(0), outs[0], size),
         BITS=6 if target.large_tiles else 3,
         BLOCK=block,
         num_warps=target.warps(block // 8),

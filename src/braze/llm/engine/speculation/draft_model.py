@@ -21,7 +21,7 @@ class DraftModel(Drafter):
         self._caches: dict[Sequence, SequenceCache] = {}
         # In this step: the tokens that a sequence had, and the drafts computed after them.
         self._computed: dict[Sequence, tuple[int, list[int]]] = {}
-        self.warm_up(len(cache.pools), tokens=min(context, 2))
+        self.warm_up(tokens=min(context, 2))
 
     def guess(self, drafts: list[Draft]) -> dict[Draft, Guess]:
         drafts = [each for each in drafts if each.position < self._context]

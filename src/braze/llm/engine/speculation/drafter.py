@@ -10,6 +10,7 @@ from braze.llm.engine.plan import Admission, Chunk, StepPlan
 from braze.llm.engine.runner import Runner
 from braze.llm.engine.sequence import Sequence
 from braze.llm.engine.speculation.draft import Draft
+from braze.llm.engine.warm_up import warm_up
 from braze.llm.sampling.constraints import mask_words
 from braze.llm.sampling.params import SamplingParams
 from braze.llm.sampling.sampler import SamplingSpec
@@ -44,10 +45,11 @@ class Drafter(ABC):
     @abstractmethod
     def clear(self) -> None: ...
 
-    def warm_up(self, pools: int, tokens: int) -> None:
+    def warm_up(self, tokens: int) -> None:
         """Launch every kernel once."""
+        warm_up(self._runner, with_adapters=False)
         sampling = SamplingSpec.of(SamplingParams(seed=0), 0, 1)
-        pages = [(pool, 0, 0) for pool in range(pools)]
+        pages = [(pool, 0, 0) for pool in range(len(self._runner.pages))]
         mask = b"\xff" * 4 * mask_words(self._own_vocab_size)
         for token_ids, allowed in (([0] * tokens, mask), ([0], None)):
             chunk = Chunk(0, 0, token_ids, "sample", pages, Admission(sampling), allowed=allowed)

@@ -29,7 +29,7 @@ class MtpDrafter(Drafter):
         self._pool, self._target_states, self._own_states = pool, target_states, own_states
         self._states: dict[Sequence, torch.Tensor] = {}  # from which its last token was drawn
         self._draft_states: dict[Draft, torch.Tensor] = {}
-        self.warm_up(pools=1, tokens=1)
+        self.warm_up(tokens=1)
 
     def guess(self, drafts: list[Draft]) -> dict[Draft, Guess]:
         chunks = {}
