@@ -4,6 +4,7 @@ import argparse
 import functools
 import math
 import time
+import traceback
 from collections.abc import Callable, Iterator
 
 import torch
@@ -11,7 +12,8 @@ import torch.nn.functional as F
 
 import braze
 from benchmarks.harness import describe_machine, interleave, medians, positive, progress, table
-from braze import ops, runtime
+from braze import ops, runtime, settings
+from braze.runtime.arithmetic import cdiv
 
 Call = Callable[[], object]
 Normal = Callable[..., torch.Tensor]
@@ -19,6 +21,8 @@ SAMPLE_SECONDS = 0.1
 HEADS, HEAD_SIZE, PAGE_SIZE = 16, 128, 32
 # How far a result may lie from eager's, as a share of its norm.
 TOLERANCES = {"int8": 0.03, "int4": 0.15}
+MODE = "reduce-overhead"  # With CUDA graphs.
+PLAIN = {"method": "none"}  # The peers do not speculate.
 
 
 def linears(normal: Normal, size: int) -> Iterator[tuple[str, Call, Call]]:
@@ -45,7 +49,11 @@ def row_operators(normal: Normal, size: int) -> Iterator[tuple[str, Call, Call]]
     def gelu() -> torch.Tensor:
         return 0.5 * x * (1 + torch.tanh(0.79788456 * (x + 0.044715 * x * x * x)))
 
-    yield f"fused hand-written GELU, {size} x {size}", braze.fuse(gelu), gelu
+    def fused_gelu() -> torch.Tensor:
+        with settings.override(fusion_min_elements=0), braze.fuse():
+            return gelu()
+
+    yield f"fused hand-written GELU, {size} x {size}", fused_gelu, gelu
 
 
 def attention(normal: Normal, size: int) -> Iterator[tuple[str, Call, Call]]:
@@ -62,7 +70,7 @@ def attention(normal: Normal, size: int) -> Iterator[tuple[str, Call, Call]]:
         lambda: ops.varlen_attention(query, key, value, starts, starts, causal=True),
         lambda: F.scaled_dot_product_attention(q, k, v, is_causal=True)[0].transpose(0, 1),
     )
-    pages = -(-size // PAGE_SIZE)
+    pages = cdiv(size, PAGE_SIZE)
     caches = normal(pages, HEADS, HEAD_SIZE, PAGE_SIZE), normal(pages, HEADS, PAGE_SIZE, HEAD_SIZE)
     ops.write_kv(key, value, *caches, indices(*range(size)))
     batch = indices(*range(pages))[None], indices(0, 1), indices(size)
@@ -84,77 +92,110 @@ def seconds(call: Call, device: torch.device, repeats: int, _round_number: int =
 
 
 def race(calls: dict[str, Call], device: torch.device, rounds: int) -> dict[str, float]:
+    """The median seconds of each call. One that raises is reported, and gets NaN."""
     runs = {}
     for name, call in calls.items():
-        call()  # Compiles.
-        repeats = math.ceil(SAMPLE_SECONDS / seconds(call, device, 1))
-        runs[name] = functools.partial(seconds, call, device, repeats)
-    return medians(interleave(runs, rounds))
+        try:
+            seconds(call, device, 2)  # Compiles, and then captures.
+            repeats = math.ceil(SAMPLE_SECONDS / seconds(call, device, 1))
+        except Exception:
+            progress(f"{name} failed:\n{traceback.format_exc(limit=-3)}")
+        else:
+            runs[name] = functools.partial(seconds, call, device, repeats)
+    return dict.fromkeys(calls, math.nan) | (medians(interleave(runs, rounds)) if runs else {})
 
 
-def operator_table(device: torch.device, dtype: torch.dtype, size: int, rounds: int) -> str:
+def print_row(label: str, *figures: tuple[float, str]) -> bool:
+    """Each figure comes with its format. Returns whether all were measured."""
+    cells = ["failed" if math.isnan(value) else format(value, spec) for value, spec in figures]
+    print(f"| {' | '.join([label, *cells])} |", flush=True)
+    return "failed" not in cells
+
+
+def checked(name: str, ours: Call, eager: Call) -> Call:
+    """`ours`, which raises at its first call if the result is not eager's."""
+
+    @functools.cache
+    def check() -> None:
+        actual, expected = ours().float(), eager().float()
+        error = float((actual - expected).norm() / expected.norm())
+        if not error <= TOLERANCES.get(name.rsplit(maxsplit=1)[-1], 0.005):
+            raise ArithmeticError(f"it differs from PyTorch's result by {error:.3f} of its norm")
+
+    return lambda: check() or ours()
+
+
+def time_operators(device: torch.device, dtype: torch.dtype, size: int, rounds: int) -> bool:
     def normal(*shape: int) -> torch.Tensor:
         return torch.randn(shape, dtype=dtype, device=device)
 
-    rows = []
+    header = ["Operator", "Braze, µs", "PyTorch, µs", "Speed-up"]
+    print(table(f"Operators against PyTorch eager, in {dtype}", header, []), end="")
+    is_whole = True
     for family in (linears, row_operators, attention):
         for name, ours, eager in family(normal, size):
-            progress(name)
-            actual, expected = ours().float(), eager().float()
-            error = float((actual - expected).norm() / expected.norm())
-            if not error <= TOLERANCES.get(name.split()[-1], 0.005):
-                raise SystemExit(f"{name} differs from PyTorch's result by {error:.3f} of its norm")
-            times = race({"braze": ours, "eager": eager}, device, rounds)
-            ratio = times["eager"] / times["braze"]
-            rows.append([name, *(f"{each * 1e6:,.0f}" for each in times.values()), f"{ratio:.2f}"])
-    header = ["Operator", "Braze, µs", "PyTorch, µs", "Speed-up"]
-    return table(f"Operators against PyTorch eager, in {dtype}", header, rows)
+            calls = {name: checked(name, ours, eager), "PyTorch": eager}
+            own, peer = race(calls, device, rounds).values()
+            figures = (own * 1e6, ",.0f"), (peer * 1e6, ",.0f"), (peer / own, ".2f")
+            is_whole &= print_row(name, *figures)
+    return is_whole
 
 
-def model_table(
-    model: str, device: torch.device, dtype: torch.dtype, size: int, rounds: int
-) -> str:
-    from transformers import AutoModelForCausalLM
+def time_model(
+    model: str, device: torch.device, dtype: torch.dtype, size: int, rounds: int, compiler: str
+) -> bool:
+    from transformers import AutoModelForCausalLM, CompileConfig
 
-    peer = AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device).eval()
+    # A compiled step keeps the addresses of its cache, so each peer is a model of its own.
+    def peer(**options: object) -> Callable[..., object]:
+        loaded = AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device).eval()
+        return functools.partial(loaded.generate, do_sample=False, pad_token_id=0, **options)
+
+    compiled = CompileConfig(backend=compiler, mode=None if compiler != "inductor" else MODE)
+    compiled._compile_all_devices = True  # Or on some devices it is left out with only a warning.
+    peers = {
+        "transformers": peer(),
+        "with a static cache": peer(cache_implementation="static", disable_compile=True),
+        "and torch.compile": peer(cache_implementation="static", compile_config=compiled),
+    }
+    options = {"device": device, "enable_prefix_caching": False, "kv_cache_tokens": max(size, 1024)}
+    llms = {
+        f"Braze, {each}": braze.LLM(model, quantization=each, speculative_config=PLAIN, **options)
+        for each in ("none", "int8", "int4")
+    }
     # Each has its sequences, their prompts' tokens, and their new tokens.
     workloads = {
         f"Prefill {size // 8}": (1, size // 8, 1),
         f"Decode {size // 32}": (1, 8, size // 32),
         f"Decode {size // 32}, 16 sequences": (16, 8, size // 32),
     }
-    options = {"device": device, "enable_prefix_caching": False, "kv_cache_tokens": max(size, 1024)}
-    llms = {each: braze.LLM(model, quantization=each, **options) for each in ("none", "int8")}
-    rows = []
+    title = f"Tokens/s on {model}. transformers is in {dtype}, and compiles only its decode steps"
+    header = ["Workload", *peers, *llms, "Braze, none, over the best peer"]
+    print("\n" + table(title, header, []), end="")
+    is_whole, vocab_size = True, llms["Braze, none"].config.vocab_size
     for name, (sequences, length, new) in workloads.items():
-        progress(name)
-        ids = torch.randint(peer.config.vocab_size, (sequences, length), device=device)
+        ids = torch.randint(vocab_size, (sequences, length), device=device)
         prompts = [{"prompt_token_ids": row} for row in ids.tolist()]
         params = braze.SamplingParams(max_tokens=new, temperature=0, ignore_eos=True)
-        calls = {each: functools.partial(llms[each].generate, prompts, params) for each in llms}
-        calls["transformers"] = functools.partial(
-            peer.generate,
-            ids,
-            attention_mask=torch.ones_like(ids),
-            min_new_tokens=new,
-            max_new_tokens=new,
-            do_sample=False,
-            pad_token_id=0,
-        )
-        times = race(calls, device, rounds)
-        baseline, tokens = times.pop("transformers"), sequences * (length if new == 1 else new)
-        ratios = [f"{baseline / each:.2f}" for each in times.values()]
-        rows.append([name, f"{tokens / baseline:,.0f}", *ratios])
-    header = ["Workload", "transformers, tokens/s", "Braze, unquantised", "Braze, int8"]
-    return table(f"Speed over transformers' generate in {dtype}, on {model}", header, rows)
+        asked = {"attention_mask": torch.ones_like(ids), "min_new_tokens": new}
+        calls = {x: functools.partial(peers[x], ids, max_new_tokens=new, **asked) for x in peers}
+        calls |= {each: functools.partial(llms[each].generate, prompts, params) for each in llms}
+        torch.compiler.reset()  # Each workload gets code for its own shapes.
+        tokens = sequences * (length if new == 1 else new)
+        speeds = {each: tokens / took for each, took in race(calls, device, rounds).items()}
+        best = max((speeds[x] for x in peers if not math.isnan(speeds[x])), default=math.nan)
+        figures = [(each, ",.0f") for each in speeds.values()]
+        is_whole &= print_row(name, *figures, (speeds["Braze, none"] / best, ".2f"))
+    return is_whole
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("--device", help="default: the GPU with most free memory")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--size", type=positive, default=4096, help="scales every workload")
     parser.add_argument("--rounds", type=positive, default=5, help="default: 5")
+    parser.add_argument("--compiler", default="inductor", help="torch.compile's backend")
     arguments = parser.parse_args()
     if arguments.size < 64:
         parser.error("--size must be at least 64")
@@ -171,9 +212,11 @@ def main() -> None:
     print(f"{device}: {runtime.properties(device).name}. Host: {machine}")
     print(f"Rounds: {arguments.rounds}, interleaved.\n")
     with torch.inference_mode():
-        print(operator_table(device, dtype, arguments.size, arguments.rounds), flush=True)
-        print(model_table(arguments.model, device, dtype, arguments.size, arguments.rounds))
+        is_whole = time_operators(device, dtype, arguments.size, arguments.rounds)
+    sizes = arguments.size, arguments.rounds
+    is_whole &= time_model(arguments.model, device, dtype, *sizes, arguments.compiler)
+    return int(not is_whole)
 
 
 if __name__ == "__main__":
-    main()
+    raise SystemExit(main())
