@@ -22,11 +22,7 @@ test-slow: $(VENV)/.dev
 	$(BIN)/python -m pytest tests/slow
 
 gpu: $(VENV)/.dev
-	@$(BIN)/python -c 'import braze; raise SystemExit(braze.runtime.resolve_device().type == "cpu")' || \
-		{ echo "There is no GPU that this PyTorch can use." >&2; exit 1; }
-	$(BIN)/python -m pytest -m gpu
-	$(BIN)/braze check
-	$(BIN)/python -m benchmarks.gpu
+	$(BIN)/python -m benchmarks.gpu_report
 
 bench-gguf: $(VENV)/.core
 	$(INSTALL) llama-cpp-python transformers

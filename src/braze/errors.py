@@ -63,6 +63,10 @@ class GrammarError(CompletionError, ArgumentError):
     """A grammar cannot be enforced, or a request's constraints leave no token to draw."""
 
 
+class StepMemoryError(CompletionError, OutOfMemoryError):
+    """The device ran out of memory in a step. This completion ended, so that the others go on."""
+
+
 class StateError(BrazeError, RuntimeError):
     """An object was used when it could not be: after closing, or after an abort."""
 

@@ -1,4 +1,4 @@
-"""One small case for each GPU kernel. `ops.gpu_check` runs this as a program, and reads a line.
+"""Small cases for each GPU kernel. `ops.gpu_check` runs this as a program, and reads a line.
 
 It looks for kernels that are broken on a device, and leaves their last digits to `braze check`.
 """
@@ -9,7 +9,7 @@ import sys
 
 import torch
 
-from braze.conformance import fused, lora, moe, recurrent, sparse, trials
+from braze.conformance import fused, integer_cache, lora, moe, recurrent, sparse, trials
 from braze.conformance.runner import Case, run_case
 from braze.ops.selection import choose
 
@@ -21,14 +21,17 @@ _HEADS = {"key_heads": 1, "group": 2, "size": 32}
 CASES = (
     Case(trials.linear, {"rows": 1, "weights": "int4", "norm": True} | _PRODUCT),
     Case(trials.linear, {"rows": 19, "weights": "int8", "residual": True} | _PRODUCT),
+    Case(trials.linear, {"rows": 70, "weight_dtype": torch.bfloat16} | _PRODUCT),
     Case(trials.embedding, {"count": 3, "rows": 5, "width": 131, "format": "int8"}),
     Case(trials.norm, {"rows": 3, "width": 131, "centred": False}),
     Case(trials.rotary, {"tokens": 3, "heads": 2, "size": 32, "pairs": 16}),
     Case(trials.write_kv, {"tokens": 5, "heads": 1, "size": 32, "value_size": 32}),
     Case(trials.paged_attention, {"lengths": ((1, 800), (2, 5))} | _HEADS),
+    Case(trials.paged_attention, {"lengths": ((40, 200),)} | _HEADS),
     Case(
         trials.paged_attention, {"lengths": ((2, 40),), "latent": True, "value_size": 16} | _HEADS
     ),
+    Case(integer_cache.integer_cache, {"lengths": ((1, 70), (20, 20))} | _HEADS),
     Case(trials.varlen_attention, {"lengths": ((20, 20),), "dtype": torch.float16} | _HEADS),
     Case(trials.sample, {"rows": 2, "vocabulary": 131, "top_k": 5, "top_p": 0.9}),
     Case(moe.route, {"tokens": 3, "experts": 5, "top_k": 2}),

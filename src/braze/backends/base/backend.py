@@ -42,6 +42,13 @@ class Backend(ABC):
         """The dtypes of keys in an integer KV cache that beat float16 here, the fastest first."""
         return ()
 
+    def warm_up_rows(self, most: int) -> list[int]:
+        """Counts of rows that between them take every kernel which up to `most` rows can take.
+
+        Empty if the count does not choose the kernel.
+        """
+        return []
+
     def pack_quantized(
         self, matrix: QuantizedMatrix, gated: bool, dtype: torch.dtype
     ) -> PackedWeight:

@@ -133,13 +133,7 @@ class ParallelEngine(Engine):
                 pages = [(number, 0, pool.size) for number, pool in enumerate(pools)]
                 token = _random.randrange(self._vocab_size)
                 plan.chunks.append(Chunk(-1, 0, [token], "sample", pages, _DUMMY))
-        rows = tuple(
-            (
-                sum(len(each.token_ids) for each in plan.chunks),
-                sum(each.outputs for each in plan.chunks),
-            )
-            for plan in plans
-        )
+        rows = tuple(plan.rows for plan in plans)
         for plan in plans:
             plan.replica_rows = rows
 

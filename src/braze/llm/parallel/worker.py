@@ -15,7 +15,9 @@ from braze.distributed import groups, topology
 from braze.errors import BrazeError, RankError
 from braze.llm.cache.sizing import cache_size
 from braze.llm.cache.storage import page_bytes
+from braze.llm.engine.plan import StepPlan
 from braze.llm.engine.runner import Runner
+from braze.llm.engine.warm_up import warm_up
 from braze.llm.layers.loader import WeightLoader
 from braze.llm.layers.packed import PackedWeights, build_cached
 from braze.llm.models import Model, read_config
@@ -150,13 +152,20 @@ class Worker(threading.Thread):
         pages = {each: each.pool_size(sizes.cache_size) + 1 for each in sizes.pools}
         vocab_size = stage.model.config.vocab_size if shard.is_last else 0
         runner = Runner(stage, pages, sizes.context, vocab_size, mesh.device)
+
+        def rehearse(plan: StepPlan) -> None:
+            if stage.replicas is not None:  # Every replica takes the same step.
+                stage.replicas.rows = plan.replica_rows = (plan.rows,) * self._setup.layout.data
+            runner.compute(plan)
+
+        warm_up(runner, with_adapters=True, compute=rehearse)
         self.link.send(Layers(runner.layer_shapes))
         while isinstance(run := self._receive(), Run):
             if stage.replicas is not None:
                 stage.replicas.rows = run.plan.replica_rows
             try:
-                logits = runner.compute(run.plan)
+                computed = runner.compute(run.plan)
             finally:
                 mesh.check()  # A failed sum explains whatever went wrong after it.
             if shard.is_last and shard.index == 0:
-                self.link.send(Done(run.number, runner.results(run.plan, logits)))
+                self.link.send(Done(run.number, runner.results(run.plan, computed)))

@@ -13,7 +13,7 @@ from braze.llm.engine.scheduler import Scheduler
 from braze.llm.engine.sequence import Sequence
 from braze.llm.pooling.encoder import STEP_TEXTS, STEP_TOKENS, Encoder, Packed
 from braze.llm.pooling.sequence import PoolingSequence
-from braze.ops import checks
+from braze.ops import checks, dispatch
 from braze.runtime.arithmetic import round_up
 
 
@@ -27,19 +27,32 @@ class EncoderRunner:
         self._long_batch = Packed(model.config, max_model_len, device)
         self.long: PoolingSequence | None = None
         self._long_layer = 0
+        if counts := dispatch.backend_for(device).warm_up_rows(STEP_TOKENS):
+            self._warm_up(self._batch, counts)
+            if max_model_len > STEP_TOKENS:
+                self._warm_up(self._long_batch, [STEP_TOKENS + 1, max_model_len])
+
+    def _warm_up(self, batch: Packed, counts: list[int]) -> None:
+        """Compile the kernels that these numbers of rows choose."""
+        with checks.trusted_indices():
+            for rows in counts:
+                self._forward(self._write(batch, [], rows))
+
+    def _forward(self, batch: Packed) -> None:
+        self._model.embed(batch)
+        for index in range(len(self._model.layers)):
+            self._model.run_layer(index, batch)
 
     def run(self, sequences: list[PoolingSequence]) -> None:
         """Without a graph, a small model would spend a quarter of its time in Python."""
-        model, tokens = self._model, sum(each.prompt_length for each in sequences)
+        tokens = sum(each.prompt_length for each in sequences)
         rows = round_up(tokens, 8 if tokens < 128 else 32)
         batch = self._write(self._batch, sequences, rows)
         if rows in self._graphs:
             self._graphs[rows].replay()
         else:
             with runtime.record() as graph:
-                model.embed(batch)
-                for index in range(len(model.layers)):
-                    model.run_layer(index, batch)
+                self._forward(batch)
             self._graphs[rows] = graph
         self._finish(batch, sequences)
 

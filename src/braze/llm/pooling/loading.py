@@ -132,10 +132,8 @@ class PoolingModel:
         if capacity.kv_cache_tokens is None:
             tokens = cache_size(pools, device, context, capacity).tokens
             capacity = capacity._replace(kv_cache_tokens=min(tokens, max(context, _CACHE_TOKENS)))
-        engine, context = start_engine(
-            model, pools, config.hidden_size, device, capacity, context, PoolingScheduler
-        )
-        engine.layer_shapes = {}  # No adapter fits.
+        arguments = model, pools, config.hidden_size, device, capacity, context, PoolingScheduler
+        engine, context = start_engine(*arguments, takes_adapters=False)
         return Loaded(engine, context, model.weight_bytes, None, quantization)
 
     def _check_architecture(self) -> None:
