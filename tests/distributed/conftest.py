@@ -8,10 +8,9 @@ from tests.distributed.crew import Crew
 from tests.llm.checkpoints import write_checkpoint
 
 
-@pytest.fixture(autouse=True)
-def _needs_linux():
-    if sys.platform != "linux":
-        pytest.skip("these tests fork ranks and read /proc")
+def pytest_ignore_collect(collection_path):
+    """All other files fork ranks, send them signals or read /proc."""
+    return (sys.platform != "linux" and collection_path.name != "test_any_system.py") or None
 
 
 @pytest.fixture(scope="session")

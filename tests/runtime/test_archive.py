@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import stat
+import sys
 import zipfile
 
 import pytest
@@ -13,6 +14,8 @@ from braze.errors import ArgumentError, BrazeError, MissingFileError, StateError
 from braze.runtime import cache as disk
 from braze.runtime.cache import KernelCache
 from braze.runtime.weight_cache import WeightCache
+
+posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX files")
 
 
 @pytest.fixture
@@ -142,6 +145,7 @@ def test_a_file_over_the_cap_or_absent_is_refused(use, exported, tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {"source", "warm.zip"}
 
 
+@posix
 def test_an_export_follows_a_link_and_replaces_no_special_file(exported, tmp_path):
     link, pipe = tmp_path / "link", tmp_path / "pipe"
     link.symlink_to(tmp_path / "behind.zip")
@@ -173,6 +177,7 @@ def test_a_disk_that_fills_midway_changes_nothing(use, exported, monkeypatch):
     assert not list(target.folder.iterdir())
 
 
+@posix
 def test_a_folder_that_others_can_write_is_neither_read_nor_filled(exported):
     exported.with_name("source").chmod(0o777)
     before = exported.read_bytes()

@@ -16,6 +16,7 @@ from braze.errors import BrazeWarning, SettingError
 from braze.runtime.cache import KernelCache, kernel_cache
 
 pytestmark = pytest.mark.filterwarnings("error::braze.errors.BrazeWarning")
+posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX files")
 
 
 @pytest.fixture
@@ -44,7 +45,7 @@ def test_an_entry_outlives_its_process_and_is_private(folder, payload):
     assert opened(folder).get(key) == payload
     assert opened(folder).get(key + "x") is None
     modes = [stat.S_IMODE(path.stat().st_mode) for path in [folder, *folder.iterdir()]]
-    assert modes == [0o700, 0o600]
+    assert modes == [0o700, 0o600] or sys.platform == "win32"
 
 
 def test_no_truncated_or_altered_entry_loads_and_it_can_be_replaced(folder):
@@ -66,6 +67,7 @@ def test_an_entry_made_for_another_key_does_not_load(folder):
     assert opened(folder).get("avx2") is None
 
 
+@posix
 @pytest.mark.parametrize("fault", ["group", "world", "owner"])
 def test_a_folder_that_others_control_is_neither_read_nor_changed(folder, monkeypatch, fault):
     opened(folder).put("old", b"code")
@@ -82,6 +84,7 @@ def test_a_folder_that_others_control_is_neither_read_nor_changed(folder, monkey
     assert stat.S_IMODE(folder.stat().st_mode) == mode
 
 
+@posix
 def test_an_entry_that_others_can_write_does_not_load(folder):
     opened(folder).put("key", b"code")
     entry(folder, "key").chmod(0o666)
@@ -106,6 +109,7 @@ def test_the_cap_holds_after_every_write(folder):
         assert opened(folder).get(str(size)) == bytes(size)
 
 
+@posix
 def test_an_existing_folder_keeps_its_mode_and_its_owners_files(tmp_path):
     tmp_path.chmod(0o755)
     theirs = [tmp_path / name for name in ["thesis.txt", "notes.kernel", "f" * 64]]
