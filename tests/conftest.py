@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+import sys
 import tempfile
 
 import hypothesis
@@ -14,6 +15,8 @@ from braze.settings import Settings
 
 hypothesis.settings.register_profile("braze", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("braze")
+
+collect_ignore = ["cli/test_terminal.py"] if sys.platform == "win32" else []  # It needs termios.
 
 
 def pytest_configure(config):

@@ -2,7 +2,6 @@ import gc
 import io
 import json
 import os
-import pty
 import re
 import socket
 import subprocess
@@ -97,8 +96,9 @@ def test_piped_text_joins_the_prompt(run, folder, streamed, arguments, piped, pr
     assert [asked for asked, _ in streamed] == [[user(prompt)]]
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a POSIX terminal")
 def test_generate_does_not_read_a_terminal_or_what_nohup_leaves(run, folder, streamed):
-    keyboard, terminal = pty.openpty()
+    keyboard, terminal = os.openpty()
     os.write(keyboard, b"typed ahead\n\x04")
     for descriptor in terminal, os.open(os.devnull, os.O_WRONLY):
         with os.fdopen(descriptor) as stdin:
@@ -134,6 +134,7 @@ def test_a_slow_command_in_a_pipeline_is_awaited(run, folder, streamed, monkeypa
     assert streamed[0][0] == [user("late\n\nHi")]
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs /dev/zero")
 def test_endless_input_is_refused_before_the_model_loads(run):
     with open("/dev/zero") as stdin:  # noqa: PTH123
         assert "more than 67,108,864 characters" in run("generate", "absent/", stdin=stdin)[0]

@@ -1,6 +1,5 @@
 """Launch graphs, on the tuned backend and on the reference."""
 
-import os
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -88,7 +87,7 @@ def abort(graph):
 
 
 def interrupt(graph):
-    os.kill(os.getpid(), signal.SIGINT)
+    signal.raise_signal(signal.SIGINT)
 
 
 @pytest.mark.parametrize(("stop", "error"), [(abort, BrazeError), (interrupt, KeyboardInterrupt)])

@@ -195,6 +195,7 @@ def test_a_file_is_replaced_whole_or_not_at_all(tmp_path, error):
     file, link = tmp_path / "old.glb", tmp_path / "link.glb"
     file.write_text("old")
     file.chmod(0o640)
+    mode = file.stat().st_mode & 0o777  # Windows keeps less of it.
     link.symlink_to(file)
     with pytest.raises((KeyboardInterrupt, ArgumentError)):
         write_whole(link, fail)
@@ -202,6 +203,6 @@ def test_a_file_is_replaced_whole_or_not_at_all(tmp_path, error):
     write_whole(link, lambda draft: draft.write_text("new"))
     assert (file.read_text(), file.stat().st_mode & 0o777, link.is_symlink()) == (
         "new",
-        0o640,
+        mode,
         True,
     )
