@@ -26,11 +26,26 @@ def test_attention_spreads_nan_and_infinity_as_eager_does(options, operand):
         return F.scaled_dot_product_attention(*qkv, **options)
 
     qkv = [randn(3, 2, 19, 16, seed=seed) for seed in range(3)]
-    for _ in range(3):  # The third run repeats recorded launches.
-        assert fused(attend, *qkv).kernels == 1
+    assert fused(attend, *qkv).kernels == 1
     for special in (math.nan, math.inf, -math.inf, 3e38):
         qkv[operand][1:, 0, 11] = special
         fused(attend, *qkv, exact=True)
+
+
+@pytest.mark.parametrize("rows", [1, 37])
+def test_a_replay_follows_its_mask_and_gives_up_on_one_that_is_not_padding(rows):
+    def attend(x, mask):
+        heads = (x * 2 + 1).view(3, 37, 2, 16).transpose(1, 2)
+        return F.scaled_dot_product_attention(heads, heads, heads, mask) * 2 + 1
+
+    def kernels(lengths, hidden=None):
+        mask = (torch.arange(37) < torch.tensor(lengths)[:, None, None, None]).repeat(1, 1, rows, 1)
+        if hidden is not None:
+            mask[2, 0, -1, hidden] = False
+        return fused(attend, randn(3, 37, 32) / 4, mask).kernels
+
+    assert [kernels([37, 5, 20]), kernels([1, 37, 33]), kernels([17, 16, 0])] == [3, 3, 3]
+    assert [kernels([37, 5, 36], hidden=34), kernels([37, 5, 36])] == [2, 3]
 
 
 @pytest.fixture

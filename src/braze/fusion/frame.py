@@ -23,6 +23,8 @@ class Frame:
     ) -> None:
         self._recipes, self._inputs, self._device = recipes, inputs, device
         self.results: dict[int, Tensor] = {}
+        self.scratches: list[Tensor] = []
+        """What one launch of an optimization writes for the next. A replay has its own."""
         self.launches = 0
         self.eager_count = 0
 
@@ -30,9 +32,9 @@ class Frame:
         """The operand's values, which must not be written to."""
         number, place = operand
         source = self._inputs[~number] if number < 0 else self.results[number]
-        if isinstance(source, PackedWeight):
-            return PackedTensor(source, place.dtype)
-        return layout.view(source, place)
+        if isinstance(source, Tensor):
+            return layout.view(source, place)
+        return PackedTensor(source, place.dtype)
 
     def scalars(self, operation: Operation) -> tuple[float, ...]:
         """The Python numbers that the operation was given this time."""

@@ -54,8 +54,7 @@ class Guard:
         return (self.alias.data_ptr(), self._storage.nbytes()) == self._place
 
     def is_intact(self) -> bool:
-        if not self.is_in_place():
-            return False
+        """Only for an input that is in place."""
         if self._checksum is not None:
             return torch.equal(checksum(self.alias), self._checksum) and not self._was_written
         return self._current_fingerprint() == self._fingerprint

@@ -172,20 +172,24 @@ class Stream:
         queue = Queue(tuple(self.recipes), tuple(self._sources), held, self._inputs, self._state[0])
         circumstances = self._settings_key, compute_units()
         with internals.inference_mode(inference):
-            if not all(map(Guard.is_in_place, self._guards.values())):
-                lost = self._stale_sources()
-                self._finish(waiting, queue._replace(held=held - lost).run_eagerly())
+            moved = {number for number, guard in self._guards.items() if not guard.is_in_place()}
+            if moved:  # Nothing may read them.
+                eager = queue._replace(held=held - self._dependents(moved))
+                self._finish(waiting, eager.run_eagerly(), moved)
                 return
             try:
                 results = self._client.run(queue, circumstances, self.budget, self.report)
             except BaseException:
-                self._finish(waiting, queue.run_eagerly())
+                self._finish(waiting, queue.run_eagerly(), moved)
                 raise
-            self._finish(waiting, results)
+            self._finish(waiting, results, moved)
 
-    def _finish(self, waiting: Sequence[tuple[Pending, Any]], results: Any) -> None:
+    def _finish(
+        self, waiting: Sequence[tuple[Pending, Any]], results: Any, moved: set[int]
+    ) -> None:
         """Hand out the results. A tensor that depends on an overwritten input raises instead."""
-        stale = self._stale_sources()
+        guards = self._guards.items()
+        stale = self._dependents({n for n, guard in guards if n in moved or not guard.is_intact()})
         failed = [(tensor, each) for tensor, each in waiting if each.source in stale]
         waiting = [(tensor, each) for tensor, each in waiting if each.source not in stale]
         values = [
@@ -205,9 +209,9 @@ class Stream:
         if failed:
             _Overwritten.drain()
 
-    def _stale_sources(self) -> set[int]:
-        """The inputs that changed while queued, and the operations that depend on them."""
-        stale = {number for number, guard in self._guards.items() if not guard.is_intact()}
+    def _dependents(self, inputs: set[int]) -> set[int]:
+        """These inputs, and the operations that depend on them."""
+        stale = set(inputs)
         for id, sources in enumerate(self._sources if stale else ()):
             if not stale.isdisjoint(sources):
                 stale.add(id)

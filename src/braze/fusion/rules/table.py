@@ -111,6 +111,13 @@ def _has_many_windows(args: Sequence[Any], least: int) -> bool:
     return len(shape) > 2 and shape.numel() * args[1].numel() >= least * shape[1] * _PRODUCT_STEPS
 
 
+def _has_no_cache(args: Sequence[Any], _pending: type) -> bool:
+    """Whether attention's keys are as new as its queries. A cache has a new size at each step."""
+    return (
+        len(args) > 1 and type(args[0]) is type(args[1]) and args[0].shape[2:] == args[1].shape[2:]
+    )
+
+
 class Row(NamedTuple):
     """An operator. If it works in place, `functional` is the one that does not.
 
@@ -129,7 +136,7 @@ def _rows() -> Iterator[tuple[Function, Row]]:
     gates["addmm"] = lambda args, least: _has_many_products(args[1:], least)
     gates |= {"cat": _has_large_parts, _ATTENTION: _has_many_scores}
     gates |= dict.fromkeys(("conv1d", "conv2d"), _has_many_windows)
-    limits = {"cat": _has_only_pending_parts, _ATTENTION: lambda args, pending: False}
+    limits = {"cat": _has_only_pending_parts, _ATTENTION: _has_no_cache}
     rules = elementwise.RULES | reductions.RULES | products.RULES | convolution.RULES
     for name, rule in rules.items():
         row = Row(name, rule, gates.get(name, _has_many_elements), may_follow=limits.get(name))

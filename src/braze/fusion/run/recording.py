@@ -23,9 +23,10 @@ _MOST_RECORDINGS = 64
 
 
 class Recording(NamedTuple):
-    """Its buffers are the results of the step's operations `written`, and then its inputs."""
+    """Its buffers are its scratch memory, the results of operations `written`, and its inputs."""
 
     launches: list[Relocatable]
+    scratch_bytes: list[int]
     written: list[int]
     counts: Report
 
@@ -49,14 +50,14 @@ def packing_of(weight: PackedWeight) -> Packing:
     return known
 
 
-def packed_kinds(sources: Sequence[object]) -> tuple[Hashable, ...]:
-    return tuple([packing_of(each).kind for each in sources if isinstance(each, PackedWeight)])
+def packed_kinds(sources: Sequence[Source]) -> tuple[Hashable, ...]:
+    return tuple([packing_of(each).kind for each in sources if not isinstance(each, Tensor)])
 
 
 def record(placed: PlacedStep, queue: Queue, circumstances: Hashable) -> Recording | None:
     """None if some of the step's work is done on the host. It may raise `OverBudget`."""
     step = placed.step
-    if not isinstance(step.launch, Repeated) or queue.device.type != "cpu":
+    if not isinstance(step.launch, Repeated) or step.has_faulted or queue.device.type != "cpu":
         return None
     kinds = packed_kinds([queue.inputs[~source] for source in placed.sources if source < 0])
     key = placed.recipes, kinds, circumstances
@@ -73,11 +74,16 @@ def _dry_run(placed: PlacedStep, launch: Repeated, queue: Queue) -> Recording | 
     frame, counts = Frame(placed.recipes, inputs, queue.device), Report()
     with dry_run() as steps:
         placed.step.run(frame, counts)
-    buffers = list(frame.results.values())
+    buffers = [*frame.scratches, *frame.results.values()]
     for each in inputs:
         buffers += packing_of(each).buffers if isinstance(each, PackedWeight) else [each]
     launches = relocatable(steps, buffers)
-    return None if launches is None else Recording(launches, list(frame.results), counts)
+    scratch_bytes = [each.nbytes for each in frame.scratches]
+    return (
+        None
+        if launches is None
+        else Recording(launches, scratch_bytes, list(frame.results), counts)
+    )
 
 
 def _stand_in(source: int, queue: Queue) -> Source:

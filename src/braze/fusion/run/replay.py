@@ -86,9 +86,10 @@ class Replay:
                     self._outputs.append((each.id, each.result))
                 else:
                     homes[each.id] = [(0, arena.place(each.result.extent, each.last_use))]
+            scratch = [(0, arena.place(nbytes, last_use=0)) for nbytes in recording.scratch_bytes]
             arena.free_through(placed.operations[-1].id)
             sources = (*(each.id for each in written), *placed.sources)
-            buffers = [home for source in sources for home in homes[source]]
+            buffers = scratch + [home for source in sources for home in homes[source]]
             launches += [_moved(each, buffers) for each in recording.launches]
             self._counts.include(recording.counts)
             self._counts.seconds_saved += placed.step.seconds_saved or 0
@@ -99,10 +100,10 @@ class Replay:
         addresses = [arena.data_ptr()]
         for source, sizes in self._inputs:
             value = values[source]
-            if isinstance(value, PackedWeight):
-                addresses += map(_address, packing_of(value).buffers, sizes)
+            if isinstance(value, Tensor):  # The stream has checked that its memory is all there.
+                addresses.append(value.data_ptr())
             else:
-                addresses.append(_address(value, sizes[0]))
+                addresses += map(_address, packing_of(value).buffers, sizes)
         for id, place in self._outputs:
             values[id] = result = layout.allocate(place, _CPU)
             addresses.append(result.data_ptr())

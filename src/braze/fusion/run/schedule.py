@@ -7,12 +7,14 @@ from contextlib import nullcontext
 from itertools import groupby
 from typing import Any
 
+from braze.errors import ArgumentError
+from braze.fusion.build.repeat import Repeated
 from braze.fusion.report import Report
 from braze.fusion.run.parts import Eager, Launched, Part, Trial, Uncompiled
 from braze.fusion.run.queue import Queue
 from braze.fusion.run.recording import Recording, packed_kinds, record
 from braze.fusion.run.replay import Replay
-from braze.fusion.run.step import PlacedStep
+from braze.fusion.run.step import PlacedStep, Step
 from braze.runtime.compiles import CompileBudget, OverBudget
 
 # A trial costs an eager run, so it waits for a later block to need the queue, or for this many.
@@ -39,6 +41,7 @@ class Schedule:
         # Each part, and the ids of the results that nothing reads after it.
         self._parts: list[tuple[Part, list[int]]] | None = None
         self._lacks_kernels = False
+        self._may_fault: list[Step] = []
 
     def run(self, queue: Queue, budget: CompileBudget, report: Report) -> list[Any]:
         """Return the held results, at their ids."""
@@ -51,10 +54,18 @@ class Schedule:
             parts = self._arrange(queue, budget, is_trial=True)
         values: list[Any] = [None] * len(queue.recipes)
         values += reversed(queue.inputs)
-        for part, spent in parts:
-            part.run(values, report, budget)
-            for id in spent:
-                values[id] = None
+        try:
+            for part, spent in parts:
+                part.run(values, report, budget)
+                for id in spent:
+                    values[id] = None
+        except ArgumentError:
+            if not self._may_fault:
+                raise
+            for step in self._may_fault:
+                step.has_faulted = True
+            self._parts = None
+            return self.run(queue, budget, report)  # No step writes to an input.
         report.dropped_ops += self._dropped
         return values
 
@@ -97,6 +108,12 @@ class Schedule:
                 if isinstance(way, Recording | Uncompiled):
                     ways[number] = way
         self._lacks_kernels = any(isinstance(way, Uncompiled) for way in ways)
+        replayed = (
+            x.step for x, way in zip(self._steps, ways, strict=True) if type(way) is Recording
+        )
+        self._may_fault = [
+            x for x in replayed if isinstance(x.launch, Repeated) and x.launch.may_fault
+        ]
         return ways
 
     def _way(self, placed: PlacedStep, queue: Queue, budget: CompileBudget) -> Part | Recording:

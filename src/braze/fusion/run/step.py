@@ -30,7 +30,7 @@ class Step:
         """Whether it gains nothing alone, and is fused only to join the launches around it."""
         self.seconds_saved: float | None = None
         """Against PyTorch, once that has been measured."""
-        self.is_slower = False
+        self.is_slower = self.has_faulted = False
         self.recordings: dict[object, Any] = {}
         name = "" if plan.builder is None else plan.builder.name
         self._label = name, tuple(each.name for each in operations)
