@@ -28,6 +28,7 @@ def random_windows(generator):
     [
         (cases.convolution, {"channels": (29, 13), "groups": 2}),
         (cases.convolution, {"channels": (1, 2), "groups": 5}),
+        (cases.convolution, {"channels": (29, 13), "int8": True}),
         (cases.max_pool, {}),
     ],
 )
@@ -53,6 +54,19 @@ def test_bits_depend_on_neither_batch_nor_threads(groups):
         with settings.override(compute_units=threads):
             alone = conv.convolution(x[1:2], weight, axis, axis, groups)
         assert torch.equal(alone, together[1:2])
+
+
+def test_int8_rounds_each_window_by_itself():
+    data, axis = Data(0, torch.device("cpu"), "dense"), Axis(13, 3, 1, 1)
+    x, weight = data.normal(2, 64, 13, 13), conv.pack_filters(data.normal(40, 576))
+    clean = conv.convolution(x[1:], weight, axis, axis).view(40, 13, 13)
+    x[1, 3, 0, 0], x[1, 5, 0, 12], x[1, 60, 12, 12] = 1e9, torch.nan, torch.inf
+    spoiled = conv.convolution(x, weight, axis, axis)[1].view(40, 13, 13)
+    assert spoiled[:, :2, :2].isfinite().all()
+    assert spoiled[:, :2, 11:].isnan().all()
+    assert not spoiled[:, 11:, 11:].isfinite().any()
+    assert torch.equal(spoiled[:, 2:11], clean[:, 2:11])
+    assert not conv.convolution(torch.zeros_like(x), weight, axis, axis).any()
 
 
 @pytest.mark.parametrize(

@@ -13,13 +13,6 @@ from braze.ops import conv
 Pair = tuple[int, int]
 
 
-def _axes(size: Pair, taps: Pair, stride: Pair, padding: Pair, dilation: Pair) -> list[Axis]:
-    return [
-        Axis((n + 2 * pad - (count - 1) * spacing - 1) // step + 1, count, step, pad, spacing)
-        for n, count, step, pad, spacing in zip(size, taps, stride, padding, dilation, strict=True)
-    ]
-
-
 def _epilogue(
     data: Data, batch: int, channels: int, axes: Sequence[Axis]
 ) -> tuple[expr.Let, list[Tensor | float]]:
@@ -45,14 +38,16 @@ def convolution(
     stride: Pair = (1, 1),
     padding: Pair = (1, 1),
     dilation: Pair = (1, 1),
+    int8: bool = False,
 ) -> Trial:
     """`channels` are those of a group, in and out."""
     depth, outputs = channels[0] * taps[0] * taps[1], channels[1] * groups
     x = data.normal(batch, channels[0] * groups, *size)
     weight = data.normal(outputs, depth, scale=depth**-0.5)
-    rows, columns = _axes(size, taps, stride, padding, dilation)
+    rows, columns = conv.sliding(size, taps, stride, padding, dilation)
     epilogue = _epilogue(data, batch, outputs, (rows, columns))
-    return Trial(lambda: conv.convolution(x, weight, rows, columns, groups, *epilogue))
+    matrix = conv.pack_filters(weight) if int8 else weight
+    return Trial(lambda: conv.convolution(x, matrix, rows, columns, groups, *epilogue), 0.02 * int8)
 
 
 def max_pool(
@@ -67,7 +62,7 @@ def max_pool(
 ) -> Trial:
     x, (rows, columns) = (
         data.normal(batch, channels, *size),
-        _axes(size, taps, stride, padding, dilation),
+        conv.sliding(size, taps, stride, padding, dilation),
     )
     return Trial(lambda: conv.max_pool(x, rows, columns))
 
@@ -81,14 +76,16 @@ _WINDOWS = (
     {"size": (15, 40), "stride": (5, 3), "dilation": (2, 3), "padding": (0, 1)},
 )
 
+_DENSE = (
+    *_WINDOWS,
+    {"channels": (70, 31), "groups": 2},
+    {"channels": (3, 1100), "size": (2, 3)},
+    {"channels": (2, 5), "size": (1, 700), "taps": (1, 600), "padding": (0, 9)},
+)
+
 CASES: tuple[Case, ...] = (
-    *variants_of(
-        convolution,
-        *_WINDOWS,
-        {"channels": (70, 31), "groups": 2},
-        {"channels": (3, 1100), "size": (2, 3)},
-        {"channels": (2, 5), "size": (1, 700), "taps": (1, 600), "padding": (0, 9)},
-    ),
+    *variants_of(convolution, *_DENSE),
+    *variants_of(convolution, *_DENSE, int8=True),
     *variants_of(convolution, *_WINDOWS, {"channels": (1, 3)}, channels=(1, 1), groups=11),
     *variants_of(max_pool, *_WINDOWS),
 )

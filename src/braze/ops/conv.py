@@ -7,6 +7,8 @@ from torch import Tensor
 from braze import expr
 from braze.backends.base import conv_calls
 from braze.backends.base.conv_calls import Axis
+from braze.backends.base.filters import FILTER_FORMAT, PackedFilters
+from braze.backends.reference.weights import quantize
 from braze.errors import ArgumentError
 from braze.ops import checks, dispatch, layout
 
@@ -18,7 +20,7 @@ IDENTITY = expr.Let((expr.Input(0),), expr.Local(0))
 
 def convolution(
     x: Tensor,
-    weight: Tensor,
+    weight: Tensor | PackedFilters,
     rows: Axis,
     columns: Axis,
     groups: int = 1,
@@ -33,18 +35,19 @@ def convolution(
     """
     _check_windows(x, rows, columns)
     checks.count("groups", groups, 1)
-    checks.floats(
-        "weight", weight, ("out channels", x.shape[1] // groups * rows.taps * columns.taps)
-    )
+    depth = x.shape[1] // groups * rows.taps * columns.taps
+    if not isinstance(weight, PackedFilters):
+        checks.floats("weight", weight, ("out channels", depth))
+        weight = layout.dense(weight)
+    elif weight.in_features != depth:
+        raise ArgumentError(f"weight has shape {list(weight.shape)}; its rows must have {depth}")
     if x.shape[1] % groups or weight.shape[0] % groups:
         raise ArgumentError(
             f"{groups} groups do not divide {x.shape[1]} channels in and {weight.shape[0]} out"
         )
     shape = len(x), weight.shape[0], rows.outputs * columns.outputs
     extras = _checked_operands(epilogue, operands, shape)
-    call = conv_calls.Convolution(
-        layout.dense(x), rows, columns, epilogue, extras, layout.dense(weight), groups
-    )
+    call = conv_calls.Convolution(layout.dense(x), rows, columns, epilogue, extras, weight, groups)
     return _run(call, shape, out)
 
 
@@ -61,6 +64,34 @@ def max_pool(
     shape = len(x), x.shape[1], rows.outputs * columns.outputs
     extras = _checked_operands(epilogue, operands, shape)
     return _run(conv_calls.MaxPool(layout.dense(x), rows, columns, epilogue, extras), shape, out)
+
+
+def pack_filters(weight: Tensor) -> PackedFilters:
+    """Round a convolution's weight, as a matrix, to int8."""
+    checks.floats("weight", weight, ("out channels", "channels of a group * taps"))
+    if not weight.numel():
+        raise ArgumentError(f"weight has shape {list(weight.shape)}; it must not be empty")
+    return PackedFilters.of(quantize(weight.detach(), FILTER_FORMAT), weight.dtype)
+
+
+def sliding(
+    sizes: Sequence[int],
+    taps: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int] | str,
+    dilation: Sequence[int],
+) -> list[Axis]:
+    """The windows that PyTorch's convolutions make of these arguments, one for each dimension."""
+    spans = [(count - 1) * spacing for count, spacing in zip(taps, dilation, strict=True)]
+    if isinstance(padding, str):
+        totals = [span * (padding == "same") for span in spans]
+    else:
+        totals = [2 * each for each in padding]
+    facts = zip(sizes, totals, spans, taps, stride, dilation, strict=True)
+    return [
+        Axis((size + total - span - 1) // step + 1, count, step, total // 2, spacing)
+        for size, total, span, count, step, spacing in facts
+    ]
 
 
 def is_within_limit(height: int, width: int, rows: Axis, columns: Axis) -> bool:

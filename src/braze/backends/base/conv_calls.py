@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from braze.backends.base.calls import Call
+from braze.backends.base.filters import PackedFilters
 from braze.expr import Let
 
 
@@ -52,7 +53,7 @@ class Windowed(Call):
 class Convolution(Windowed):
     """`weight` is [out channels, channels of a group * taps]. Padding is zero."""
 
-    weight: Tensor
+    weight: Tensor | PackedFilters
     groups: int
 
 

@@ -31,8 +31,10 @@ def _finished(call: conv_calls.Windowed, values: Tensor) -> Tensor:
 
 
 def convolution(call: conv_calls.Convolution) -> Tensor:
+    """Quantised weights are widened; the input is never quantised."""
     x, (_, taps, stride, _, dilation) = _padded(call, 0), zip(call.rows, call.columns, strict=True)
-    weight = call.weight.to(x.dtype).reshape(len(call.weight), x.shape[1] // call.groups, *taps)
+    matrix = call.weight if isinstance(call.weight, Tensor) else call.weight.unpack()
+    weight = matrix.to(x.dtype).reshape(len(matrix), x.shape[1] // call.groups, *taps)
     return _finished(call, F.conv2d(x, weight, None, stride, 0, dilation, call.groups))
 
 

@@ -14,6 +14,7 @@ from braze.fusion.frame import Frame
 from braze.fusion.layout import Layout, merged_stride
 from braze.fusion.operation import Operand, Operation
 from braze.fusion.plan.protocol import Optimization
+from braze.nn import PackedTensor
 from braze.ops import conv
 
 
@@ -44,8 +45,9 @@ def _slide(
     x = x if len(pixels) == 2 else x.unsqueeze(2)
     rest = epilogue, [*map(operand, extras)], frame.output(last).view(batch, channels, -1)
     if "weight" in options:
-        weight = frame.read(first.operands[options["weight"]]).view(channels, -1)
-        conv.convolution(x, weight, *axes, options["groups"], *rest)
+        weight = frame.read(first.operands[options["weight"]])
+        matrix: Any = weight.packed if type(weight) is PackedTensor else weight.view(channels, -1)
+        conv.convolution(x, matrix, *axes, options["groups"], *rest)
     else:
         conv.max_pool(x, *axes, *rest)
 

@@ -3,6 +3,7 @@
 The options give the windows without their count, which follows from the result's shape.
 """
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -15,7 +16,7 @@ from braze.expr import Expr, Input
 from braze.fusion.layout import merged_stride
 from braze.fusion.rules.elementwise import Rule
 from braze.fusion.rules.sketch import Arg, Sketch, Unfusable, require
-from braze.ops.conv import is_within_limit
+from braze.ops.conv import is_within_limit, sliding
 
 Sizes = int | Sequence[int]
 
@@ -66,18 +67,11 @@ def _convolution(
     require(type(groups) is int and depth * groups == input.shape[1], _REFUSED)
     require(channels % groups == 0, _REFUSED)
     strides, dilations = _sizes(stride, dims, 1), _sizes(dilation, dims, 1)
-    spans = [(count - 1) * step for count, step in zip(taps, dilations, strict=True)]
-    if padding == "same":
-        require(set(strides) == {1}, _REFUSED)
-        totals = spans
+    if isinstance(padding, str):
+        require(padding == "valid" or (padding == "same" and set(strides) == {1}), _REFUSED)
     else:
-        totals = [2 * each for each in _sizes(0 if padding == "valid" else padding, dims, 0)]  # type: ignore[arg-type]
-    facts = zip(input.shape[2:], totals, spans, taps, strides, dilations, strict=True)
-    axes = [
-        Axis((size + total - span - 1) // step + 1, count, step, total // 2, spacing)
-        for size, total, span, count, step, spacing in facts
-    ]
-    _describe(s, input, channels, axes)
+        padding = _sizes(padding, dims, 0)
+    _describe(s, input, channels, sliding(input.shape[2:], taps, strides, padding, dilations))
     s.options |= {"weight": weight.number, "groups": groups}
     if bias is None:
         return Input(input.number)
@@ -87,6 +81,16 @@ def _convolution(
         shape=bias.shape + ones, strides=bias.layout.strides + ones
     )
     return Input(input.number) + Input(bias.number)
+
+
+def _quantized(
+    s: Sketch, input: Arg, weight: Arg, bias: Arg | None, kernel_size: Sequence[int], *rest: Any
+) -> Expr:
+    """Its weight is a matrix, which is described as the layer's own would be."""
+    shape = weight.shape[0], weight.shape[1] // math.prod(kernel_size), *kernel_size
+    strides = tuple(math.prod(shape[n + 1 :]) for n in range(len(shape)))
+    own = weight._replace(layout=weight.layout._replace(shape=shape, strides=strides))
+    return _convolution(len(kernel_size), s, input, own, bias, *rest)
 
 
 def _max_pool(
@@ -118,6 +122,7 @@ def _max_pool(
 RULES: dict[str, Rule] = {
     "conv1d": partial(_convolution, 1),
     "conv2d": partial(_convolution, 2),
+    "quantized_conv": _quantized,
     "max_pool2d": _max_pool,
 }
 

@@ -13,7 +13,7 @@ _LEAST_DENSE_OUTPUTS = 4
 
 
 def _launch_convolution(call: conv_calls.Convolution, outs: Sequence[Tensor]) -> None:
-    is_depthwise = call.groups == call.x.shape[1]
+    is_depthwise = call.groups == call.x.shape[1] and isinstance(call.weight, Tensor)
     has_few_outputs = outs[0].shape[1] < _LEAST_DENSE_OUTPUTS * call.groups
     (depthwise if is_depthwise and has_few_outputs else dense).launch(call, outs)
 

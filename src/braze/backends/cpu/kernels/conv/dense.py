@@ -4,59 +4,81 @@ The weights are the side that is broadcast, so they are read where they lie, and
 the images change layout. Patches are copied out a chunk of a panel at a time, into cache.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from braze import expr
 from braze.backends.base import conv_calls
-from braze.backends.cpu.kernels.conv.epilogue import Epilogue, canonical
+from braze.backends.cpu.kernels.conv.epilogue import Block, bind_epilogue
+from braze.backends.cpu.kernels.conv.products import (
+    STRETCH,
+    ByteProducts,
+    Chunk,
+    Codes,
+    FloatProducts,
+    Sums,
+)
 from braze.backends.cpu.kernels.conv.windows import Windows
-from braze.backends.cpu.kernels.outer_product import Tile
-from braze.backends.cpu.language import Array, Kernel, Lanes, Value, Var, maximum, minimum, where
+from braze.backends.cpu.language import (
+    Array,
+    Int,
+    Kernel,
+    Lanes,
+    Value,
+    Var,
+    maximum,
+    minimum,
+    where,
+)
 from braze.backends.cpu.language.kernel import CACHE_LINE
 from braze.backends.cpu.launch import kernel
+from braze.backends.cpu.target import current_target
 
-_CHUNK = 512
-_BAND_TILES = 176
+# A band's partial sums stay in L2. One that is too short does not repay copying its patches.
+_MOST_BAND_TILES = 176
 _LEAST_BAND_TILES = 4
 _PIECES_PER_THREAD = 6
+_LINE = CACHE_LINE // 4
 
 
 def launch(call: conv_calls.Convolution, outs: Sequence[Tensor]) -> None:
-    arguments = call.x, call.weight, call.groups, call.rows, call.columns, call.operands, outs[0]
-    convolution(*arguments, epilogue=canonical(call.epilogue))
+    given = call.weight
+    weight = given if isinstance(given, Tensor) else Codes(given.words, given.scales, given.totals)
+    finish = bind_epilogue(call, outs[0], _MOST_BAND_TILES * current_target().tile_rows)
+    sizes = outs[0].shape[1] // call.groups, call.groups
+    convolution(call.x, weight, *sizes, call.rows, call.columns, finish)
 
 
 @kernel
 def convolution(
     k: Kernel,
     x: Array,
-    weight: Array,
+    weight: Array | Codes,
+    outputs: Value,
     groups: Value,
     rows: Any,
     columns: Any,
-    operands: tuple[Array | Value, ...],
-    out: Array,
-    *,
-    epilogue: expr.Let,
+    finish: Callable[..., None],
 ) -> None:
     """A piece of work is a panel of one image's pixels, by a band of one group's outputs."""
-    height, widest = k.target.tile_rows, k.target.tile_vectors
-    width, depth, outputs = widest * k.lanes, weight.size(1), out.size(1) // groups
-    windows = Windows(k, x, rows, columns, 0.0)
-    finish = Epilogue(k, epilogue, operands, out, _BAND_TILES * height)
-    patches = k.scratch(torch.float32, _CHUNK, width)
-    sums = k.scratch(torch.float32, _BAND_TILES * height, width)
+    products = FloatProducts(k, weight) if isinstance(weight, Array) else ByteProducts(k, weight)
+    windows, height, size = (
+        Windows(k, x, rows, columns, 0.0),
+        k.target.tile_rows,
+        products.chunk_size,
+    )
+    sums = k.scratch(torch.float32, _MOST_BAND_TILES * height, products.width)
 
-    vectors, tiles = _cdiv(windows.pixels, k.lanes), _cdiv(outputs, height)
-    panels = _cdiv(vectors, widest)
-    all_panels = out.size(0) * groups * panels
+    inputs, taps = x.size(1) // groups, rows.taps * columns.taps
+    depth, vectors, tiles = inputs * taps, _cdiv(windows.pixels, k.lanes), _cdiv(outputs, height)
+    panels = _cdiv(vectors, k.target.tile_vectors)
+    all_panels = x.size(0) * groups * panels
     # Each band copies the patches anew, so there are only enough to occupy the threads.
     bands = minimum(_cdiv(_PIECES_PER_THREAD * k.threads, all_panels), k.threads)
-    bands = maximum(minimum(bands, tiles // _LEAST_BAND_TILES), _cdiv(tiles, _BAND_TILES))
+    bands = maximum(minimum(bands, tiles // _LEAST_BAND_TILES), _cdiv(tiles, _MOST_BAND_TILES))
 
     with k.stealing(all_panels * bands, k.threads > 0) as index:
         band, panel = index // all_panels, index % panels
@@ -66,86 +88,82 @@ def convolution(
         # Panels are as equal as can be, since a narrow tile is slow.
         pixel = vectors * panel // panels * k.lanes
         length = minimum(vectors * (panel + 1) // panels * k.lanes, windows.pixels) - pixel
-        channels = x.at(image).offset(group * (x.size(1) // groups))
-        finish.begin(image, first, stop - first)
+        channels = x.at(image).offset(group * inputs)
 
-        with k.loop(0, depth, _CHUNK) as step:
-            steps = minimum(depth - step, _CHUNK)
-            is_last = step + steps == depth
+        with k.loop(0, depth, size) as step:
+            chunk = Chunk(step, minimum(depth - step, size))
+            is_last = step + size >= depth
             with k.loop(0, length, k.lanes) as start:
-                part = patches.offset(0, start)
-                _copy_patches(k, windows, rows, columns, channels, pixel + start, step, steps, part)
+                copy = partial(_copy_patches, k, windows, channels, pixel + start, chunk)
+                products.stage(chunk, start, copy)
+
+            # Meanwhile, fetch the inputs of the next chunk, or else of the next panel's first.
+            later = where(is_last, 0, step + size)
+            upcoming = channels.offset(later // taps, 0, windows.place(pixel + is_last * length))
+            stretches = _cdiv(chunk.count, STRETCH * products.values_per_step)
+            count = _cdiv(minimum(depth - later, size), taps)
+            pace = _cdiv(count, _cdiv(stop - first, height) * stretches)
+            fetch = _prefetcher(k, upcoming, count, pace, products.width)
 
             with k.loop(first, stop, height) as top:
                 bottom = minimum(top + height, stop)
-                own = sums.offset(where(depth > _CHUNK, top - first, 0))
-                with k.when(is_last), k.loop(top, bottom) as channel:
-                    for offset in range(0, width + 1, CACHE_LINE // 4):
-                        finish.prefetch(channel, pixel + offset)
-                places = [minimum(top + row, stop - 1) for row in range(height)]
-                filters = [weight.at(place).offset(step) for place in places]
-                for count in range(1, widest + 1):
-                    with k.when(_cdiv(length, k.lanes) == count):
-                        ahead = height * weight.strides[0]
-                        _multiply(k, filters, ahead, patches, count, steps, own, step > 0)
-                with k.when(is_last), k.loop(top, bottom) as channel:
-                    finish.store(channel, own.at(channel - top), pixel, length)
+                own = sums.offset(where(depth > size, top - first, 0))
+                tile = [minimum(top + row, stop - 1) for row in range(height)]
+                for wide in range(1, k.target.tile_vectors + 1):
+                    with k.when(_cdiv(length, k.lanes) == wide):
+                        _add(k, products.multiply(chunk, tile, wide, fetch), own, step == 0)
+                with k.when(is_last):
+                    place = image, first, stop, top, bottom, pixel, length
+                    finish(*Block(*place, own.address, own.size(1)))
 
 
-def _cdiv(a: Value, b: Value | int) -> Value:
+def _cdiv(a: Value, b: Int) -> Value:
     return (a + b - 1) // b
 
 
 def _copy_patches(
-    k: Kernel,
-    windows: Windows,
-    rows: Any,
-    columns: Any,
-    channels: Array,
-    pixel: Value,
-    first: Value,
-    steps: Value,
-    patches: Array,
+    k: Kernel, windows: Windows, channels: Array, pixel: Value, chunk: Chunk, patches: Array
 ) -> None:
-    """Fill one vector of each of `steps` rows of `patches`, a tap of every channel at a time."""
-    taps, i = rows.taps * columns.taps, Lanes(0, k.lanes)
-    corner = first // taps, first % taps // columns.taps, first % columns.taps
+    """Fill a vector of each row of `patches`, with one tap of every channel at a time."""
+    height, width, i = windows.rows.taps, windows.columns.taps, Lanes(0, k.lanes)
+    taps = height * width
+    corner = chunk.first // taps, chunk.first % taps // width, chunk.first % width
     with windows.runs(pixel) as run:
         channel, tap_row, tap_column = map(Var, corner)
-        with k.loop(minimum(taps, steps)) as start:
+        with k.loop(minimum(taps, chunk.count)) as start:
             for read in windows.readers(run, tap_row.value, tap_column.value):
                 source = Var(channel.value)
-                with k.loop(start, steps, taps) as step:
+                with k.loop(start, chunk.count, taps) as step:
                     values = read(channels.at(source.value))
                     patches[step, i] = where(run.lanes | run.is_first, values, patches[step, i])
                     source.value += 1
-            ends_row = tap_column.value + 1 == columns.taps
-            ends_channel = ends_row & (tap_row.value + 1 == rows.taps)
+            ends_row = tap_column.value + 1 == width
+            ends_channel = ends_row & (tap_row.value + 1 == height)
             tap_column.value = where(ends_row, 0, tap_column.value + 1)
             tap_row.value = where(ends_channel, 0, tap_row.value + ends_row)
             channel.value += ends_channel
 
 
-def _multiply(
-    k: Kernel,
-    filters: Sequence[Array],
-    ahead: Value,
-    patches: Array,
-    vectors: int,
-    steps: Value,
-    sums: Array,
-    adds: Value,
-) -> None:
-    tile, line = Tile(k, len(filters), vectors), CACHE_LINE // filters[0].dtype.itemsize
-    columns = [Lanes(n * k.lanes, k.lanes) for n in range(vectors)]
-    with k.loop(0, steps, line) as first:
-        for each in filters:
-            each.prefetch(first + ahead)
-        with k.loop(first, minimum(first + line, steps)) as step:
-            tile.add([each[step] for each in filters], [patches[step, i] for i in columns])
-    for condition in (True, False):
-        with k.when(adds == condition):
-            for row in range(len(filters)):
-                for vector, i in enumerate(columns):
-                    total = tile[row, vector]
-                    sums[row, i] = total + sums[row, i] if condition else total
+def _prefetcher(
+    k: Kernel, channels: Array, count: Value, pace: Value, width: int
+) -> Callable[[], None]:
+    """What fetches `width` values of each of `count` channels, `pace` of them a call."""
+    done = Var(0)
+
+    def fetch() -> None:
+        stop = minimum(done.value + pace, count)
+        with k.loop(done.value, stop) as channel:
+            for offset in range(0, width + 1, _LINE):
+                channels.prefetch(channel, 0, offset, level=2)
+        done.value = stop
+
+    return fetch
+
+
+def _add(k: Kernel, tile: Sums, sums: Array, is_first: Value) -> None:
+    for adds in (False, True):
+        with k.when(is_first != adds):
+            for row, values in enumerate(tile):
+                for vector, value in enumerate(values):
+                    i = Lanes(vector * k.lanes, k.lanes)
+                    sums[row, i] = value + sums[row, i] if adds else value

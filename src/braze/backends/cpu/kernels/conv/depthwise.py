@@ -1,15 +1,14 @@
 """Windows over a single channel: depthwise convolution, and max pooling."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from braze import expr
 from braze.backends.base import conv_calls
-from braze.backends.cpu.kernels.conv.epilogue import Epilogue, canonical
+from braze.backends.cpu.kernels.conv.epilogue import Block, bind_epilogue
 from braze.backends.cpu.kernels.conv.windows import Windows
 from braze.backends.cpu.language import (
     Array,
@@ -31,8 +30,8 @@ _SPAN = 256
 
 def launch(call: conv_calls.Windowed, outs: Sequence[Tensor]) -> None:
     weight = call.weight if isinstance(call, conv_calls.Convolution) else None
-    arguments = call.x, weight, call.rows, call.columns, call.operands, outs[0]
-    depthwise(*arguments, epilogue=canonical(call.epilogue))
+    finish = bind_epilogue(call, outs[0], _CHANNELS)
+    depthwise(call.x, weight, outs[0].shape[1], call.rows, call.columns, finish)
 
 
 @kernel
@@ -40,29 +39,26 @@ def depthwise(
     k: Kernel,
     x: Array,
     weight: Array | None,
+    outputs: Value,
     rows: Any,
     columns: Any,
-    operands: tuple[Array | Value, ...],
-    out: Array,
-    *,
-    epilogue: expr.Let,
+    finish: Callable[..., None],
 ) -> None:
     """Each window's products with `weight` [out channels, taps], summed; with none, its maximum."""
     neutral = -math.inf if weight is None else 0.0
     windows = Windows(k, x, rows, columns, neutral)
-    finish = Epilogue(k, epilogue, operands, out, _CHANNELS)
     results = k.scratch(torch.float32, _CHANNELS, _SPAN)
-    blocks, spans = (out.size(1) - 1) // _CHANNELS + 1, (windows.pixels - 1) // _SPAN + 1
+    blocks, spans = (outputs - 1) // _CHANNELS + 1, (windows.pixels - 1) // _SPAN + 1
 
-    with k.stealing(out.size(0) * blocks * spans, k.threads > 0) as index:
+    with k.stealing(x.size(0) * blocks * spans, k.threads > 0) as index:
         image, first = index // (blocks * spans), index // spans % blocks * _CHANNELS
         pixel = index % spans * _SPAN
         count, length = (
-            minimum(out.size(1) - first, _CHANNELS),
+            minimum(outputs - first, _CHANNELS),
             minimum(windows.pixels - pixel, _SPAN),
         )
         channels = [first + minimum(count - 1, n) for n in range(_CHANNELS)]
-        planes = [x.at(image, channel // (out.size(1) // x.size(1))) for channel in channels]
+        planes = [x.at(image, channel // (outputs // x.size(1))) for channel in channels]
 
         with k.loop(0, length, k.lanes) as start, windows.runs(pixel + start) as run:
             totals = [Var(constant(neutral, torch.float32, k.lanes)) for _ in channels]
@@ -81,6 +77,5 @@ def depthwise(
                     run.lanes | run.is_first, total.value, results[number, i]
                 )
 
-        finish.begin(image, first, count)
-        with k.loop(count) as number:
-            finish.store(first + number, results.at(number), pixel, length)
+        band = first, first + count
+        finish(*Block(image, *band, *band, pixel, length, results.address, results.size(1)))

@@ -1,99 +1,125 @@
-"""An epilogue in two parts: what is the same over a channel, and what is left for each pixel."""
+"""An epilogue in two parts: what is the same over a channel, and what is left for each pixel.
+
+It is compiled apart from the kernels that call it, which take far longer.
+"""
 
 from collections.abc import Sequence
-from enum import IntEnum
-from functools import cache
+from functools import lru_cache
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from braze import expr
-from braze.backends.cpu.language import Array, Int, Kernel, Lanes, Value
-from braze.backends.cpu.lowering import OPERATORS, lower
+from braze.backends.base import conv_calls
+from braze.backends.cpu.arguments import Subroutine, Workspace
+from braze.backends.cpu.language import Array, Kernel, Lanes, Value, where
+from braze.backends.cpu.launch import kernel
+from braze.backends.cpu.lowering import OPERATORS
 from braze.runtime.arithmetic import round_up
 
-
-class _Varies(IntEnum):
-    NEVER = 0
-    BY_CHANNEL = 2  # These are the ranks of such operands.
-    BY_PIXEL = 3
+# What a value varies with. These are also the ranks of such operands.
+_NOTHING, _CHANNEL, _PIXEL = 0, 2, 3
+_MOST_LANES = 16
 
 
-@cache
-def canonical(epilogue: expr.Let) -> expr.Let:
-    """With the operands of sums and products in order, so that `a + b` shares `b + a`'s kernel."""
+class Block(NamedTuple):
+    """What a kernel passes to the epilogue: the values of channels `top` to `bottom`.
 
-    def ordered(step: expr.Expr) -> expr.Expr:
-        if isinstance(step, expr.Apply) and step.operator in ("add", "mul"):
-            return expr.Apply(step.operator, tuple(map(expr.Local, sorted(expr.operands_of(step)))))
-        return step
+    They are `length` pixels from `pixel` on, in rows `pitch` apart at the address `values`. A
+    thread must pass all the blocks of a band of channels, `first` to `stop`, in order.
+    """
 
-    return expr.Let(tuple(map(ordered, epilogue.steps)), epilogue.result)
+    image: Value
+    first: Value
+    stop: Value
+    top: Value
+    bottom: Value
+    pixel: Value
+    length: Value
+    values: Value
+    pitch: Value
 
 
-class Epilogue:
-    """Finishes the values of up to `most` channels of one image at a time, and stores them."""
+class _Parts(NamedTuple):
+    steps: tuple[expr.Expr, ...]
+    varies: tuple[int, ...]  # By step.
+    hoisted: tuple[int, ...]  # The steps that are computed for a channel, and read for its pixels.
+    result: int
 
-    def __init__(
-        self, k: Kernel, program: expr.Let, operands: Sequence[Array | Value], out: Array, most: int
-    ) -> None:
-        self._k, self._program, self._operands, self._out = k, program, operands, out
-        ranks = [3, *(len(each.shape) if isinstance(each, Array) else 0 for each in operands)]
-        self._varies: list[int] = []
-        for step in program.steps:
-            sources = (self._varies[number] for number in expr.operands_of(step))
-            is_input = isinstance(step, expr.Input)
-            self._varies.append(ranks[step.index] if is_input else max(sources, default=0))
-        late = [x for x, varies in self._steps() if varies == _Varies.BY_PIXEL]
-        needed = {n for step in late for n in expr.operands_of(step)}
-        assert isinstance(program.result, expr.Local)
-        needed.add(program.result.index)
-        self._tables = {  # Each has room for any dtype.
-            number: k.scratch(torch.int64, round_up(most, k.lanes))
-            for number in sorted(needed)
-            if self._varies[number] == _Varies.BY_CHANNEL
-        }
 
-    def _steps(self) -> list[tuple[expr.Expr, int]]:
-        return list(zip(self._program.steps, self._varies, strict=True))
+def bind_epilogue(call: conv_calls.Windowed, out: Tensor, band: int) -> Subroutine:
+    """What finishes and stores a `Block`, for bands of at most `band` channels."""
+    ranks = tuple(each.ndim if isinstance(each, Tensor) else _NOTHING for each in call.operands)
+    parts = _divide(call.epilogue, ranks)
+    shape = 1, len(parts.hoisted) + 1, round_up(band, _MOST_LANES)
+    tables = Workspace(torch.int64, shape, per_thread=True)  # Any dtype fits.
+    return windowed_epilogue.bind(len(Block._fields), call.operands, out, tables, parts=parts)
 
-    def begin(self, image: Value, first: Value, count: Value) -> None:
-        """Work out what is the same over each of these channels, such as a batch norm's scale."""
-        k, self._image, self._first = self._k, image, first
-        with k.loop(0, count, k.lanes) as start:
-            channels = Lanes(start, k.lanes, count) + first
-            inputs = self._inputs(_Varies.BY_CHANNEL, image, channels)
-            values = self._evaluate(_Varies.BY_CHANNEL, inputs, {})
-            for number, table in self._tables.items():
-                self._tables[number] = table.view(values[number].dtype, *table.shape)
-                self._tables[number][Lanes(start, k.lanes)] = values[number]
 
-    def prefetch(self, channel: Value, pixel: Int) -> None:
-        """Start to fetch what `store` will read and write there."""
-        for each in (self._out, *self._operands):
-            if isinstance(each, Array) and len(each.shape) == _Varies.BY_PIXEL:
-                each.prefetch(self._image, channel, pixel)
+@lru_cache(maxsize=1024)
+def _divide(program: expr.Let, ranks: tuple[int, ...]) -> _Parts:
+    varies: list[int] = []
+    assert isinstance(program.result, expr.Local)
+    needed = {program.result.index}
+    for step in program.steps:
+        sources = expr.operands_of(step)
+        if isinstance(step, expr.Input):
+            varies.append((_PIXEL, *ranks)[step.index])
+        else:
+            varies.append(max((varies[each] for each in sources), default=_NOTHING))
+        needed.update(sources if varies[-1] == _PIXEL else ())
+    hoisted = sorted(each for each in needed if varies[each] == _CHANNEL)
+    return _Parts(program.steps, tuple(varies), tuple(hoisted), program.result.index)
 
-    def store(self, channel: Value, sums: Array, first: Value, count: Value) -> None:
-        """Finish `count` pixels of a channel from `first` on, whose values `sums` holds."""
-        known = {n: table[channel - self._first] for n, table in self._tables.items()}
-        for i in self._k.vectors(count):
-            inputs = self._inputs(_Varies.BY_PIXEL, self._image, channel, i + first)
-            inputs[0] = sums[Lanes(i.start, i.count)]
-            values = self._evaluate(_Varies.BY_PIXEL, inputs, known)
-            self._out[self._image, channel, i + first] = lower(self._program.result, [], values)
 
-    def _inputs(self, rank: int, *index: Value | Lanes) -> dict[int, Value]:
-        return {
-            number: each[index] if isinstance(each, Array) else each
-            for number, each in enumerate(self._operands, 1)
-            if not isinstance(each, Array) or len(each.shape) == rank
-        }
+@kernel
+def windowed_epilogue(k: Kernel, *arguments: Value, parts: _Parts) -> None:
+    block = Block(*arguments[: len(Block._fields)])
+    _finish(k, block, *arguments[len(Block._fields) :], parts=parts)  # type: ignore[arg-type]
 
-    def _evaluate(
-        self, level: _Varies, inputs: dict[int, Value], known: dict[int, Value]
-    ) -> dict[int, Value]:
-        values = dict(known)
-        for number, (step, varies) in enumerate(self._steps()):
-            if varies in (_Varies.NEVER, level):
-                values[number] = expr.evaluate(step, inputs, OPERATORS, values)
-        return values
+
+def _finish(
+    k: Kernel,
+    block: Block,
+    operands: Sequence[Array | Value],
+    out: Array,
+    workspace: Array,
+    parts: _Parts,
+) -> None:
+    def evaluate(level: int, index: tuple[Value | Lanes, ...], values: dict[int, Value]) -> None:
+        """Add the steps that vary at this level, and those that never do."""
+        for number, (step, varies) in enumerate(zip(parts.steps, parts.varies, strict=True)):
+            if varies in (_NOTHING, level) and number not in values:
+                if isinstance(step, expr.Input):
+                    operand = operands[step.index - 1]
+                    values[number] = operand[index] if isinstance(operand, Array) else operand
+                else:
+                    values[number] = expr.evaluate(step, (), OPERATORS, values)
+
+    tables = {number: workspace.at(k.thread, row) for row, number in enumerate(parts.hoisted)}
+    with k.loop(0, where(block.top == block.first, block.stop - block.first, 0), k.lanes) as start:
+        values: dict[int, Value] = {}
+        evaluate(_CHANNEL, (block.image, Lanes(block.first + start, k.lanes, block.stop)), values)
+        for number in parts.hoisted:
+            tables[number] = tables[number].view(values[number].dtype, 1)
+            tables[number][Lanes(start, k.lanes)] = values[number]
+
+    # The block after a band's last is most often the first of the next pixels.
+    is_last = block.bottom == block.stop
+    down = where(is_last, block.first, block.bottom) - block.top
+    across = where(is_last, block.length, 0)
+    streams = [x for x in (out, *operands) if isinstance(x, Array) and len(x.shape) == _PIXEL]
+    rows = Array.dense(block.values, torch.float32, 1, block.pitch)
+    own = [n for n, step in enumerate(parts.steps) if step == expr.Input(0)]
+    with k.loop(block.top, block.bottom) as channel:
+        known = {number: table[channel - block.first] for number, table in tables.items()}
+        for each in streams:
+            each.prefetch(block.image, channel + down, block.pixel + across + block.length - 1)
+        for i in k.vectors(block.length):
+            for each in streams:
+                each.prefetch(block.image, channel + down, block.pixel + across + i.start)
+            values = known | dict.fromkeys(own, rows[channel - block.top, Lanes(i.start, i.count)])
+            index = block.image, channel, i + block.pixel
+            evaluate(_PIXEL, index, values)
+            out[index] = values[parts.result]

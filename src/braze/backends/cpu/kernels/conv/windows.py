@@ -54,7 +54,7 @@ class Windows:
     """The windows over `x` [batch, channels, height, width]. `rows` and `columns` are `Axis`."""
 
     def __init__(self, k: Kernel, x: Array, rows: Any, columns: Any, padding: float) -> None:
-        self._k, self._rows, self._columns, self._padding = k, rows, columns, padding
+        self._k, self.rows, self.columns, self._padding = k, rows, columns, padding
         self._height, self._width, self._pitch = x.size(2), x.size(3), x.strides[2]
         self.pixels: Value = rows.outputs * columns.outputs
         self._lane = constant(range(k.lanes), torch.int32)
@@ -62,10 +62,15 @@ class Windows:
         # Then a row's windows carry on where the last row's ended, as with "same" padding.
         self._is_seamless = rows.stride * self._pitch == columns.outputs * columns.stride
 
+    def place(self, pixel: Value) -> Value:
+        """Where in a channel this output's window would start, were there no padding."""
+        row, column = pixel // self.columns.outputs, pixel % self.columns.outputs
+        return row * self.rows.stride * self._pitch + column * self.columns.stride
+
     @contextmanager
     def runs(self, pixel: Value) -> Iterator[Run]:
         """Loop over the runs of the vector that starts at this output pixel."""
-        k, rows, columns = self._k, self._rows, self._columns
+        k, rows, columns = self._k, self.rows, self.columns
         first_row, across = pixel // columns.outputs, _int32(columns.outputs)
         along = self._lane + _int32(pixel % columns.outputs)
         # There is no division of vectors. The fraction is exact for rows shorter than a vector.
@@ -87,8 +92,8 @@ class Windows:
 
         Lanes outside the run read as padding.
         """
-        k, stride = self._k, self._columns.stride
-        down, right = tap_row * self._rows.dilation, tap_column * self._columns.dilation
+        k, stride = self._k, self.columns.stride
+        down, right = tap_row * self.rows.dilation, tap_column * self.columns.dilation
         row, column = run.top + _int32(down), run.left + _int32(right)
         is_inside = run.lanes & (row >= 0) & (row < _int32(self._height))
         is_inside &= (column >= 0) & (column < _int32(self._width))

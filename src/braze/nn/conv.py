@@ -1,0 +1,128 @@
+"""Convolutions whose weight is in int8."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import handle_torch_function, has_torch_function
+
+from braze import expr, ops
+from braze.backends.base.conv_calls import Axis
+from braze.backends.base.filters import PackedFilters
+from braze.nn.linear import QuantizedLayer
+from braze.nn.weight import PackedTensor, WeightView
+from braze.ops import conv
+from braze.runtime.tracing import is_tracing, is_transforming
+
+# With fewer, rounding the windows takes the time that int8 saves. A stem and a depthwise layer have
+# fewer, and they are also the layers that rounding hurts most.
+_LEAST_CHANNELS = 32
+_PLUS_BIAS = expr.Let((expr.Input(0), expr.Input(1), expr.Local(0) + expr.Local(1)), expr.Local(2))
+
+Sizes = tuple[int, ...]
+
+
+def quantized_conv(
+    input: Tensor,
+    weight: PackedTensor,
+    bias: Tensor | None,
+    kernel_size: Sizes,
+    stride: Sizes,
+    padding: Sizes | str,
+    dilation: Sizes,
+    groups: int,
+) -> Tensor:
+    """`F.conv1d` or `F.conv2d` by `PackedFilters`. Fusion sees this call as it does PyTorch's."""
+    if has_torch_function((input, weight, bias)):
+        arguments = input, weight, bias, kernel_size, stride, padding, dilation, groups
+        return handle_torch_function(quantized_conv, arguments[:3], *arguments)  # type: ignore[no-any-return]
+    axes = conv.sliding(input.shape[2:], kernel_size, stride, padding, dilation)
+    shape = len(input), len(weight), *(axis.outputs for axis in axes)
+    x, (rows, columns) = input if len(axes) == 2 else input[:, :, None], (Axis(1, 1), *axes)[-2:]
+    rest: Any = () if bias is None else (_PLUS_BIAS, [bias.expand(shape[:2])])
+    result = conv.convolution(x, weight.packed, rows, columns, groups, *rest).view(shape)
+    is_channels_last = input.ndim == 4 and input.stride(1) == 1 < input.stride(3)
+    return result.contiguous(memory_format=torch.channels_last) if is_channels_last else result
+
+
+class QuantizedConv(QuantizedLayer):
+    """Its weight views a packed [out, in * taps] matrix, in the shape that PyTorch gives it.
+
+    What the kernel cannot do, such as gradients and tracing, PyTorch does on the unpacked weight.
+    """
+
+    _matrix: PackedTensor | None = None
+
+    @staticmethod
+    def obstacle(layer: Any) -> str | None:
+        """Why this `nn.Conv1d` or `nn.Conv2d` stays in floats, if it does."""
+        weight = layer.weight
+        if min(layer.in_channels, layer.out_channels) < _LEAST_CHANNELS * layer.groups:
+            return "a convolution with so few channels in a group is no faster in int8"
+        if not weight.is_cpu or weight.dtype != torch.float32 or weight.stride(-1) != 1:
+            return "only float32 convolutions on the CPU, with channels first, are quantised"
+        return None if layer.padding_mode == "zeros" else "its padding is not zeros"
+
+    @classmethod
+    def pack(cls, weight: Tensor, format: ops.WeightFormat) -> ops.PackedWeight:
+        """Convolutions have one format, whichever the linear layers take."""
+        values = weight.unpack() if isinstance(weight, WeightView) else weight
+        return conv.pack_filters(values.flatten(1))
+
+    @classmethod
+    def wrap(cls, packed: ops.PackedWeight, like: Tensor) -> Tensor:
+        return super().wrap(packed, like).view(like.shape)
+
+    def _unpacked(self, packed: ops.PackedWeight) -> Tensor:
+        return packed.unpack().view(self.weight.shape)
+
+    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        layer: Any = self
+        packed = self.packed if weight is self._parameters.get("weight") else None
+        if packed is None or not _is_plain_inference(input, weight, bias, len(layer.stride) + 2):
+            return super()._conv_forward(input, weight, bias)  # type: ignore[misc,no-any-return]
+        if self._matrix is None or self._matrix.packed is not packed:
+            if not isinstance(packed, PackedFilters):  # It was restored as a linear layer's.
+                packed = PackedFilters.of(packed.quantized(), packed.dtype)
+                layer.weight._shared.replace(packed)
+            vars(self)["_matrix"] = PackedTensor(packed, torch.float32)
+        sizes = layer.kernel_size, layer.stride, layer.padding, layer.dilation
+        return quantized_conv(input, layer._matrix, bias, *sizes, layer.groups)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_matrix": None}  # type: ignore[no-any-return,no-untyped-call]
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + self._describe_format()
+
+
+class Conv1d(QuantizedConv, nn.Conv1d):
+    """An `nn.Conv1d` whose weight is quantised."""
+
+
+class Conv2d(QuantizedConv, nn.Conv2d):
+    """An `nn.Conv2d` whose weight is quantised."""
+
+
+CONVOLUTIONS: dict[type[nn.Module], type[QuantizedLayer]] = {
+    nn.Conv1d: Conv1d,
+    nn.Conv2d: Conv2d,
+    Conv1d: Conv1d,
+    Conv2d: Conv2d,
+}
+"""What each class of convolution becomes."""
+
+
+def _is_plain_inference(x: Tensor, weight: Tensor, bias: Tensor | None, rank: int) -> bool:
+    if is_tracing() or is_transforming() or torch._C._is_any_autocast_enabled():
+        return False
+    tensors = (each for each in (x, weight, bias) if each is not None)
+    if torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
+        return False
+    with torch._C.DisableTorchFunction():
+        return (
+            x.ndim == rank
+            and x.is_cpu
+            and weight.is_cpu
+            and x.dtype == weight.dtype == torch.float32
+        )
