@@ -33,9 +33,9 @@ def fuse(
     if not isinstance(builders, Sequence) or not all(isinstance(x, Builder) for x in builders):
         raise ArgumentTypeError("builders must be a list of braze.fusion.Builder instances")
     if isinstance(target, nn.Module):
-        return FusedModule(
-            target if quantization is None else quantize(target, quantization), builders
-        )
+        if quantization is not None:
+            quantize(target, quantization, convolutions=True)
+        return FusedModule(target, builders)
     if quantization is not None:
         raise ArgumentTypeError("quantization needs a model: fuse(model, quantization=...)")
     if target is None:

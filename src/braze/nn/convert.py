@@ -14,6 +14,7 @@ from torch.nn.parameter import is_lazy
 
 from braze import ops
 from braze.errors import ArgumentError, ArgumentTypeError, BrazeWarning
+from braze.nn.conv import CONVOLUTIONS, QuantizedConv
 from braze.nn.linear import Linear, QuantizedLayer
 from braze.nn.mapped import mapped_pages, page_out
 from braze.nn.optimizers import note_replaced
@@ -54,10 +55,13 @@ def quantize(
     model: Model,
     format: str | ops.WeightFormat = "int8",
     filter_fn: Callable[[nn.Module, str], bool] | None = None,
+    *,
+    convolutions: bool = False,
 ) -> Model:
     """Quantise each `nn.Linear` and `Conv1D` of `model` in place, and return the model.
 
     `filter_fn(module, name)` chooses among them. Layers stay the same objects, with their hooks.
+    With `convolutions`, those that gain by it become int8 too, whatever the format.
     """
     _check_model(model)
     format = ops.weight_format(format)
@@ -72,11 +76,14 @@ def quantize(
     }
     sharers = defaultdict(list)  # Not keyed by the tensor, which is to be freed once it is packed.
     for name, layer in wanted.items():
-        if _packed(layer) is None and _obstacle(layer) is None:
+        is_chosen = convolutions or type(layer) not in CONVOLUTIONS
+        if is_chosen and _packed(layer) is None and _obstacle(layer) is None:
             checks.floats(f"{name}.weight", layer.weight)
             if layer.weight.is_meta:
                 raise ArgumentError(f"{name}.weight has no values yet; load the model first")
-            sharers[id(layer.weight), _quantized_classes()[type(layer)]].append(layer)
+            sharers[id(layer.weight), (_quantized_classes() | CONVOLUTIONS)[type(layer)]].append(
+                layer
+            )
     replaced = [(_convert(x, kind, format), x[0]) for (_, kind), x in sharers.items()]
     in_use = set(map(id, model.parameters()))  # as a tied embedding is
     for reference, layer in replaced:
@@ -142,7 +149,7 @@ def _packed(layer: nn.Module) -> ops.PackedWeight | None:
 
 
 def _obstacle(layer: nn.Module) -> str | None:
-    classes, kind = _quantized_classes(), type(layer).__name__
+    classes, kind = _quantized_classes() | CONVOLUTIONS, type(layer).__name__
     if not isinstance(layer, tuple(classes)):
         return f"{kind} is not a linear layer"
     if type(layer) not in classes:
@@ -150,7 +157,7 @@ def _obstacle(layer: nn.Module) -> str | None:
     weight = layer._parameters.get("weight")
     if type(weight) is not nn.Parameter and not isinstance(weight, WeightView):
         return "its weight is not a plain parameter"
-    return None
+    return QuantizedConv.obstacle(layer) if type(layer) in CONVOLUTIONS else None
 
 
 def _convert(
@@ -158,7 +165,7 @@ def _convert(
 ) -> weakref.ref[Tensor]:
     """Returns the old weight, which something else may still hold."""
     old = layers[0].weight
-    weight = nn.Parameter(kind.wrap(kind.pack(old, format), old.dtype), old.requires_grad)
+    weight = nn.Parameter(kind.wrap(kind.pack(old, format), old), old.requires_grad)
     for layer in layers:
         layer.__class__, layer.weight = kind, weight
     pages, reference = mapped_pages(old), weakref.ref(old)
@@ -173,7 +180,10 @@ def _falls_short(wanted: dict[str, nn.Module], format: ops.WeightFormat) -> bool
     done = left = 0
     for layer in wanted.values():
         size = sum(matrix.numel() for matrix in _matrices(layer))
-        if (packed := _packed(layer)) is not None and packed.format.name == format.name:
+        packed = _packed(layer)
+        if packed is not None and (
+            packed.format.name == format.name or type(layer) in CONVOLUTIONS
+        ):
             done += size
         elif isinstance(layer, tuple(_quantized_classes())):
             return True

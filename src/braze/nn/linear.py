@@ -27,9 +27,9 @@ class QuantizedLayer(nn.Module):
     weight: Tensor
 
     @classmethod
-    def wrap(cls, packed: ops.PackedWeight, dtype: torch.dtype) -> Tensor:
-        """`packed` as this kind of layer holds its weight."""
-        weight: Tensor = PackedTensor(packed, dtype)
+    def wrap(cls, packed: ops.PackedWeight, like: Tensor) -> Tensor:
+        """`packed` as this kind of layer holds its weight, in the dtype and shape of `like`."""
+        weight: Tensor = PackedTensor(packed, like.dtype)
         return weight.t() if cls.is_transposed else weight
 
     @classmethod
@@ -74,7 +74,7 @@ class QuantizedLayer(nn.Module):
         if isinstance(weight, WeightView) and is_plain and values.shape == weight.shape:
             packed = self._packed_form(values.to(weight.device), vars(values))
             if packed is not None:  # `copy_` takes a packed weight's codes as they are.
-                state_dict[f"{prefix}weight"] = self.wrap(packed, weight.dtype)
+                state_dict[f"{prefix}weight"] = self.wrap(packed, weight)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _packed_form(self, values: Tensor, attributes: dict[str, Any]) -> ops.PackedWeight | None:

@@ -13,8 +13,10 @@ from braze.backends.base import (
     WeightFormat,
     calls,
     collective_calls,
+    conv_calls,
     lora_calls,
 )
+from braze.backends.base.filters import PackedFilters
 from braze.backends.base.weights import Facts
 from braze.backends.cpu.kernels import (
     all_reduce,
@@ -64,8 +66,9 @@ class CpuBackend(Backend):
         return device.type == "cpu"
 
     def declines(self, call: calls.Call) -> str | None:
+        own = PackedFilters if type(call) is conv_calls.Convolution else weights.PanelWeight
         for weight in call.packed_weights():
-            if type(weight) is not weights.PanelWeight:
+            if type(weight) is not own:
                 return "cannot read weights that another backend packed"
         return None
 

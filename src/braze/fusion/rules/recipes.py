@@ -114,7 +114,7 @@ def _describe(signature: Signature, device: torch.device, least: int) -> Outcome
         # PyTorch orders dimensions of equal stride by their sizes, which miniatures lose.
         steps = [x for n, x in zip(each.shape, each.layout.strides, strict=True) if n > 1 and x]
         require(len(set(steps)) == len(steps), "its windows overlap")
-        require(not each.is_packed or row.name == "linear")
+        require(not each.is_packed or row.name in ("linear", "quantized_conv"))
     if row.name in convolution.RULES:
         first, results = None, convolution.probe(row.rule, operands, device, args, kwargs)
     else:

@@ -12,6 +12,7 @@ from braze.fusion.rules import convolution, elementwise, products, reductions
 from braze.fusion.rules.elementwise import Rule
 from braze.fusion.rules.sketch import Arg, Argument, Sketch
 from braze.nn import PackedTensor
+from braze.nn.conv import quantized_conv
 
 Function = Callable[..., Any]
 Gate = Callable[[Sequence[Any], int], bool]
@@ -146,6 +147,7 @@ def _rows() -> Iterator[tuple[Function, Row]]:
                 yield function, row
         if name in elementwise.RULES and hasattr(Tensor, f"{name}_"):
             yield getattr(Tensor, f"{name}_"), row._replace(functional=getattr(Tensor, name))
+    yield quantized_conv, Row("quantized_conv", rules["quantized_conv"], lambda args, least: True)
     yield Tensor.where, Row("where", _where_method, _has_many_elements)
 
 
