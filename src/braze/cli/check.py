@@ -10,13 +10,14 @@ from dataclasses import dataclass, field
 import torch
 
 from braze import settings
+from braze.backends.cpu.target import current_target
 from braze.conformance import CASES, CPU_CASES, Case, Outcome, run_case
 from braze.conformance.runner import time_case
 from braze.errors import ArgumentError, DeviceError
 from braze.ops.selection import choose, plugin_for
 from braze.runtime import properties, resolve_device
 
-_ROW = "{:<18}  {:<14}  {:>7}  {:>8}  {:>8}  {:>7}  {}"
+_ROW = "{:<23}  {:<14}  {:>7}  {:>8}  {:>8}  {:>7}  {}"
 _FAILURES_SHOWN = 3  # For each operator.
 
 
@@ -36,6 +37,8 @@ def report(device_name: str | None, backend: str | None, operators: Sequence[str
         backend = "triton"  # "auto" would put the reference in the place of kernels that fail.
     choose(backend, device)  # A backend that cannot run here is one error, not one a case.
     name = properties(device).name or "unnamed"
+    if device.type == "cpu" and backend in ("auto", "cpu"):
+        name += f", target {current_target().name}"
     print(f"Backend {backend} on {device} ({name}), against the reference\n")
     print(_ROW.format("Operator", "Ran on", "Passed", "Error", "Allowed", "Speed", "").rstrip())
     failures, failed = [], 0
