@@ -126,12 +126,6 @@ def test_amx_is_not_chosen_without_the_systems_permission(monkeypatch):
         assert here.runs_here() == answer
 
 
-@pytest.mark.parametrize(("name", "default"), [("amx", "avx512-bf16"), ("neon-i8mm", "neon")])
-def test_instructions_that_have_never_run_are_no_default(monkeypatch, name, default):
-    monkeypatch.setattr(targets.Target, "runs_here", lambda self: self.name in (name, default))
-    assert targets.probed_target.__wrapped__().name == default
-
-
 class Emulated(matrix_units.Smmla):
     """Passes for the real instruction."""
 

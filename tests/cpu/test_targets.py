@@ -1,5 +1,6 @@
 """Every instruction set: compiled for, emulated here, and run natively where the host allows."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 from braze import BrazeError, ops, settings
 from braze.backends.base.rotation import rotate
+from braze.backends.cpu import matrix_units
 from braze.backends.cpu import target as targets
 from braze.backends.cpu.launch import KernelFunction
 from braze.backends.cpu.target import TARGETS, current_target
@@ -125,6 +127,9 @@ def test_every_kernel_compiles(monkeypatch, name):
     for scheme in ("int8", "int4", "GroupedScheme") if name in DOT_INSTRUCTIONS else ():
         lines = listings["linear", scheme].splitlines()
         assert any(all(part in line for part in DOT_INSTRUCTIONS[name]) for line in lines)
+    if name.startswith("avx2"):  # Without `{vex}`, a VNNI instruction is AVX-512's.
+        avx512 = re.compile(r"zmm|%k\d|[xy]mm(1[6-9]|[23]\d)|^\s*vpdp", re.MULTILINE)
+        assert not [key for key, text in listings.items() if avx512.search(text)]
     # A call into a maths or soft-float library would not link, or would be slow.
     assert not [key for key, text in listings.items() if "__extend" in text or "__trunc" in text]
 
@@ -132,7 +137,35 @@ def test_every_kernel_compiles(monkeypatch, name):
 def test_the_setting_picks_the_target():
     with settings.override(cpu_target="generic"):
         assert ops.pack_weight(torch.ones(2, 131), "int8").scheme.target.name == "generic"
-    assert current_target() is next(each for each in TARGETS.values() if each.runs_here())
+    assert current_target() is targets.probed_target()
+
+
+HASWELL = "avx avx2 fma f16c"
+ICE_LAKE = f"{HASWELL} avx512f avx512bw avx512dq avx512vl avx512vnni"
+PROCESSORS = {
+    "Ivy Bridge": ("x86_64", "avx f16c", "generic"),
+    "Haswell": ("x86_64", HASWELL, "avx2"),
+    "Alder Lake": ("x86_64", f"{HASWELL} avxvnni", "avx2-vnni"),
+    "Ice Lake": ("x86_64", ICE_LAKE, "avx512-vnni"),
+    # AMX has never run, so it is no default.
+    "Sapphire Rapids": (
+        "x86_64",
+        f"{ICE_LAKE} avxvnni avx512bf16 amx-tile amx-int8",
+        "avx512-bf16",
+    ),
+    "Cortex-A72": ("aarch64", "neon", "generic"),
+    "Neoverse N1": ("aarch64", "neon dotprod", "neon"),
+    "Neoverse V1": ("aarch64", "neon dotprod i8mm bf16", "neon-i8mm"),
+}
+
+
+@pytest.mark.parametrize(("machine", "flags", "default"), PROCESSORS.values(), ids=PROCESSORS)
+def test_a_processors_default_target(monkeypatch, machine, flags, default):
+    host = replace(targets.processor(), architecture=machine, features=frozenset(flags.split()))
+    monkeypatch.setattr(targets, "processor", lambda: host)
+    monkeypatch.setattr(matrix_units, "request_amx", lambda: True)
+    monkeypatch.setitem(vars(TARGETS["generic"]), "machine", machine)
+    assert targets.probed_target.__wrapped__().name == default
 
 
 def test_a_target_that_the_processor_lacks_is_an_error():

@@ -97,7 +97,8 @@ class Target:
         if self.machine == "x86_64":
             call_intrinsic("llvm.x86.sse2.pause", ir.VoidType(), [])
         elif self.machine == "aarch64":
-            call_intrinsic("llvm.aarch64.hint", ir.VoidType(), [constant(1, torch.int32).ir])
+            # Most cores take `yield` for a no-op, and spins are counted as if each took some time.
+            call_intrinsic("llvm.aarch64.isb", ir.VoidType(), [constant(15, torch.int32).ir])
 
 
 _AVX2 = Target(
@@ -173,8 +174,8 @@ TARGETS = {each.name: each for each in (*_X86, _NEON_I8MM, _NEON, _GENERIC)}
 
 @cache
 def probed_target() -> Target:
-    """The fastest target that this processor runs. Matrix units have never run, and could crash."""
-    return next(each for each in TARGETS.values() if not each.matrix_unit and each.runs_here())
+    """The fastest target that this processor runs. AMX has never run, and could crash."""
+    return next(each for each in TARGETS.values() if each is not _AMX and each.runs_here())
 
 
 def current_target() -> Target:

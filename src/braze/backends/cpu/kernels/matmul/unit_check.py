@@ -1,6 +1,7 @@
 """A matrix unit is used for a format only if it gives the dot product's bits here, and sooner.
 
-That is tried once for a processor, since this code has only ever been compiled and emulated.
+That is tried once for a processor, since this code has only ever run in emulation, and since a
+matrix instruction is not faster on every core that has it.
 """
 
 from dataclasses import replace
