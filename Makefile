@@ -9,7 +9,7 @@ EXTRAS := dev,transformers,trellis,vision
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: run test test-slow test-lowest check-wheels gpu bench-gguf sweep lint format docs
+.PHONY: run test test-slow test-lowest check-wheels check-arm check-emulated gpu bench-gguf sweep lint format docs
 
 run: $(VENV)/.core
 	$(BIN)/braze generate $(MODEL) "$(PROMPT)"
@@ -36,6 +36,13 @@ check-wheels: $(UV)
 	$(WHEELS) aarch64-apple-darwin >/dev/null
 	$(WHEELS) x86_64-pc-windows-msvc >/dev/null
 	echo xatlas | $(WHEELS) aarch64-manylinux_2_31 --excludes=- >/dev/null
+
+# Under qemu-user: a part of the checks on three Arm processors, or all of them, on old x86 ones too.
+check-arm: $(VENV)/.dev
+	$(BIN)/python scripts/emulate.py
+
+check-emulated: $(VENV)/.dev
+	$(BIN)/python scripts/emulate.py --all
 
 gpu: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.gpu_report

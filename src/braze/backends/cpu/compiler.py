@@ -57,12 +57,18 @@ def load(program: Program, origin: Callable[..., object], variant: str) -> Loade
         if payload is None:
             check_budget()
             start = time.perf_counter()
-            module, scratch_bytes = _optimized(program)
-            payload = _HEADER.pack(scratch_bytes) + _machine(program.target).emit_object(module)
+            payload = compiled(program)
             note_compile(program.name, time.perf_counter() - start)
             kernel_cache().put(key, payload, "kernel", program.name)
         library = _jit.link(payload[_HEADER.size :])
     return Loaded(library[_ENTRY], _HEADER.unpack_from(payload)[0], library)
+
+
+def compiled(program: Program) -> bytes:
+    """The size of the program's scratch, and then its object file, for any target."""
+    with _jit.lock:
+        module, scratch_bytes = _optimized(program)
+        return _HEADER.pack(scratch_bytes) + bytes(_machine(program.target).emit_object(module))
 
 
 def assembly(program: Program) -> str:
