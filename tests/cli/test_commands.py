@@ -1,17 +1,13 @@
-import gc
-import io
 import json
 import os
 import re
 import socket
 import subprocess
 import sys
-import warnings
 
 import pytest
 
 from braze import LLM, SamplingParams
-from braze.cli import main
 from braze.errors import BrazeWarning
 from braze.llm.engine.request import Stream
 from braze.llm.sources.hub import locate
@@ -30,22 +26,6 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def llm(folder):
     return LLM(folder, quantization="none")
-
-
-@pytest.fixture
-def run(monkeypatch, capsys):
-    """Run a command in this process. Returns its exit value, stdout and stderr."""
-
-    def run(*arguments, stdin=""):
-        monkeypatch.setattr(sys, "argv", ["braze", *map(str, arguments)])
-        monkeypatch.setattr(sys, "stdin", io.StringIO(stdin) if isinstance(stdin, str) else stdin)
-        with pytest.raises(SystemExit) as stopped:
-            main()
-        return stopped.value.code, *capsys.readouterr()
-
-    monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)
-    yield run
-    gc.unfreeze()
 
 
 @pytest.fixture

@@ -63,10 +63,15 @@ def test_tasks_share_a_batch_and_a_cancelled_one_frees_its_request(run, llm):
         async for _ in stream:
             pass
 
+    async def dawdle(stream):
+        await anext(stream)
+        await asyncio.Event().wait()
+
     async def main(model):
+        streams = model.stream("b", ENDLESS), model.stream("b", ENDLESS)
         calls = model.generate("a", ENDLESS), model.chat(HELLO, ENDLESS)
-        tasks = list(map(asyncio.create_task, (*calls, drain(model.stream("b", ENDLESS)))))
-        for left in (3, 2, 1):
+        tasks = list(map(asyncio.create_task, (dawdle(streams[0]), *calls, drain(streams[1]))))
+        for left in (4, 3, 2, 1):
             await until(lambda: llm.engine.stats().running == left)  # noqa: B023
             assert await model.generate("c", GREEDY) == expected
             assert tasks.pop().cancel()

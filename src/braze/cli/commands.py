@@ -1,5 +1,6 @@
 """Each command's arguments. The work is imported when it runs, so that --help is quick."""
 
+import sys
 from typing import Annotated
 
 import typer
@@ -7,6 +8,8 @@ import typer
 import braze
 from braze.cli import cache
 from braze.cli.adapters import Lora, lora_request
+from braze.cli.batch import batch
+from braze.cli.chat import chat
 from braze.cli.options import (
     Device,
     MaxTokens,
@@ -61,8 +64,9 @@ def generate(
     ] = False,
 ) -> None:
     """Answer one prompt."""
+    from braze.cli.local_model import LocalModel
     from braze.cli.stdin import read_prompt
-    from braze.cli.talk import answer, user_message
+    from braze.cli.talk import Answer, print_answer, user_message
 
     params = braze.SamplingParams(max_tokens=max_tokens, temperature=temperature)
     if works_for_rank_zero(load):
@@ -72,26 +76,13 @@ def generate(
     request = text if raw else [user_message(text)]
     with load() as llm:
         params = params.with_defaults({"temperature": 0.0} | llm.sampling_defaults)
-        answer(llm, request, params, adapter)
+        model, answer = LocalModel(llm, load.keywords["model"], params, adapter), Answer()
+        pieces = model.stream(request, max_tokens, answer)
+        print_answer(pieces, answer, max_tokens, escapes=sys.stdout.isatty())
 
 
-@app.command()
-@loads_model(ModelOptions, SpeculationOptions)
-def chat(
-    load: Load,
-    max_tokens: MaxTokens = 1024,
-    temperature: Temperature = None,
-    lora: Lora = None,
-) -> None:
-    """Hold a conversation. Ctrl-C stops an answer, and Ctrl-D leaves."""
-    from braze.cli.talk import converse
-
-    params = braze.SamplingParams(max_tokens=max_tokens, temperature=temperature)
-    adapter = None if lora is None else lora_request(lora)
-    with load() as llm:
-        converse(llm, params.with_defaults({"temperature": 0.7} | llm.sampling_defaults), adapter)
-
-
+app.command()(chat)
+app.command()(batch)
 app.command()(serve)
 app.command()(trellis)
 

@@ -10,6 +10,7 @@ import typer
 
 import braze
 from braze.cli.startup import import_engine
+from braze.errors import ArgumentError
 
 Command = Callable[..., None]
 
@@ -102,6 +103,16 @@ class RankOptions(NamedTuple):
     ] = None
 
 
+def is_url(model: str) -> bool:
+    return model.lower().startswith(("http://", "https://"))
+
+
+def _load(model: str, **options: Any) -> "braze.LLM":
+    if is_url(model):
+        raise ArgumentError("only braze chat takes a URL; give a hub name, a folder or a GGUF file")
+    return braze.LLM(model, **options)
+
+
 def loads_model(*groups: type) -> Callable[[Command], Command]:
     """Gives a command the fields of `groups` as options, and passes it `LLM` bound to them."""
 
@@ -113,9 +124,10 @@ def loads_model(*groups: type) -> Callable[[Command], Command]:
 
         @wraps(command)
         def run(**values: Any) -> None:
-            import_engine()
+            if not is_url(values["model"]):
+                import_engine()
             arguments = {each.name: values.pop(each.name) for each in (model, *shared)}
-            command(partial(braze.LLM, **arguments), **values)
+            command(partial(_load, **arguments), **values)
 
         parameters = [model, *own, *shared]
         run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

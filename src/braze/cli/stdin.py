@@ -33,16 +33,14 @@ def read_prompt(argument: str | None) -> str:
     return f"{text}\n\n{argument}" if text else argument
 
 
-def read_turns() -> Iterator[str]:
-    """What is entered at a terminal, or else each line that is not blank."""
-    if sys.stdin is None:
-        return
-    if sys.stdin.isatty() and (sys.stdout.isatty() or sys.stderr.isatty()):
-        from braze.cli.terminal import read_entries
+def is_interactive() -> bool:
+    """Whether somebody types at a terminal, and can see a prompt there."""
+    return bool(sys.stdin and sys.stdin.isatty()) and (sys.stdout.isatty() or sys.stderr.isatty())
 
-        yield from read_entries()
-    else:
-        yield from filter(None, (line.removeprefix(_BOM).strip() for line in sys.stdin))
+
+def read_turns() -> Iterator[str]:
+    """Each line that is not blank."""
+    return filter(None, (line.removeprefix(_BOM).strip() for line in sys.stdin or ()))
 
 
 def _read_all(*, announces_wait: bool = True) -> str:

@@ -1,22 +1,52 @@
-"""Printing answers as they are generated."""
+"""Printing answers as they are generated, here or on a server."""
 
-import os
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
-from braze.cli.stdin import read_turns
+from braze.cli.display import can_dim, dimmed, escaped, notice
 from braze.errors import ArgumentError
-
-if TYPE_CHECKING:
-    from braze import LLM, LoRARequest, SamplingParams
-    from braze.llm import Delta
 
 Message = dict[str, str]
 
-_DIM, _NORMAL = "\x1b[2m", "\x1b[22m"
+
+class Piece(NamedTuple):
+    text: str
+    is_reasoning: bool
+
+
+@dataclass
+class Answer:
+    """Filled in as it comes, so that Ctrl-C leaves what was said until then."""
+
+    pieces: list[Piece] = field(default_factory=list)
+    prompt_tokens: int = 0
+    cached_tokens: int = 0  # of the prompt
+    tokens: int = 0
+    tokens_at_first: int = 1  # when the first piece came
+    is_cut_off: bool = False
+
+    @property
+    def text(self) -> str:
+        """Or else the reasoning, since some templates refuse an empty answer."""
+        said = "".join(each.text for each in self.pieces if not each.is_reasoning)
+        return said or "".join(each.text for each in self.pieces)
+
+
+class Model(Protocol):
+    name: str
+    context: int | None  # in tokens, if it is known
+
+    def count(self, messages: list[Message]) -> int:
+        """The tokens of their prompt. Past the context, it may raise `ContextLengthError`."""
+
+    def stream(
+        self, prompt: Any, max_tokens: int | None, answer: Answer
+    ) -> Generator[Piece, None, None]:
+        """It writes the counts to `answer`. Closing it ends the request."""
 
 
 def user_message(text: str) -> Message:
@@ -26,68 +56,54 @@ def user_message(text: str) -> Message:
     return {"role": "user", "content": text}
 
 
-def shown(deltas: Iterable["Delta"], *, dims: bool) -> Iterator[str]:
+def shown(pieces: Iterable[Piece], *, dims: bool) -> Iterator[str]:
     """What to print. Reasoning is dimmed or, where it cannot be, stands between tags."""
-    from braze.llm import Content, Reasoning
-
     before, after = ("", "\n\n") if dims else ("<think>\n", "\n</think>\n\n")
     was_reasoning = False
-    for delta in deltas:
-        if isinstance(delta, Reasoning):
+    for text, is_reasoning in pieces:
+        if is_reasoning:
             # Each piece ends its own dimming, so that Ctrl-C leaves the terminal as it was.
-            text = f"{_DIM}{delta.text}{_NORMAL}" if dims else delta.text
-            yield text if was_reasoning else before + text
-        elif isinstance(delta, Content):
-            yield after + delta.text if was_reasoning else delta.text
-        was_reasoning = isinstance(delta, Reasoning)
+            yield ("" if was_reasoning else before) + (dimmed(text) if dims else text)
+        else:
+            yield after + text if was_reasoning else text
+        was_reasoning = is_reasoning
     if was_reasoning:
         yield after.removesuffix("\n\n")
 
 
-def answer(
-    llm: "LLM", prompt: str | list[Message], params: "SamplingParams", lora: "LoRARequest | None"
-) -> str:
-    """Print the answer and its speed, and return it."""
+def print_answer(
+    pieces: Generator[Piece, None, None], answer: Answer, max_tokens: int | None, *, escapes: bool
+) -> None:
+    """Print the pieces that fill `answer`, and then its speed."""
     start = first = time.perf_counter()
-    tokens_at_first = 0
-    dims = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-    with closing(llm.stream(prompt, params, lora_request=lora)) as stream:
-        for piece in shown(stream.deltas(), dims=dims):
-            if not tokens_at_first:
+
+    def recorded() -> Iterator[Piece]:
+        nonlocal first
+        for piece in pieces:
+            if not answer.pieces:
                 first = time.perf_counter()
-                tokens_at_first = len(stream.result().outputs[0].token_ids)
-            print(piece, end="", flush=True)
+            answer.pieces.append(piece)
+            yield piece._replace(text=escaped(piece.text)) if escapes else piece
+
+    with closing(pieces):
+        for text in shown(recorded(), dims=can_dim(sys.stdout)):
+            print(text, end="", flush=True)
     end = time.perf_counter()
     print(flush=True)
-
-    result = stream.result()
-    output, prompt_tokens = result.outputs[0], len(result.prompt_token_ids)
-    figures = [f"prompt: {prompt_tokens} tokens", f"answer: {len(output.token_ids)} tokens"]
-    if tokens_at_first:
-        figures[0] += f", {prompt_tokens / (first - start):.1f} tokens/s"
-        if later := len(output.token_ids) - tokens_at_first:
-            figures[1] += f", {later / (end - first):.1f} tokens/s"
-    if output.finish_reason == "length":
-        limit = (
-            "--max-tokens" if len(output.token_ids) == params.max_tokens else "the context's end"
-        )
-        figures.append(f"cut off by {limit}")
-    print(" | ".join(figures), file=sys.stderr)
-    return output.text or output.reasoning or ""  # Some templates refuse an empty answer.
+    if answer.prompt_tokens:  # Not every server counts them.
+        notice(figures(answer, first - start, end - first, max_tokens))
 
 
-def converse(llm: "LLM", params: "SamplingParams", lora: "LoRARequest | None") -> None:
-    """Answer each turn on stdin. A turn that is interrupted or refused is forgotten."""
-    llm.load_adapter(lora)  # One that does not fit is refused before anyone types.
-    history: list[Message] = []
-    for turn in read_turns():
-        if turn.strip() == "/clear":
-            history = []
-            continue
-        asked = [*history, user_message(turn)]
-        try:
-            history = [*asked, {"role": "assistant", "content": answer(llm, asked, params, lora)}]
-        except KeyboardInterrupt:
-            print(flush=True)
-        except ArgumentError as error:
-            print(f"braze: error: {error}; /clear starts a new conversation", file=sys.stderr)
+def figures(answer: Answer, waited: float, flowed: float, max_tokens: int | None) -> str:
+    """`waited` are the seconds until the first piece, and `flowed` those from there on."""
+    prompt, reply = f"prompt: {answer.prompt_tokens} tokens", f"answer: {answer.tokens} tokens"
+    if answer.cached_tokens:
+        prompt += f" ({answer.cached_tokens} cached)"
+    if waited:
+        prompt += f", {(answer.prompt_tokens - answer.cached_tokens) / waited:.1f} tokens/s"
+        if (later := answer.tokens - answer.tokens_at_first) > 0:
+            reply += f", {later / flowed:.1f} tokens/s"
+    if not answer.is_cut_off:
+        return f"{prompt} | {reply}"
+    limit = "--max-tokens" if answer.tokens == max_tokens else "the context's end"
+    return f"{prompt} | {reply} | cut off by {limit}"

@@ -1,8 +1,7 @@
 """The chat's line editor, in which a paste of many lines is one entry."""
 
-import sys
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.application import create_app_session
@@ -13,7 +12,9 @@ from prompt_toolkit.keys import Keys
 from prompt_toolkit.output import create_output
 from prompt_toolkit.output.vt100 import Vt100_Output
 
-_HELP = "Alt-Enter adds a line, Ctrl-C stops an answer, /clear forgets, Ctrl-D leaves."
+from braze.cli.display import notice
+from braze.cli.history import PrivateHistory
+
 _WHITESPACE = Keys.Enter, Keys.ControlJ, Keys.Tab
 
 _bindings = KeyBindings()
@@ -41,14 +42,32 @@ def _add_tab(event: KeyPressEvent) -> None:
     event.current_buffer.insert_text("\t")
 
 
-def read_entries() -> Iterator[str]:
-    """Each entry that is not blank, with its indentation, until Ctrl-D."""
-    print(_HELP, file=sys.stderr)
+@_bindings.add("c-c", filter=has_focus(DEFAULT_BUFFER))
+def _clear_line(event: KeyPressEvent) -> None:
+    if event.current_buffer.text:
+        event.current_buffer.reset()
+    else:
+        event.app.exit(exception=KeyboardInterrupt)
+
+
+@contextmanager
+def line_editor(*, keeps_history: bool) -> Iterator[Callable[[], str | None]]:
+    """Yields what reads an entry that is not blank, with its indentation, or None at Ctrl-D."""
     output = create_output(always_prefer_tty=True)  # stderr, if the answers are redirected
     if isinstance(output, Vt100_Output):
         output.enable_cpr = False  # Where nothing reports the cursor, each turn would wait 1 s.
-    with create_app_session(output=output), suppress(EOFError):
-        session = PromptSession[str]("> ", key_bindings=_bindings)
+
+    def read() -> str | None:
         while True:
-            if entry := session.prompt().rstrip().lstrip("\n"):
-                yield entry
+            try:
+                if entry := session.prompt().rstrip().lstrip("\n"):
+                    return entry
+            except KeyboardInterrupt:
+                notice("Ctrl-D or /exit leaves.")
+            except EOFError:
+                return None
+
+    with create_app_session(output=output):
+        history = PrivateHistory() if keeps_history else None
+        session = PromptSession[str]("> ", key_bindings=_bindings, history=history)
+        yield read

@@ -66,7 +66,15 @@ class _Driver(EngineThread[_Call]):
         self, sequences: list[Sequence], *, streams: bool
     ) -> abc.AsyncGenerator[Delta, None]:
         """Ends when the sequences have, and yields nothing unless it `streams`."""
-        call = _Call(sequences, streams=streams)
+        call, task = _Call(sequences, streams=streams), asyncio.current_task()
+        assert task is not None
+
+        def end_if_cancelled(done: asyncio.Task[Any]) -> None:
+            """Between pieces, a cancellation does not pass through this generator."""
+            if done.cancelled():
+                self._engine.cancel(sequences)
+
+        task.add_done_callback(end_if_cancelled)
         self._awaited.add(call)  # Before the check, so that a failure cannot slip in between.
         try:
             self._check()
@@ -76,6 +84,7 @@ class _Driver(EngineThread[_Call]):
             if not call.is_done:
                 self._check()
         finally:
+            task.remove_done_callback(end_if_cancelled)
             self._awaited.discard(call)
             self._engine.cancel(sequences)
 
@@ -218,7 +227,7 @@ class AsyncLLM:
 class AsyncStream:
     """The text of one completion, piece by piece.
 
-    The request ends when this is closed or dropped, or the task that waits on it is cancelled.
+    The request ends when this is closed or dropped, or the task that reads it is cancelled.
     """
 
     def __init__(self, owner: AsyncLLM, make: abc.Callable[[LLM], Request]) -> None:

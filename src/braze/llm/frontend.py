@@ -168,7 +168,7 @@ class Frontend:
         if not isinstance(params, SamplingParams):
             raise ArgumentTypeError(f"expected SamplingParams, not {params!r:.80}")
         prepared = prepare(prompt, truncate=params.truncate_prompt_tokens)
-        return self.new_request(prepared, params, adapter=adapter)
+        return self.new_request(prepared, params, b"", adapter)
 
     def _requests_for(
         self,

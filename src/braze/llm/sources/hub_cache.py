@@ -2,8 +2,10 @@
 
 import glob
 from pathlib import Path
+from typing import Any
 
 from braze.errors import BrazeError, MissingFileError
+from braze.llm.progress import download_bar
 from braze.llm.sources.files import read_json
 
 
@@ -23,10 +25,8 @@ def known_snapshot(name: str, revision: str | None) -> Path | None:
 
 def listed_files(snapshot: Path) -> list[str] | None:
     """Every file of the snapshot's commit, fetched or not, if the cache has a record of them."""
-    try:
-        return list(read_json(snapshot.parents[1] / "trees" / f"{snapshot.name}.json")["files"])
-    except (BrazeError, KeyError):
-        return None
+    listing = _listing(snapshot)
+    return None if listing is None else list(listing)
 
 
 def latest_snapshot(name: str, files: list[str], revision: str | None) -> Path:
@@ -40,9 +40,29 @@ def download(name: str, files: list[str], commit: str | None = None) -> Path:
 
     patterns = [glob.escape(file) for file in files]
     try:
-        return Path(snapshot_download(name, revision=commit, allow_patterns=patterns))
+        with download_bar(name, _unfetched_bytes(name, files, commit)) as bar:
+            folder = snapshot_download(
+                name, revision=commit, allow_patterns=patterns, tqdm_class=bar
+            )
+        return Path(folder)
     except Exception as error:  # The client lets its HTTP library's own errors through.
         raise MissingFileError(
             f"{name} is not a folder or file, and could not be fetched from the Hugging Face hub: "
             f"{error}"
         ) from error
+
+
+def _listing(snapshot: Path) -> dict[str, Any] | None:
+    try:
+        return dict(read_json(snapshot.parents[1] / "trees" / f"{snapshot.name}.json")["files"])
+    except (BrazeError, KeyError):
+        return None
+
+
+def _unfetched_bytes(name: str, files: list[str], commit: str | None) -> int:
+    """The client learns a file's size only when its turn comes, so its own total keeps growing."""
+    if commit is None or (snapshot := known_snapshot(name, commit)) is None:
+        return 0
+    listing = _listing(snapshot) or {}
+    unfetched = (file for file in files if file in listing and not (snapshot / file).exists())
+    return sum(listing[file].get("size", 0) for file in unfetched)
