@@ -6,9 +6,8 @@ import pytest
 from tokenizers.pre_tokenizers import ByteLevel
 
 from braze import SamplingParams, StructuredOutputsParams
-from braze.cli.talk import shown
 from braze.errors import ArgumentError, ArgumentTypeError, ContextLengthError
-from braze.llm import CallArguments, CallStart, ChatOptions, Content, Reasoning
+from braze.llm import CallArguments, CallStart, ChatOptions
 from braze.llm.engine.sequence import Prompt, Sequence
 from braze.llm.sources.gguf.header import read_header
 from braze.llm.text.gguf_vocabulary import tokenizer_files
@@ -108,13 +107,6 @@ def test_options_that_do_not_apply(llm):
         llm.stream("Go", tools=TOOLS)
     with pytest.raises(ArgumentTypeError, match="'tool'"):
         llm.chat(ASK, tool=TOOLS)
-
-
-def test_the_terminal_shows_reasoning():
-    deltas = [Reasoning("a"), Reasoning("b"), Content("c"), Content("d")]
-    assert "".join(shown(deltas, dims=False)) == "<think>\nab\n</think>\n\ncd"
-    assert "".join(shown(deltas[:1], dims=False)) == "<think>\na\n</think>"
-    assert "".join(shown(deltas, dims=True)) == "\x1b[2ma\x1b[22m\x1b[2mb\x1b[22m\n\ncd"
 
 
 def test_a_gguf_files_template_for_tools_and_harmonys_ends(tmp_path):

@@ -7,13 +7,14 @@ import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from hashlib import sha256
-from typing import Self
+from typing import TYPE_CHECKING, Self
 from urllib.parse import urlsplit
-
-from starlette.datastructures import Headers
 
 from braze.errors import ArgumentError
 from braze.server.errors import ApiError
+
+if TYPE_CHECKING:
+    from starlette.datastructures import Headers
 
 PROBE_PATHS = ("/health", "/metrics")  # They need no key.
 
@@ -53,7 +54,7 @@ class Access:
             keys = (f"sk-{secrets.token_urlsafe(32)}",)
         return cls(keys, hosts or None, is_key_generated, origins)
 
-    def admit(self, path: str, headers: Headers) -> int | None:
+    def admit(self, path: str, headers: "Headers") -> int | None:
         """The index of the request's key, if it needs one. Raises if the request is refused."""
         self.check_hosts(headers, ["Host", "Origin"])
         if not self.keys or path in PROBE_PATHS:
@@ -67,7 +68,7 @@ class Access:
         message = "the API key is missing or wrong; send `Authorization: Bearer KEY` or `x-api-key`"
         raise ApiError(401, message, code="invalid_api_key")
 
-    def check_hosts(self, headers: Headers, names: Iterable[str]) -> None:
+    def check_hosts(self, headers: "Headers", names: Iterable[str]) -> None:
         """A web page names itself in `Origin`, or in `Host` if it has pointed its name at us."""
         if self.hosts is None:
             return

@@ -22,32 +22,9 @@ from braze.server.errors import ApiError
 from braze.server.generation import Generation
 from braze.server.metrics import Metrics
 from braze.server.page import page_routes
-from braze.server.protocols.base import Protocol
-from braze.server.protocols.chat import ChatProtocol
-from braze.server.protocols.completions import CompletionsProtocol
-from braze.server.protocols.embeddings import Embeddings
-from braze.server.protocols.messages import MessagesProtocol
-from braze.server.protocols.rerank import CohereRerank, JinaRerank, Rerank
-from braze.server.protocols.responses import ResponsesProtocol
-from braze.server.protocols.tokenize import CountTokens, Detokenize, Tokenize
+from braze.server.protocols.routes import PROTOCOLS, QUERIES
 from braze.server.request_log import RequestLog, current_request
-from braze.server.service import Query, Service
-
-PROTOCOLS: list[type[Protocol]] = [
-    ChatProtocol,
-    CompletionsProtocol,
-    ResponsesProtocol,
-    MessagesProtocol,
-]
-QUERIES: list[type[Query[Any]]] = [
-    Tokenize,
-    Detokenize,
-    CountTokens,
-    Embeddings,
-    Rerank,
-    CohereRerank,
-    JinaRerank,
-]
+from braze.server.service import Service
 
 
 class App:
@@ -92,7 +69,7 @@ class App:
         service = Service(max_requests)
         generation = Generation(service, llm, catalog, driver)
         routes = [service.route(each.path, partial(generation.handle, each)) for each in PROTOCOLS]
-        routes += (service.query_route(each(llm, catalog, driver)) for each in QUERIES)
+        routes += (service.query_route(each(llm, catalog), driver) for each in QUERIES)
 
         async def start() -> None:
             driver.start()

@@ -3,13 +3,15 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from fastapi import Request
 from pydantic_core import from_json
 
 from braze.server import limits
 from braze.server.errors import ApiError
+
+if TYPE_CHECKING:
+    from fastapi import Request
 
 
 class BodyReader:
@@ -19,7 +21,7 @@ class BodyReader:
         self._reserved = 0
 
     @asynccontextmanager
-    async def read(self, request: Request) -> AsyncIterator[bytearray]:
+    async def read(self, request: "Request") -> AsyncIterator[bytearray]:
         """The body, which counts against the budget until the block ends and empties it.
 
         A body whose stated length has no room is refused before any of it is read. Only bytes

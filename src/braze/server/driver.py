@@ -2,14 +2,12 @@
 
 import asyncio
 import logging
-import queue
-import threading
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from braze.errors import BrazeError
-from braze.llm import Engine, Sequence
+from braze.llm import Engine, EngineThread, Sequence
 from braze.server import limits
 from braze.server.errors import ApiError
 from braze.server.events import Event, Usage
@@ -27,25 +25,20 @@ _GATHER_SECONDS = 0.03
 _log = logging.getLogger(__name__)
 
 
-class Driver:
+class Driver(EngineThread[Job]):
     """Only its thread touches the scheduler. Other methods are for the event loop."""
 
     def __init__(self, engine: Engine, metrics: Metrics) -> None:
+        super().__init__(engine)
         self._refusal: ApiError | None = None  # what every new job gets, once none can be run
-        self._engine, self._metrics = engine, metrics
-        self._arrivals: queue.SimpleQueue[Job | None] = queue.SimpleQueue()  # None stops it.
+        self._metrics = metrics
         self._awaited: set[Job] = set()  # by handlers
         self._last_report = 0.0
         self._expected = 0
-        self._thread = threading.Thread(target=self._run, name="braze-engine", daemon=True)
 
     def start(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._thread.start()
-
-    def stop(self) -> None:
-        self._arrivals.put(None)
-        self._thread.join()
+        super().start()
 
     def check(self) -> None:
         if self._refusal is None:
@@ -83,7 +76,7 @@ class Driver:
                 )
                 raise ApiError(429, message, code="batch_budget_full")
         self._awaited.add(job)
-        self._arrivals.put(job)
+        self.put(job)
 
     async def complete(self, sequences: Iterable[Sequence]) -> Usage:
         """Run the sequences of one request, each with a prompt of its own, to their end."""
@@ -101,30 +94,13 @@ class Driver:
         self._awaited.discard(job)
         self._engine.cancel(job.sequences)
 
-    def _run(self) -> None:
-        jobs: list[Job] = []
-        try:
-            while self._admit(jobs):
-                self._engine.step()
-                self._report(jobs)
-        except BaseException as error:
-            _log.exception("the engine failed")
-            self._loop.call_soon_threadsafe(self._fail, f"the engine failed: {error!r}")
+    def _gather(self, first: Job) -> None:
+        while self._expected and time.monotonic() < first.arrival + _GATHER_SECONDS:
+            time.sleep(0.001)
 
-    def _admit(self, jobs: list[Job]) -> bool:
-        """Take in new jobs, waiting for one if there is no work. False means stop."""
-        was_idle = not (jobs or self._engine.queued)
-        while not (jobs or self._engine.queued) or not self._arrivals.empty():
-            job = self._arrivals.get()
-            if job is None:
-                return False
-            self._engine.add(job.sequences)  # In one call, so that they share one fair turn.
-            jobs.append(job)
-            while (
-                was_idle and self._expected and time.monotonic() < jobs[0].arrival + _GATHER_SECONDS
-            ):
-                time.sleep(0.001)
-        return True
+    def _crashed(self, error: BaseException) -> None:
+        _log.error("the engine failed", exc_info=error)
+        self._loop.call_soon_threadsafe(self._fail, f"the engine failed: {error!r}")
 
     def _report(self, jobs: list[Job]) -> None:
         news: list[tuple[Job, list[Event] | ApiError]] = []

@@ -1,10 +1,11 @@
 """Refusals and failures, in OpenAI's shape or Anthropic's."""
 
-from typing import Any, Self
-
-from fastapi.responses import JSONResponse
+from typing import TYPE_CHECKING, Any, Self
 
 from braze import errors
+
+if TYPE_CHECKING:
+    from fastapi.responses import JSONResponse
 
 # The status and code of each kind of error. The nearest base class decides.
 _STATUSES: dict[type, tuple[int, str | None]] = {
@@ -52,8 +53,10 @@ class ApiError(Exception):
         prefix = "prompt is too long: " if self.code == "context_length_exceeded" else ""
         return {"type": "error", "error": {"type": kind, "message": f"{prefix}{self}"}}
 
-    def response(self, path: str) -> JSONResponse:
+    def response(self, path: str) -> "JSONResponse":
         """In the shape that the clients of `path` read."""
+        from fastapi.responses import JSONResponse
+
         body = self.anthropic_body() if path.startswith("/v1/messages") else self.body()
         headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
         if self.code == "model_loading":

@@ -1,42 +1,37 @@
 """The routes that generate, in any wire format: from a body to a job, and its answer back."""
 
 import asyncio
-from collections.abc import Iterator
-from functools import cache, partial
+from functools import partial
 from itertools import chain
 
 from fastapi import Request
 from starlette.types import Send
 
-from braze.errors import BrazeError
-from braze.llm import LLM, Prompt, Sequence
+from braze.llm import LLM
 from braze.server import limits
-from braze.server.access import cache_salt
 from braze.server.catalog import Catalog
 from braze.server.driver import Driver
-from braze.server.encoding import Json, encode
 from braze.server.errors import ApiError
-from braze.server.events import Echo, Usage
-from braze.server.job import ReplyJob, batch_tokens, check_batch
-from braze.server.protocols.base import GenerationRequest, Protocol
+from braze.server.events import Usage
+from braze.server.job import ReplyJob
+from braze.server.preparation import Preparer
+from braze.server.protocols.base import Protocol
 from braze.server.request_log import current_request
 from braze.server.responder import Responder, until_disconnect
 from braze.server.service import Service
-from braze.server.tokens import Positions, text_pieces
-from braze.server.workers import move_to
 
 
 class Generation:
     def __init__(self, service: Service, llm: LLM, catalog: Catalog, driver: Driver) -> None:
-        self._service, self._llm, self._catalog, self._driver = service, llm, catalog, driver
-        self._token_bytes = cache(llm.tokenizer.token_bytes)
+        self._service, self._catalog, self._driver = service, catalog, driver
+        self._preparer = Preparer(llm, catalog)
 
     async def handle(self, kind: type[Protocol], request: Request, send: Send) -> None:
         service, driver, protocol = self._service, self._driver, kind(self._catalog.name)
         driver.check()
         async with service.bodies.read(request) as data:
             with driver.expecting():
-                prepare = partial(self._prepare, protocol, request.state.key_index)
+                prepare = partial(self._preparer.prepare, protocol, request.state.key_index)
                 job = await service.workers.prepare(data, prepare)
                 driver.submit(job)
         current_request().model = protocol.model
@@ -49,80 +44,6 @@ class Generation:
                     await responder.send_json(protocol.render(await job.all_events()))
         finally:
             driver.release(job)
-
-    def _prepare(self, protocol: Protocol, key_index: int | None, fields: Json) -> ReplyJob:
-        """All that can be wrong with a request shows here, before the engine sees it."""
-        request = protocol.parse(fields)
-        protocol.model = model = self._catalog.card(request.model)["id"]
-        if request.chat and request.chat.has_images():
-            move_to("images")
-        elif (request.chat and request.chat.options.tools) or request.params.bad_words:
-            move_to("grammars")
-        elif len(request.prompts) > limits.MAX_CHOICES:
-            move_to("large")
-        if request.params.truncate_prompt_tokens:
-            _check_truncated(request)
-        adapter, salt = self._catalog.adapter(model), cache_salt(key_index, request.cache_salt)
-        prompts: list[list[Sequence]] = []
-        echoes: list[Echo | None] = []
-        tokens = 0
-        try:
-            for prompt in self._prompts(request):  # After one that fails, no more are tokenised.
-                self._check_room(len(prompt.token_ids), request.needed_tokens)
-                made = self._llm.new_request(prompt, request.params, salt, adapter)
-                prompts.append(made.sequences)
-                echoes += [self._echo(request, prompt, made.sequences[0])] * len(made.sequences)
-                tokens += sum(map(batch_tokens, made.sequences))
-                check_batch(len(echoes), tokens)
-        except (ApiError, BrazeError) as error:
-            if len(request.prompts) <= 1:
-                raise
-            raise ApiError.of(error, f"prompt {len(prompts)}: ") from None
-        return ReplyJob(
-            prompts,
-            echoes,
-            self._token_bytes,
-            streams=request.stream,
-            scores_only=request.scores_only,
-        )
-
-    def _prompts(self, request: GenerationRequest) -> Iterator[Prompt]:
-        llm, truncate = self._llm, request.params.truncate_prompt_tokens
-        if truncate == -1:
-            truncate = max(llm.max_model_len - request.needed_tokens, 1)
-        if chat := request.chat:
-            pixels = limits.MAX_IMAGE_PIXELS
-            yield llm.prepare_chat(chat.messages, pixels, chat.options, truncate=truncate)
-        for prompt in request.prompts:
-            yield llm.prepare_prompt(prompt, truncate=truncate)
-
-    def _check_room(self, prompt_tokens: int, needed_tokens: int) -> None:
-        if prompt_tokens + needed_tokens > self._llm.max_model_len:
-            message = (
-                f"the prompt's {prompt_tokens} tokens and max_tokens of {needed_tokens} "
-                f"exceed the context of {self._llm.max_model_len}"
-            )
-            raise ApiError(400, message, code="context_length_exceeded", param="max_tokens")
-
-    def _echo(self, request: GenerationRequest, prompt: Prompt, sequence: Sequence) -> Echo | None:
-        is_scored = request.params.prompt_logprobs is not None
-        if not (request.echo or is_scored):
-            return None
-        tokenizer, token_ids = self._llm.tokenizer, prompt.token_ids
-        scored = sequence.prompt_logprobs, range(len(token_ids) - 1), token_ids, 1
-        given = prompt.text if request.echo and not request.params.truncate_prompt_tokens else None
-        return Echo(
-            lambda: "".join(text_pieces(tokenizer, token_ids)) if given is None else given,
-            self._token_bytes(token_ids[0]),
-            Positions(*scored, self._token_bytes) if is_scored else None,
-        )
-
-
-def _check_truncated(request: GenerationRequest) -> None:
-    texts = [each for each in request.prompts if isinstance(each, str)]
-    if len(encode(request.chat.messages if request.chat else texts)) > limits.MAX_TRUNCATED_BYTES:
-        message = f"text that is to be truncated may take {limits.MAX_TRUNCATED_BYTES:,} bytes"
-        raise ApiError(400, message, param="truncate_prompt_tokens")
 
 
 async def _stream(job: ReplyJob, protocol: Protocol, responder: Responder) -> None:

@@ -1,48 +1,28 @@
 """The life of a request on any route: admitted, read, checked, answered and sent."""
 
-from abc import ABC, abstractmethod
+import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from functools import partial
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, TypeVar
 
 from fastapi import Request
 from starlette.requests import ClientDisconnect
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from braze.llm import LLM
 from braze.server.bodies import BodyReader
-from braze.server.catalog import Catalog
 from braze.server.driver import Driver
-from braze.server.encoding import Json, json_fragments
+from braze.server.encoding import json_fragments
 from braze.server.errors import ApiError
+from braze.server.events import Usage
+from braze.server.protocols.base import Query
 from braze.server.responder import Responder, until_disconnect
 from braze.server.workers import Workers
 
 T = TypeVar("T")
 Handler = Callable[[Request, Send], Awaitable[None]]
-
-
-class Query(ABC, Generic[T]):
-    """A route that generates nothing, and answers with one object. One serves all requests."""
-
-    path: ClassVar[str]
-
-    def __init__(self, llm: LLM, catalog: Catalog, driver: Driver) -> None:
-        self.llm, self.catalog, self.driver = llm, catalog, driver
-
-    @abstractmethod
-    def prepare(self, fields: Json, key_index: int | None) -> T:
-        """On a worker thread: check and tokenise, and keep nothing else of `fields`.
-
-        Raises an `ApiError` or a `BrazeError` for whatever it cannot honour.
-        """
-
-    @abstractmethod
-    async def answer(self, prepared: T) -> Json:
-        """On the event loop, and cancelled if the client leaves. The result may hold iterators."""
 
 
 class Service:
@@ -56,8 +36,8 @@ class Service:
     def route(self, path: str, handler: Handler) -> Route:
         return Route(path, _Endpoint(self, handler), methods=["POST"])
 
-    def query_route(self, query: Query[Any]) -> Route:
-        return self.route(query.path, partial(self._answer, query))
+    def query_route(self, query: Query[Any], driver: Driver) -> Route:
+        return self.route(query.path, partial(self._answer, query, driver))
 
     @asynccontextmanager
     async def admit(self) -> AsyncIterator[None]:
@@ -70,13 +50,15 @@ class Service:
         finally:
             self._admitted -= 1
 
-    async def _answer(self, query: Query[T], request: Request, send: Send) -> None:
+    async def _answer(self, query: Query[T], driver: Driver, request: Request, send: Send) -> None:
         # What was prepared grows with the body, so that keeps its room until the answer is sent.
         async with self.bodies.read(request) as data:
             prepare = partial(query.prepare, key_index=request.state.key_index)
             prepared = await self.workers.prepare(data, prepare)
             async with until_disconnect(request.receive):
-                answer = await query.answer(prepared)
+                sequences = query.sequences(prepared)
+                usage = await driver.complete(sequences) if sequences else Usage(0, 0, 0)
+                answer = await asyncio.to_thread(query.answer, prepared, usage)
                 await Responder(send, self.render_thread).send_json(json_fragments(answer))
 
 

@@ -34,7 +34,8 @@ class _Move(NamedTuple):
 def move_to(pool: Pool) -> None:
     """Call this before slow work. In a pool for quicker work, it starts the request again."""
     order = list(_THREADS)
-    if order.index(_this_thread.pool) < order.index(pool):
+    current = getattr(_this_thread, "pool", pool)  # `braze batch` has no pools.
+    if order.index(current) < order.index(pool):
         raise _WrongPoolError(pool)
 
 

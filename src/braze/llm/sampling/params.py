@@ -35,7 +35,7 @@ _REQUIRED = {"n", "min_tokens", "presence_penalty", "frequency_penalty"}
 
 @dataclass(kw_only=True)
 class SamplingParams:
-    """The options of one request. Names and defaults are vLLM's; docs/usage.md describes each.
+    """The options of one request. Names and defaults are vLLM's; docs/python.md describes each.
 
     Every assignment is checked. A request takes a copy, so later changes do not reach it.
     """

@@ -12,6 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from braze.errors import MissingFileError, ModelError, OutOfMemoryError
+from braze.llm.progress import download_bar
 from braze.llm.sources.adapter_config import AdapterConfig, read_adapter_config
 from braze.runtime.devices import free_bytes
 
@@ -52,7 +53,8 @@ def locate_adapter(name: str | os.PathLike[str]) -> Path:
         cached = [try_to_load_from_cache(name, file) for file in FILES]
         if all(isinstance(each, str) for each in cached):
             return Path(str(cached[0])).parent
-        return Path(snapshot_download(name, allow_patterns=list(FILES)))
+        with download_bar(name) as bar:
+            return Path(snapshot_download(name, allow_patterns=list(FILES), tqdm_class=bar))
     except Exception as error:  # The client lets its HTTP library's own errors through.
         raise MissingFileError(
             f"the adapter {name} is not a folder, and could not be fetched from the hub: {error}"

@@ -3,13 +3,16 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, Generic, NamedTuple, TypeVar
 
-from braze.llm import ChatOptions, SamplingParams
+from braze.llm import LLM, ChatOptions, SamplingParams, Sequence
+from braze.server.catalog import Catalog
 from braze.server.encoding import Json
 from braze.server.errors import ApiError
-from braze.server.events import Event
+from braze.server.events import Event, Usage
 from braze.server.request_log import current_request
+
+T = TypeVar("T")
 
 
 class Chat(NamedTuple):
@@ -71,3 +74,27 @@ class Protocol(ABC):
     @abstractmethod
     def stream_end(self, error: ApiError | None) -> Iterator[str]:
         """The status has been sent by now, so an `error` must be told in the stream."""
+
+
+class Query(ABC, Generic[T]):
+    """A route that generates nothing, and answers with one object. One serves all requests."""
+
+    path: ClassVar[str]
+
+    def __init__(self, llm: LLM, catalog: Catalog) -> None:
+        self.llm, self.catalog = llm, catalog
+
+    @abstractmethod
+    def prepare(self, fields: Json, key_index: int | None) -> T:
+        """On a worker thread: check and tokenise, and keep nothing else of `fields`.
+
+        Raises an `ApiError` or a `BrazeError` for whatever it cannot honour.
+        """
+
+    def sequences(self, prepared: T) -> list[Sequence]:
+        """What the engine must finish before there is an answer."""
+        return []
+
+    @abstractmethod
+    def answer(self, prepared: T, usage: Usage) -> Json:
+        """`usage` is that of the sequences. The result may hold iterators."""

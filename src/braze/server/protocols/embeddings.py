@@ -6,12 +6,13 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field, field_validator
 
-from braze.llm import PoolingSequence
+from braze.llm import PoolingSequence, Sequence
 from braze.server import limits
 from braze.server.encoding import Json
+from braze.server.events import Usage
 from braze.server.pooling import PoolingBody
+from braze.server.protocols.base import Query
 from braze.server.request_log import current_request
-from braze.server.service import Query
 
 
 class Body(PoolingBody):
@@ -53,9 +54,10 @@ class Embeddings(Query[Prepared]):
         sequences = body.sequences(pooler, pooler.to_embed(prompts, params), key_index)
         return Prepared(model, sequences, body.encoding_format == "base64")
 
-    async def answer(self, prepared: Prepared) -> Json:
-        usage = await self.driver.complete([*prepared.sequences])
+    def sequences(self, prepared: Prepared) -> list[Sequence]:
+        return [*prepared.sequences]
 
+    def answer(self, prepared: Prepared, usage: Usage) -> Json:
         def entry(index: int, sequence: PoolingSequence) -> Json:
             vector = sequence.vector.astype("<f4")
             values = (

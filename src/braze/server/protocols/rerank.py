@@ -1,16 +1,16 @@
 """Cohere's and Jina's rerank, as vLLM serves it."""
 
-import asyncio
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 
-from braze.llm import PoolingSequence
+from braze.llm import PoolingSequence, Sequence
 from braze.server import limits
 from braze.server.encoding import Json
+from braze.server.events import Usage
 from braze.server.pooling import PoolingBody
+from braze.server.protocols.base import Query
 from braze.server.request_log import current_request
-from braze.server.service import Query
 from braze.server.workers import move_to
 
 
@@ -55,10 +55,12 @@ class Rerank(Query[Prepared]):
         sequences = body.sequences(pooler, inputs, key_index)
         return Prepared(model, sequences, documents, body.top_n or None)
 
-    async def answer(self, prepared: Prepared) -> Json:
-        usage = await self.driver.complete([*prepared.sequences])
+    def sequences(self, prepared: Prepared) -> list[Sequence]:
+        return [*prepared.sequences]
+
+    def answer(self, prepared: Prepared, usage: Usage) -> Json:
         vectors = [each.vector for each in prepared.sequences]
-        scores = await asyncio.to_thread(self.llm.pooler.scores, vectors, queries=1)
+        scores = self.llm.pooler.scores(vectors, queries=1)
         ranked = sorted(range(len(scores)), key=scores.__getitem__, reverse=True)
 
         def entry(index: int) -> Json:

@@ -12,11 +12,11 @@ from braze.errors import ArgumentError, ContextLengthError
 from braze.llm import LLM
 from braze.server import limits
 from braze.server.encoding import Encoded, Json, string_fragments
-from braze.server.protocols.base import Chat
+from braze.server.events import Usage
+from braze.server.protocols.base import Chat, Query
 from braze.server.protocols.chat import ChatFields
 from braze.server.protocols.fields import Fields
 from braze.server.protocols.messages import PromptFields
-from braze.server.service import Query
 from braze.server.tokens import text_pieces
 from braze.server.workers import move_to
 
@@ -62,7 +62,7 @@ class Tokenize(Query[Tokenized]):
                 return Tokenized(token_ids, body.return_token_strs)
         raise ArgumentError(f"prompt may have at most {most:,} tokens")
 
-    async def answer(self, prepared: Tokenized) -> Json:
+    def answer(self, prepared: Tokenized, usage: Usage) -> Json:
         token_ids, with_texts = prepared
         return {
             "count": len(token_ids),
@@ -85,7 +85,7 @@ class Detokenize(Query[list[int]]):
                 raise ArgumentError(f"token id {token} is outside the vocabulary (0 to {size - 1})")
         return body.tokens
 
-    async def answer(self, prepared: list[int]) -> Json:
+    def answer(self, prepared: list[int], usage: Usage) -> Json:
         return {"prompt": Encoded(string_fragments(text_pieces(self.llm.tokenizer, prepared)))}
 
 
@@ -97,7 +97,7 @@ class CountTokens(Query[int]):
         self.catalog.card(body.model)
         return len(_chat_tokens(self.llm, body.chat()))
 
-    async def answer(self, prepared: int) -> Json:
+    def answer(self, prepared: int, usage: Usage) -> Json:
         return {"input_tokens": prepared}
 
 
