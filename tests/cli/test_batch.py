@@ -175,7 +175,6 @@ def test_killed_twice_and_without_the_serve_extra_it_gives_each_result_once(job,
     """A request that never ends keeps the job running until it is killed."""
     names = [f"r{each}" for each in range(600)]
     lines = [line(name, max_tokens=12) for name in names]
-    job.write("{", line("endless", max_tokens=99_000, ignore_eos=True), *lines)
     blocked = (
         "sys.modules.update(fastapi=None, starlette=None, prometheus_client=None, uvicorn=None)"
     )
@@ -183,7 +182,8 @@ def test_killed_twice_and_without_the_serve_extra_it_gives_each_result_once(job,
     command = [sys.executable, "-c", code, *job.arguments(), "--quantization", "none"]
     settings = {"BRAZE_DEVICE": "cpu", "BRAZE_COMPUTE_UNITS": "1"}
     kept = b""
-    for count in 50, 300:
+    for given, count in (300, 50), (600, 350):  # However far the first gets, the second has work.
+        job.write("{", line("endless", max_tokens=99_000, ignore_eos=True), *lines[:given])
         with subprocess.Popen(command, env=os.environ | settings) as process:
             try:
                 while not (job.target.exists() and job.target.read_bytes().count(b"\n") >= count):
