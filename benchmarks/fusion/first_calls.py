@@ -62,9 +62,11 @@ PROGRAMS = {"100 widths of linear and relu": widths, "1,000 random operations": 
 def time_program(name: str) -> list[str]:
     torch.manual_seed(0)
     program = PROGRAMS[name]()
-    eager, expected = measure.timed(program, lambda function: function)
-    expected = [each.numpy() for each in expected]
-    cells = [f"{eager:.2f}"]
+    cells = []
+    for _ in range(2):
+        seconds, results = measure.timed(program, lambda function: function)
+        cells.append(f"{seconds:.2f}")
+    expected = [each.numpy() for each in results]
     for _ in range(2):
         before = braze.runtime.compile_count()
         seconds, results = measure.timed(program, braze.fuse)
@@ -95,7 +97,7 @@ def in_new_process(function: Callable[..., Any], *arguments: str) -> Any:
 
 
 def report_programs() -> None:
-    header = ["Program", "Eager", "First time", "Compiles", "Second time", "Compiles"]
+    header = ["Program", "Eager", "Eager again", "Fused", "Compiles", "Fused again", "Compiles"]
     measure.print_header("Seconds on empty caches", [*header, "Operations fused the third time"])
     for name in PROGRAMS:
         measure.print_row(name, *in_new_process(time_program, name))
