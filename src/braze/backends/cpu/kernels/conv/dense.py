@@ -41,7 +41,8 @@ from braze.backends.cpu.target import current_target
 _MOST_BAND_TILES = 176
 _LEAST_BAND_TILES = 4
 _PIECES_PER_THREAD = 6
-_LINE = CACHE_LINE // 4
+_LINE, _PAGE = CACHE_LINE // 4, 4096 // 4
+_WAYS = 8
 
 
 def launch(call: conv_calls.Convolution, outs: Sequence[Tensor]) -> None:
@@ -94,7 +95,7 @@ def convolution(
             chunk = Chunk(step, minimum(depth - step, size))
             is_last = step + size >= depth
             with k.loop(0, length, k.lanes) as start:
-                copy = partial(_copy_patches, k, windows, channels, pixel + start, chunk)
+                copy = partial(_copy_chunk, k, windows, channels, pixel + start, chunk)
                 products.stage(chunk, start, copy)
 
             # Meanwhile, fetch the inputs of the next chunk, or else of the next panel's first.
@@ -119,6 +120,18 @@ def convolution(
 
 def _cdiv(a: Value, b: Int) -> Value:
     return (a + b - 1) // b
+
+
+def _copy_chunk(
+    k: Kernel, windows: Windows, channels: Array, pixel: Value, chunk: Chunk, patches: Array
+) -> None:
+    """Channels that lie whole pages apart compete for a cache's ways, so few are read at a time."""
+    taps = windows.rows.taps * windows.columns.taps
+    competes = (channels.strides[0] % _PAGE == 0) & (taps > 1)
+    size = where(competes, _WAYS * taps, chunk.count)
+    with k.loop(0, chunk.count, size) as start:
+        part = Chunk(chunk.first + start, minimum(chunk.count - start, size))
+        _copy_patches(k, windows, channels, pixel, part, patches.offset(start))
 
 
 def _copy_patches(
