@@ -155,7 +155,9 @@ def test_a_filter_chooses_layers():
     ("make", "message"),
     [
         (nn.GELU, "0 of 0 layers"),
-        (lambda: nn.Sequential(nn.Conv2d(9, 9, 3), nn.Linear(9, 2)), "Conv2d is not a linear.*: 0"),
+        (lambda: nn.Sequential(nn.Conv2d(9, 9, 3), nn.Linear(9, 2)), "so few channels.*: 0"),
+        (lambda: nn.Sequential(nn.Conv2d(32, 32, 3)), "convolutions=True.*: 0"),
+        (lambda: nn.Sequential(nn.Conv3d(9, 9, 3)), "Conv3d is not a linear.*: 0"),
         (lambda: nn.utils.spectral_norm(nn.Linear(4, 4)), "not a plain parameter"),
         (lambda: nn.LazyLinear(4), "LazyLinear is a subclass"),
         (lambda: braze.quantize(nn.Linear(4, 4), "int4"), "int4: the model itself"),

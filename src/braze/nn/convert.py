@@ -108,7 +108,8 @@ def quantization_report(model: nn.Module) -> QuantizationReport:
         elif isinstance(layer, QuantizedLayer):
             skipped[name] = _obstacle(layer) or "written or replaced since it was quantised"
         else:
-            skipped[name] = _obstacle(layer) or "not chosen"
+            hint = " (it needs convolutions=True)" if type(layer) in CONVOLUTIONS else ""
+            skipped[name] = _obstacle(layer) or f"not chosen{hint}"
     parameters = [x for x in model.parameters() if not is_lazy(x)]
     held = [x.matrix if isinstance(x, WeightView) else x for x in parameters]
     nbytes = sum({id(x): x.nbytes for x in held}.values())
