@@ -116,13 +116,17 @@ def test_the_varlen_setting_picks_the_kernel(choice, step):
     assert list(times) == [step]
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_plain_weights_sum_alike_in_any_batch_and_wherever_the_rows_lie(dtype):
-    """Rows a page apart are staged, and others are read in place. The last panel is narrow."""
-    x, weight = torch.randn(600, 2048).to(dtype)[:, :200], torch.randn(1041, 200).to(dtype)
+@pytest.mark.parametrize(
+    ("dtype", "transposed"),
+    [(torch.float32, False), (torch.float32, True), (torch.bfloat16, False)],
+)
+@pytest.mark.parametrize(("depth", "columns"), [(200, 1041), (203, 4200), (200, 1)])
+def test_plain_weights_sum_alike_in_any_batch(dtype, transposed, depth, columns):
+    """Rows a page apart are staged, others are read in place, and one alone has its own loops."""
+    x, weight = torch.randn(600, 2048).to(dtype)[:, :depth], torch.randn(columns, depth).to(dtype)
+    weight = weight.T.contiguous().T if transposed else weight
     whole = ops.linear(x, weight)
-    torch.testing.assert_close(
-        whole, (x.double() @ weight.double().T).to(dtype), atol=1e-4, rtol=1e-2
-    )
+    expected = (x.double() @ weight.double().T).to(dtype)
+    torch.testing.assert_close(whole, expected, atol=1e-4, rtol=torch.finfo(dtype).eps)
     for count in (1, 2, 5, 24, 25, 529, 600):
         assert ops.linear(x[-count:].contiguous(), weight).equal(whole[-count:])

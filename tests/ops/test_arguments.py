@@ -1,6 +1,7 @@
 """Bad arguments get an error that names them; awkward ones get the right answer."""
 
 import ctypes
+import itertools
 import mmap
 import sys
 
@@ -148,12 +149,13 @@ def test_offsets_are_64_bit():
     assert_close(ops.linear(x, weight), F.linear(x.float(), weight).bfloat16())
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
-@pytest.mark.parametrize("side", ["start", "end"])
-def test_no_kernel_reads_past_a_tensor(monkeypatch, side):
-    """Every input lies against a page that may not be touched, so a stray read is fatal."""
+@pytest.fixture(params=["start", "end"])
+def against_a_guard(request):
+    """Copies a tensor against a page that may not be touched, so that a stray read is fatal."""
+    if sys.platform == "win32":
+        pytest.skip("needs mprotect")
 
-    def against_a_guard(self, values):
+    def place(values):
         if not values.numel():
             return values
         page, size = mmap.PAGESIZE, values.nbytes + -values.nbytes % mmap.PAGESIZE
@@ -161,9 +163,21 @@ def test_no_kernel_reads_past_a_tensor(monkeypatch, side):
         base = ctypes.addressof(ctypes.c_char.from_buffer(memory))
         for guard in (base, base + page + size):
             assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(guard), page, 0) == 0
-        offset = page if side == "start" else page + size - values.nbytes
+        offset = page if request.param == "start" else page + size - values.nbytes
         placed = torch.frombuffer(memory, dtype=values.dtype, count=values.numel(), offset=offset)
         return placed.view(values.shape).copy_(values)
 
-    monkeypatch.setattr(Data, "place", against_a_guard)
+    return place
+
+
+def test_no_kernel_reads_past_a_tensor(monkeypatch, against_a_guard):
+    monkeypatch.setattr(Data, "place", lambda _, values: against_a_guard(values))
     assert [str(case) for case in CASES if not run_case(case, "cpu").passed] == []
+
+
+def test_plain_rows_and_weights_are_read_in_place_and_no_further(against_a_guard):
+    for rows, depth, columns in itertools.product((1, 7, 70), (8, 13, 104), (1, 19, 70)):
+        x, weight = against_a_guard(torch.randn(rows, depth)), torch.randn(columns, depth)
+        for placed in (against_a_guard(weight), against_a_guard(weight.T).T):
+            out = against_a_guard(torch.zeros(rows, columns))
+            assert_close(ops.linear(x, placed, out=out), x @ weight.T, atol=1e-4, rtol=1e-5)

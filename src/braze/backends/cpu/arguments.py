@@ -4,7 +4,6 @@ import math
 import struct
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from itertools import count
 from operator import mul
 from typing import Any
@@ -15,6 +14,7 @@ from torch import Tensor
 from braze.backends.cpu.language import Array, Int, Kernel, Value
 from braze.backends.cpu.language.job import Job
 from braze.backends.cpu.language.kernel import CACHE_LINE
+from braze.backends.cpu.language.values import as_value
 from braze.errors import ArgumentError, ArgumentTypeError
 from braze.runtime.arithmetic import round_up
 
@@ -56,7 +56,6 @@ class Encoder:
     def __init__(self) -> None:
         self.words: list[int] = []
         self.storages: list[torch.UntypedStorage] = []
-        self.address_words: list[int] = []  # Which word points into each storage.
         self.workspace_bytes = 0
         self.thread_bytes = 0  # What each thread after the first adds to the workspace.
 
@@ -95,7 +94,6 @@ class Encoder:
         if (not address or (last + 1) * dtype.itemsize > storage.nbytes()) and 0 not in shape:
             raise ArgumentError(f"a tensor of shape {list(shape)} has lost its memory")
         self.storages.append(storage)
-        self.address_words.append(len(self.words))
         self.words += (address, *shape, *strides[:-1])
         return Tensor, dtype, len(strides)
 
@@ -112,7 +110,8 @@ def _decode(k: Kernel, kind: Any, places: Iterator[Array]) -> Any:
         return None
     if kind is Subroutine:
         code, own_words = next(words), next(places).address
-        return partial(k.call, code, own_words, k.job.address, k.thread, k.threads)
+        team = k.job.address, k.thread, k.threads
+        return lambda *values: k.call(code, own_words, *team, *map(as_value, values))
     if kind is int:
         return next(words)
     if kind is float:

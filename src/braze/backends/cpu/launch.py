@@ -19,7 +19,8 @@ class KernelFunction:
 
     Arguments are read at run time: tensors, workspaces, numbers, None and tuples of those. Code is
     compiled for each combination of their dtypes and ranks, and of the constants, which must be
-    hashable and identified by their `repr`. The constant `target` overrides the setting.
+    hashable and identified by their `repr`. The constant `target` overrides the setting. With the
+    constant `quick=True`, compiling takes half the time, but no load leaves a loop by itself.
     """
 
     def __init__(self, function: Callable[Concatenate[Kernel, ...], None]) -> None:
@@ -78,6 +79,9 @@ class KernelFunction:
     def _program(
         self, target: Target, types: Hashable, constants: dict[str, Hashable], passed: int
     ) -> compiler.Program:
+        constants = dict(constants)
+        is_quick = bool(constants.pop("quick", False))
+
         def write(parameters: Sequence[Value]) -> int:
             words, job, thread, threads, *given = parameters
             k = Kernel(target, Array.dense(job, torch.int64, Job.CLAIMS), thread, threads)
@@ -85,7 +89,7 @@ class KernelFunction:
             assert not (passed and k.scratch_bytes), "the scratch is the caller's"
             return k.scratch_bytes
 
-        return compiler.Program(self.name, target, 4 + passed, write)
+        return compiler.Program(self.name, target, 4 + passed, write, is_quick)
 
 
 kernel = KernelFunction

@@ -15,6 +15,7 @@ from braze.backends.cpu.kernels.fused.passes import Access, RowPlan, plan_row
 from braze.backends.cpu.kernels.fused.rows import Row, RowWriter
 from braze.backends.cpu.language import Array, Kernel, Value, Var, minimum, where
 from braze.backends.cpu.launch import kernel
+from braze.runtime.arithmetic import cdiv
 
 # Pieces take turns in slices of about this many elements, so what they share is still in cache.
 _SLICE = 16384
@@ -48,7 +49,7 @@ def launch(call: Fused, outs: Sequence[Tensor]) -> None:
             kept, width = max(kept, len(plan.kept)), max(width, inputs[0].shape[-1])
     # Saved rows are written in whole vectors.
     saved = Workspace(torch.int64, (1, kept, width + -width % 16 + 8), per_thread=True)
-    fused(tuple(operands), saved, -(-elements // _SLICE), plans=tuple(plans))
+    fused(tuple(operands), saved, cdiv(elements, _SLICE), plans=tuple(plans), quick=True)
 
 
 @kernel

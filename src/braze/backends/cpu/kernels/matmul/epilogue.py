@@ -15,7 +15,7 @@ from braze.backends.cpu.lowering import lower
 def bind_epilogue(call: calls.Linear, scheme: Scheme, out: Tensor) -> Subroutine:
     """`epilogue` for this call. The product passes it the arguments up to `strip`."""
     layout = {"width": scheme.width, "halves": 1 + call.gated, "strips": scheme.strips}
-    return epilogue.bind(7, call.operands, out, program=call.epilogue, **layout)
+    return epilogue.bind(8, call.operands, out, program=call.epilogue, quick=True, **layout)
 
 
 @kernel
@@ -23,6 +23,7 @@ def epilogue(
     k: Kernel,
     sums_address: Value,
     panel_stride: Value,
+    row_stride: Value,
     first_row: Value,
     rows: Value,
     first_panel: Value,
@@ -40,7 +41,7 @@ def epilogue(
     per_panel, columns = width // halves, out.size(1)
     tile = Array.dense(sums_address, torch.float32, panels, panel_stride)
     with k.loop(rows) as row, k.loop(panels) as panel:
-        sums, start = tile.at(panel).offset(row * width), (first_panel + panel) * per_panel
+        sums, start = tile.at(panel).offset(row * row_stride), (first_panel + panel) * per_panel
         start += strip * k.lanes
 
         def store(first: Value | int, lanes: int, stop: Value | None) -> None:

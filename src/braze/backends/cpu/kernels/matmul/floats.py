@@ -1,6 +1,7 @@
 """Float products. Weights may be stored in half precision; all arithmetic is float32."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -13,7 +14,6 @@ from braze.backends.cpu.language import Array, Int, Kernel, Lanes, Value, transp
 from braze.runtime.arithmetic import round_up
 
 _MOST_UNROLLED = 8
-_WRITTEN = 2
 
 
 @dataclass(frozen=True)
@@ -82,14 +82,16 @@ class FloatScheme(Scheme):
     ) -> None:
         tile = Tile(k, len(rows), len(self.vectors))
         next_tile = len(rows) * (self.row_size if self.row_stride is None else self.row_stride)
-        # Narrow tiles are many, and each step that is written out takes time to compile.
-        written = self.unroll if self.row_stride is None else min(self.unroll, _WRITTEN)
+        # The kernel for any depth has many tiles, and each step written out takes time to compile.
+        is_rolled = self.row_stride is not None
+        is_main = len(rows) == self.target.tile_rows and self.used_vectors is None
+        written = (4 if is_main else 2) if is_rolled else self.unroll
         with k.loop(0, steps, self.unroll) as start:
             ahead.fetch(len(rows), self.unroll)
             if len(rows) == self.target.tile_rows:  # The next tile's rows follow these.
                 for staged in rows:
                     staged.offset(start + next_tile).prefetch()
-            with k.loop(0, self.unroll, written) as part:
+            with k.loop(0, self.unroll, written) if is_rolled else nullcontext(0) as part:
                 first = start + part
                 inputs, plane = [row.offset(first) for row in rows], panel.planes[0].offset(first)
                 for offset in range(written):

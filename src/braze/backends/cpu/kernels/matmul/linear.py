@@ -11,7 +11,7 @@ from braze import settings
 from braze.backends.base import PackedWeight, calls
 from braze.backends.cpu import tuning
 from braze.backends.cpu.arguments import Workspace
-from braze.backends.cpu.kernels.matmul import core
+from braze.backends.cpu.kernels.matmul import core, single_row
 from braze.backends.cpu.kernels.matmul.bfloat16 import Bfloat16Scheme
 from braze.backends.cpu.kernels.matmul.epilogue import bind_epilogue
 from braze.backends.cpu.kernels.matmul.floats import FloatScheme
@@ -20,7 +20,6 @@ from braze.backends.cpu.kernels.matmul.scheme import Scheme
 from braze.backends.cpu.kernels.matmul.staging import ColumnMap, stage
 from braze.backends.cpu.kernels.matmul.weights import PanelWeight
 from braze.backends.cpu.language import Array, Kernel, Value, minimum, where
-from braze.backends.cpu.language.values import as_value
 from braze.backends.cpu.launch import kernel
 from braze.backends.cpu.target import current_target
 from braze.runtime.arithmetic import cdiv
@@ -117,6 +116,8 @@ def _launch(call: calls.Linear, scheme: Scheme, out: Tensor, is_private: bool) -
         scheme=scheme,
         source=source,
         halves=halves,
+        # Tiles of codes and of bfloat16 lose about 5% without LLVM's passes on loops.
+        quick=source != "packed" and type(scheme) is FloatScheme,
     )
 
 
@@ -175,7 +176,13 @@ def linear(
             with k.when(~private):
                 k.barrier()
 
-        with core.pieces(k, scheme, count, columns.panels * scheme.strips, is_sliced != 0) as piece:
+        panels = columns.panels * scheme.strips
+        if source != "packed" and type(scheme) is FloatScheme and halves == 1:
+            is_done = _multiply_vector(
+                k, scheme, staged, x.size(0), data, outputs, source, is_staged, finish
+            )
+            count = where(is_done, 0, count)
+        with k.when(count > 0), core.pieces(k, scheme, count, panels, is_sliced != 0) as piece:
             panel, strip = piece.first_panel // scheme.strips, piece.first_panel % scheme.strips
             weights: Panels
             if source == "packed":
@@ -185,7 +192,7 @@ def linear(
                 weights = MatrixPanels(k, scheme, data, columns, transposed=source == "transposed")
 
             def finish_tile(top: Value, bottom: Value, sums: Array) -> None:
-                places = sums.at(0, top).address, as_value(sums.strides[0])
+                places = sums.at(0, top).address, *sums.strides[:2]
                 row = base + piece.first_row + top
                 finish(*places, row, bottom - top, panel, piece.panels, strip)
 
@@ -193,3 +200,46 @@ def linear(
             core.multiply_tiles(
                 k, scheme, rows, piece.rows, weights, panel, piece.panels, finish_tile
             )
+
+
+def _multiply_vector(
+    k: Kernel,
+    scheme: FloatScheme,
+    staged: Array,
+    rows: Value,
+    matrix: Array,
+    outputs: Value,
+    source: str,
+    is_staged: Value,
+    finish: Callable[..., object],
+) -> Value:
+    """Take the product if it has one row or one column, and say whether it has."""
+    width, is_row = scheme.width, rows == 1
+
+    def finish_row(panel: Value, panels: Value, sums: Array) -> None:
+        finish(sums.address, width, 0, 0, 1, panel, panels, 0)
+
+    if source == "transposed" or matrix.dtype != staged.dtype:
+        multiply = single_row.times_columns if source == "transposed" else single_row.times_rows
+        with k.when(is_row):
+            multiply(k, scheme, staged.at(0), matrix, outputs, finish_row)
+        return is_row
+
+    # One column is the same product with the sides swapped, if all the rows are at hand.
+    is_column = ~is_row & (outputs == 1) & ~is_staged
+
+    def finish_either(panel: Value, panels: Value, sums: Array) -> None:
+        with k.when(is_row):
+            finish_row(panel, panels, sums)
+        with k.when(is_column):
+            finish(sums.address, 0, 1, panel * width, minimum(rows - panel * width, width), 0, 1, 0)
+
+    with k.when(is_row | is_column):
+        row = Array.dense(where(is_row, staged.address, matrix.address), staged.dtype, 1)
+        other = Array.dense(where(is_row, matrix.address, staged.address), staged.dtype)
+        stride = where(is_row, matrix.strides[0], staged.strides[0])
+        other = replace(
+            other, shape=(where(is_row, outputs, rows), matrix.size(1)), strides=(stride, 1)
+        )
+        single_row.times_rows(k, scheme, row, other, other.size(0), finish_either)
+    return is_row | is_column
