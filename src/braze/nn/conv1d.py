@@ -5,6 +5,7 @@ from torch import Tensor
 from transformers import pytorch_utils
 
 from braze.nn.linear import QuantizedLayer
+from braze.nn.weight import WeightView
 
 
 class Conv1D(QuantizedLayer, pytorch_utils.Conv1D):  # type: ignore[misc,unused-ignore]
@@ -13,7 +14,9 @@ class Conv1D(QuantizedLayer, pytorch_utils.Conv1D):  # type: ignore[misc,unused-
     is_transposed = True
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight.t(), self.bias)
+        weight = self.weight
+        matrix = weight.transposed() if isinstance(weight, WeightView) else weight.t()
+        return F.linear(x, matrix, self.bias)
 
     def __repr__(self) -> str:
         return f"Conv1D(nf={self.nf}, nx={self.nx}{self._describe_format()})"

@@ -19,7 +19,7 @@ from braze import ops
 from braze.errors import ArgumentError, StateError, warn_once
 from braze.nn.functional import packed_linear
 from braze.ops.flatten import flatten_matrix, unflatten_matrix
-from braze.runtime.tracing import is_tracing
+from braze.runtime.tracing import is_tracing, is_transforming
 
 _aten = torch.ops.aten
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
@@ -73,7 +73,7 @@ class _Storage:
         return view
 
     def attach(self, view: "WeightView", geometry: _Geometry) -> None:
-        view._shared, view._geometry = self, geometry
+        view._shared, view._geometry, view._transposed = self, geometry, None
         self._views[id(view)] = view
         is_packed = not isinstance(self.matrix, Tensor) and geometry == self.whole()
         view.__class__ = PackedTensor if is_packed else WeightView
@@ -112,6 +112,7 @@ class WeightView(Tensor):
 
     _shared: _Storage
     _geometry: _Geometry
+    _transposed: "WeightView | None"
 
     @property
     def matrix(self) -> ops.PackedWeight | Tensor:
@@ -121,6 +122,16 @@ class WeightView(Tensor):
     def unpack(self) -> Tensor:
         """The values: a copy if they are packed."""
         return self._geometry.over(self._shared.read())
+
+    def transposed(self) -> Tensor:
+        """`self.t()`. Making a view is slow, so one is kept for where autograd needs no link."""
+        if is_tracing() or is_transforming() or (torch.is_grad_enabled() and self.requires_grad):
+            return self.t()
+        if self._transposed is None:
+            shape, strides, offset, dtype = self._geometry
+            geometry = _Geometry(shape[::-1], strides[::-1], offset, dtype)
+            self._transposed = self._shared.view(geometry)
+        return self._transposed
 
     def over(self, matrix: ops.PackedWeight, dtype: torch.dtype) -> "WeightView":
         """The same view of another packed matrix of the same shape."""

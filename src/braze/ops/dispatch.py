@@ -57,6 +57,11 @@ def watch() -> Iterator[set[str]]:
         _watchers.reset(token)
 
 
+def is_watched() -> bool:
+    """Whether a `watch` block is collecting."""
+    return _watchers.get() is not None
+
+
 class Output(NamedTuple):
     """One result of an operator, and the caller's buffer for it, if any."""
 

@@ -20,6 +20,7 @@ from braze.errors import ArgumentError
 from braze.ops import checks
 from braze.ops.experts import ClampedSwiglu, Experts
 from braze.ops.flatten import flatten_matrix, unflatten_matrix
+from braze.ops.launch_cache import LaunchCache
 from braze.ops.matmul import RmsNorm
 from braze.ops.sparse import PackedConvWeight
 from braze.runtime.tracing import is_tracing, is_transforming
@@ -96,18 +97,26 @@ _BUFFER = _Kind("ScalarType? {}_dtype", lambda out: (None if out is None else ou
 
 
 def register(
-    function: Function, results: Callable[..., Results], writes: Sequence[str] = ()
+    function: Function,
+    results: Callable[..., Results],
+    writes: Sequence[str] = (),
+    *,
+    caches_launches: bool = False,
 ) -> Function:
     """Register `function`, and return a version of it that can be traced.
 
     `results` takes its arguments by name. `writes` names those that it changes in place; such a
-    function has one result at most, and its node has no gradient.
+    function has one result at most, and its node has no gradient. See `LaunchCache` for which
+    functions may ask for one.
     """
     operator = _Operator(function, results, writes)
+    cache = LaunchCache(function) if caches_launches else None
 
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        return operator.trace(args, kwargs) if is_tracing() else function(*args, **kwargs)
+        if is_tracing():
+            return operator.trace(args, kwargs)
+        return function(*args, **kwargs) if cache is None else cache.call(args, kwargs)
 
     return cast(Function, call)
 

@@ -59,11 +59,11 @@ def _sparse_conv(x: Tensor, weight: Any, neighbours: Tensor, **_: Any) -> Result
     return [((neighbours.shape[1], weight.shape[0]), x.dtype)]
 
 
-linear = register(matmul.linear, _linear)
+linear = register(matmul.linear, _linear, caches_launches=True)
 embedding = register(tables.embedding, _embedding)
 rotary = register(tables.rotary, _like_x)
-rms_norm = register(norms.rms_norm, _norm)
-layer_norm = register(norms.layer_norm, _norm)
+rms_norm = register(norms.rms_norm, _norm, caches_launches=True)
+layer_norm = register(norms.layer_norm, _norm, caches_launches=True)
 write_kv = register(attention.write_kv, lambda **_: [], writes=("key_cache", "value_cache"))
 paged_attention = register(attention.paged_attention, _paged_attention)
 varlen_attention = register(attention.varlen_attention, _attention)

@@ -1,7 +1,7 @@
 """The protocol between operators and backends."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from braze.backends.base.formats import WeightFormat
 from braze.backends.base.quantized import QuantizedMatrix
 from braze.backends.base.weights import Facts, PackedWeight
 from braze.errors import ArgumentError
+from braze.runtime.graph import Step
 
 
 class Backend(ABC):
@@ -37,6 +38,12 @@ class Backend(ABC):
     @abstractmethod
     def pack_weight(self, weight: torch.Tensor, format: WeightFormat, gated: bool) -> PackedWeight:
         """Copy an [out, in] matrix into the layout that this backend multiplies fastest."""
+
+    def relocatable(
+        self, steps: Sequence[Step], tensors: Sequence[torch.Tensor]
+    ) -> Callable[[Sequence[int]], None] | None:
+        """What runs `steps` again with `tensors` at other addresses, and holds no memory."""
+        return None
 
     def fast_key_codes(self) -> tuple[torch.dtype, ...]:
         """The dtypes of keys in an integer KV cache that beat float16 here, the fastest first."""

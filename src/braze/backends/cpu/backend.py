@@ -1,6 +1,6 @@
 """The table of CPU kernels, and the backend over it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -32,7 +32,9 @@ from braze.backends.cpu.kernels import (
 )
 from braze.backends.cpu.kernels.attention import paged, varlen
 from braze.backends.cpu.kernels.matmul import linear, weights
+from braze.backends.cpu.relocation import RelocatableSegment, relocatable
 from braze.backends.cpu.target import current_target
+from braze.runtime.graph import Step
 from braze.runtime.processor import compute_units
 
 _LAUNCHERS: calls.Launchers = {
@@ -75,6 +77,14 @@ class CpuBackend(Backend):
     def run(self, call: calls.Call, outs: Sequence[Tensor]) -> None:
         if not outs or outs[0].numel():
             _LAUNCHERS[type(call)](call, outs)
+
+    def relocatable(
+        self, steps: Sequence[Step], tensors: Sequence[Tensor]
+    ) -> Callable[[Sequence[int]], None] | None:
+        launches = relocatable(steps, tensors)
+        if launches is None or any(each.launch.storages for each in launches):
+            return None
+        return RelocatableSegment(launches).run
 
     def fast_key_codes(self) -> tuple[torch.dtype, ...]:
         return paged.fast_key_codes(current_target())
