@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from braze import errors
+from braze.ops import launch_cache
 from braze.settings import Settings
 
 hypothesis.settings.register_profile("braze", derandomize=True, deadline=None, database=None)
@@ -48,6 +49,13 @@ def _freeze_imports():
     """Each first load of a model collects garbage, and would walk all of transformers to do so."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def _launch_anew(request):
+    """A cached launch would pass by whatever a test patches, such as the target."""
+    if "monkeypatch" in request.fixturenames:
+        request.getfixturevalue("monkeypatch").setattr(launch_cache, "CAPACITY", 0)
 
 
 @pytest.fixture(autouse=True)

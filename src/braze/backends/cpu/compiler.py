@@ -39,6 +39,7 @@ class Program(NamedTuple):
     target: Target
     parameters: int
     write: Callable[[Sequence[Value]], int]
+    is_quick: bool = False  # Take the few passes that tidy the code, and skip those on loops.
 
 
 class Loaded(NamedTuple):
@@ -99,8 +100,18 @@ def _optimized(program: Program) -> tuple[Any, int]:
     tuning = llvm.create_pipeline_tuning_options(speed_level=1)
     tuning.loop_unrolling = tuning.loop_vectorization = tuning.loop_interleaving = False
     passes = llvm.create_pass_builder(machine, tuning)
-    passes.getModulePassManager().run(parsed, passes)
+    (_quick_passes() if program.is_quick else passes.getModulePassManager()).run(parsed, passes)
     return parsed, scratch_bytes
+
+
+def _quick_passes() -> Any:
+    manager = llvm.create_new_module_pass_manager()
+    manager.add_sroa_pass()
+    manager.add_instruction_combine_pass()
+    manager.add_simplify_cfg_pass()
+    manager.add_loop_rotate_pass()
+    manager.add_simplify_cfg_pass()
+    return manager
 
 
 @cache

@@ -1,11 +1,13 @@
 """Running a list of launches inside one parallel region, with a barrier after each."""
 
 import ctypes
+import struct
 import threading
 from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from operator import itemgetter
 from typing import NamedTuple, Self
 
 import torch
@@ -30,6 +32,8 @@ _MOST_THREADS = 1020
 _JOB_BYTES = 8 * (Job.CLAIMS + CLAIM_STRIDE * _MOST_THREADS)
 _KEPT_MEMORY = 64 << 20
 _NEVER_ABORTED = ctypes.c_int32(0)
+_JOB_HEADER = struct.Struct(f"{Job.STALLED + 1}q")
+_outcome = itemgetter(int(Job.END), int(Job.STALLED), int(Job.FAULT))
 
 
 class Launch(NamedTuple):
@@ -81,8 +85,9 @@ class Segment(Step):
             nbytes = _JOB_BYTES + workspace + threads * self._scratch_stride
             if memory is None or memory.nbytes < nbytes:
                 memory = _caller.reserve(nbytes)
-            job = memory.job
-            job[: Job.STALLED + 1] = [
+            _JOB_HEADER.pack_into(
+                memory.job,
+                0,
                 self._table.buffer_info()[0],
                 done,
                 count,
@@ -95,12 +100,12 @@ class Segment(Step):
                 *pool.queries,
                 *scheduler_calls(),
                 0,
-            ]
+            )
             pool.run(_runner(pool.body_parameters).address, memory.address, threads)
-            done = job[Job.END]
-            if job[Job.STALLED]:
-                _caller.backoff.report(job[Job.STALLED] * 1e-9, threads)
-            if job[Job.FAULT]:
+            done, stalled, fault = _outcome(_JOB_HEADER.unpack_from(memory.job))
+            if stalled:
+                _caller.backoff.report(stalled * 1e-9, threads)
+            if fault:
                 raise ArgumentError(
                     "a kernel met an index or length out of range, so its results are wrong: "
                     "a buffer changed after its operator had checked it"

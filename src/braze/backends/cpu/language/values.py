@@ -31,6 +31,16 @@ class _BfloatType(ir.Type):  # type: ignore[misc]
         return "bfloat"
 
 
+class _Splat(ir.Constant):  # type: ignore[misc]
+    """One number in every lane. llvmlite would print it once for each, for LLVM to parse again."""
+
+    def __init__(self, kind: Any, scalar: Any) -> None:
+        self.type, self.constant = kind, scalar
+
+    def get_reference(self) -> str:
+        return f"splat ({self.constant})"
+
+
 _FLOAT_TYPES = {
     torch.bfloat16: _BfloatType(),
     torch.float16: ir.HalfType(),
@@ -224,18 +234,21 @@ class Value:
 
 def constant(number: float | Sequence[float], dtype: torch.dtype, lanes: int = 0) -> Value:
     """A number, in `lanes` lanes if any are asked for; or a vector of the given numbers."""
-    numbers = number if isinstance(number, Sequence) else [number] * (lanes or 1)
     # Floats go by their spelling, since 0.0 == -0.0.
-    keys = tuple(float(each).hex() if dtype.is_floating_point else int(each) for each in numbers)
-    return _constant(keys, dtype, bool(lanes) or isinstance(number, Sequence))
+    spell: Any = (lambda each: float(each).hex()) if dtype.is_floating_point else int
+    if isinstance(number, Sequence):
+        return _constant(tuple(map(spell, number)), dtype, len(number))
+    return _constant((spell(number),), dtype, lanes)
 
 
 @lru_cache(maxsize=4096)
-def _constant(keys: tuple[int | str, ...], dtype: torch.dtype, is_vector: bool) -> Value:
+def _constant(keys: tuple[int | str, ...], dtype: torch.dtype, lanes: int) -> Value:
     """Cached, because building and printing wide constants is a large part of compile time."""
     numbers = [float.fromhex(key) if isinstance(key, str) else key for key in keys]
-    kind = llvm_type(dtype, len(numbers) if is_vector else 0)
-    return Value(kind(numbers if is_vector else numbers[0]), dtype)
+    kind = llvm_type(dtype, lanes)
+    if len(keys) < lanes:
+        return Value(_Splat(kind, llvm_type(dtype)(numbers[0])), dtype)
+    return Value(kind(numbers if lanes else numbers[0]), dtype)
 
 
 def as_value(number: Number) -> Value:
