@@ -59,6 +59,7 @@ def cuda(monkeypatch):
 
     stand_ins = {"CUDAGraph": Graph, "Stream": Stream, "stream": OnStream}
     stand_ins |= {"current_stream": lambda device: state.stream, "synchronize": lambda: None}
+    stand_ins["is_current_stream_capturing"] = lambda: False
     for name, each in stand_ins.items():
         monkeypatch.setattr(torch.cuda, name, each)
     monkeypatch.setattr(torch._C, "_host_emptyCache", lambda: None, raising=False)
@@ -112,6 +113,12 @@ def test_streams_that_may_run_at_once_share_no_scratch(cuda):
     graph.replay()
     first, second = (pool for pool, _ in cuda.pools)
     assert first is not second
+
+
+def test_a_callers_own_capture_gets_the_launches(cuda, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    recorded(cuda, "ab").replay()
+    assert cuda.events == ["a", "b"]
 
 
 def test_blas_stays_out_of_a_capture(cuda):

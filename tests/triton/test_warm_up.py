@@ -11,6 +11,7 @@ from tests.llm.families import FAMILIES, write_family
 from tests.llm.families_dense import DENSE
 from tests.llm.families_experts import EXPERT_FAMILIES
 from tests.llm.families_hybrid import HYBRIDS
+from tests.llm.small_models import write_small_model
 from tests.pooling.models import write_transformer
 
 absent_gpu = pytest.importorskip("tests.triton.absent_gpu")
@@ -147,6 +148,23 @@ def test_the_warm_up_changes_no_answer(folder, loras, monkeypatch):
             params = braze.SamplingParams(max_tokens=4, seed=1, logprobs=1)
             results = llm.generate([prompt_of(40)] * 2, params, lora_request=[None, loras[1]])
             return [(each.num_cached_tokens, each.outputs) for each in results]
+
+    expected = answers()
+    monkeypatch.setattr(Backend, "warm_up_rows", lambda self, most: [1, 32, most])
+    assert answers() == expected
+
+
+@slow
+@pytest.mark.filterwarnings("ignore::braze.errors.BrazeWarning")
+@pytest.mark.parametrize("model_type", ["gpt_neox", "bloom"])  # Paged, and with its own cache.
+def test_the_warm_up_changes_no_answer_through_transformers(tmp_path, monkeypatch, model_type):
+    write_small_model(tmp_path, model_type)
+    options = {"model_impl": "transformers", "quantization": "none", "kv_cache_tokens": 128}
+
+    def answers():
+        with braze.LLM(tmp_path, device="cpu", **options) as llm:
+            params = braze.SamplingParams(max_tokens=4, seed=1, logprobs=1)
+            return [each.outputs for each in llm.generate([prompt_of(9), prompt_of(40)], params)]
 
     expected = answers()
     monkeypatch.setattr(Backend, "warm_up_rows", lambda self, most: [1, 32, most])

@@ -91,6 +91,8 @@ class CudaGraph(Step):
 
     def _captured(self) -> torch.cuda.CUDAGraph | None:
         """None after a failure. A capture runs no kernel, so the steps can still run."""
+        if torch.cuda.is_current_stream_capturing():  # The caller's own graph takes the launches.
+            return None
         stream = torch.cuda.current_stream(self._device)
         if self._replays_until_retry:
             self._replays_until_retry -= 1
