@@ -18,10 +18,10 @@ def network(seed=0):
         nn.Conv2d(3, 33, 3),
         nn.Conv2d(33, 64, 3, 2, 1),
         nn.Conv2d(64, 64, 3, groups=64),
-        nn.Conv2d(64, 64, (1, 3), padding="same", groups=2),
-        nn.Conv2d(64, 40, 1, padding=1, padding_mode="reflect"),
+        nn.Conv2d(64, 64, (1, 5), padding="same", groups=2),
+        nn.Conv2d(64, 40, 3, padding=1, padding_mode="reflect"),
         nn.Flatten(2),
-        nn.Conv1d(40, 32, 2),
+        nn.Conv1d(40, 32, 4),
     ).eval()
 
 

@@ -14,9 +14,9 @@ from braze.nn.weight import PackedTensor, WeightView
 from braze.ops import conv
 from braze.runtime.tracing import is_tracing, is_transforming
 
-# With fewer, rounding the windows takes the time that int8 saves. A stem and a depthwise layer have
-# fewer, and they are also the layers that rounding hurts most.
-_LEAST_CHANNELS = 32
+# In a smaller layer, rounding the windows takes most of the time that int8 saves. A network's first
+# layers and its depthwise ones are such, and rounding also hurts them most.
+_LEAST_CHANNELS, _LEAST_DEPTH = 32, 128
 _PLUS_BIAS = expr.Let((expr.Input(0), expr.Input(1), expr.Local(0) + expr.Local(1)), expr.Local(2))
 
 Sizes = tuple[int, ...]
@@ -57,8 +57,10 @@ class QuantizedConv(QuantizedLayer):
     def obstacle(layer: Any) -> str | None:
         """Why this `nn.Conv1d` or `nn.Conv2d` stays in floats, if it does."""
         weight = layer.weight
-        if min(layer.in_channels, layer.out_channels) < _LEAST_CHANNELS * layer.groups:
-            return "a convolution with so few channels in a group is no faster in int8"
+        if min(layer.in_channels, layer.out_channels) < _LEAST_CHANNELS * layer.groups or (
+            weight.shape[1:].numel() < _LEAST_DEPTH
+        ):
+            return "a convolution with so few channels gains little by int8"
         if not weight.is_cpu or weight.dtype != torch.float32 or weight.stride(-1) != 1:
             return "only float32 convolutions on the CPU, with channels first, are quantised"
         return None if layer.padding_mode == "zeros" else "its padding is not zeros"
