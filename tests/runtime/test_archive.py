@@ -66,7 +66,8 @@ def test_an_import_adds_to_the_cache_privately(use, exported):
     labels = [entry[:2] for entry in cache.entries()]
     assert labels == [("kernel", "linear int8"), ("plan", ""), ("tuning", "threshold")]
     paths = [target.folder, *target.folder.iterdir()]
-    assert [stat.S_IMODE(path.stat().st_mode) for path in paths] == [0o700, 0o600, 0o600, 0o600]
+    modes = [stat.S_IMODE(path.stat().st_mode) for path in paths]
+    assert modes == [0o700, 0o600, 0o600, 0o600] or sys.platform == "win32"
 
 
 def test_clear_leaves_the_owners_files(exported):
