@@ -1,7 +1,10 @@
 """What Windows and macOS do otherwise, played here. test_processor.py has their processors."""
 
 import io
+import json
 import signal
+import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -9,6 +12,7 @@ import pytest
 import torch
 
 from braze.errors import BrazeWarning, StateError
+from braze.llm.sampling import trial
 from braze.runtime.cache import KernelCache
 from braze.runtime.weight_cache import WeightCache
 from braze.system import console, processes
@@ -83,3 +87,14 @@ def test_windows_pipes_carry_utf8_unless_the_user_chose(monkeypatch, chosen, wri
 def test_a_crash_is_known_by_its_signal_or_its_exception(code, name):
     assert processes.crash_name(code) == name
     assert (processes.exit_reason(code) == f"exit code {code}") == (code == 11)
+
+
+def test_a_grammars_trial_ends_itself_where_the_system_sets_no_limit():
+    code = (
+        f"import runpy; main = runpy.run_path({trial.__file__!r})['_main'];"
+        "main.__globals__.update(limit_self=lambda *_: None, _MEMORY_BYTES=1 << 20); main()"
+    )
+    words = " | ".join(f'"word{number}"' for number in range(30_000))
+    job = json.dumps([[f"start: {words}"], 256, []]).encode()
+    done = subprocess.run([sys.executable, "-c", code], input=job, capture_output=True, check=False)
+    assert (done.returncode, done.stdout, done.stderr) == (2, b"", b"")

@@ -92,7 +92,7 @@ def model_name() -> str:
 
 def cache_sizes() -> dict[int, int]:
     """The bytes of one data cache, for each level that the system tells of."""
-    sizes = {}
+    sizes: dict[int, int] = {}
     if sys.platform == "win32":
         for record in _windows_records(_RELATION_CACHE):
             level, size, kind = _CACHE_RECORD.unpack_from(record)
