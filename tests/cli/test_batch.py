@@ -3,7 +3,6 @@
 import io
 import json
 import os
-import resource
 import signal
 import stat
 import subprocess
@@ -305,6 +304,7 @@ def test_a_file_as_people_save_it_is_the_same_job(job, llm, saved):
     assert (job.write(*lines).run(), job.loads) == (0, 1)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a named pipe")
 def test_stdin_and_a_pipe_can_be_the_input(job):
     os.mkfifo(job.source)
     threading.Thread(target=job.write, args=[line("a")], daemon=True).start()
@@ -397,6 +397,8 @@ def test_paths_that_cannot_be_used(job, tmp_path):
 
 
 def test_a_full_disk_loses_nothing(job, llm):
+    resource = pytest.importorskip("resource")
+
     def run_with_room(size, *options):
         limits = resource.getrlimit(resource.RLIMIT_FSIZE)
         handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)

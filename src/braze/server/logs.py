@@ -3,6 +3,7 @@
 import logging
 import queue
 import re
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -60,7 +61,11 @@ class _BackgroundHandler(logging.Handler):
 
     def _write(self) -> None:
         # Not `sys.stderr`: Python cannot exit while a blocked thread holds that one's lock.
-        with suppress(OSError), open(_STDERR, "w", errors="replace", closefd=False) as stderr:
+        encoding = getattr(sys.stderr, "encoding", None)
+        with (
+            suppress(OSError),
+            open(_STDERR, "w", encoding=encoding, errors="replace", closefd=False) as stderr,
+        ):
             while (item := self._queue.get()) is not None:
                 if isinstance(item, str):
                     print(item, file=stderr, flush=True)
