@@ -120,13 +120,13 @@ def test_the_varlen_setting_picks_the_kernel(choice, step):
     ("dtype", "transposed"),
     [(torch.float32, False), (torch.float32, True), (torch.bfloat16, False)],
 )
-@pytest.mark.parametrize(("depth", "columns"), [(200, 1041), (203, 4200), (200, 1)])
+@pytest.mark.parametrize(("depth", "columns"), [(200, 1041), (203, 4200), (203, 3)])
 def test_plain_weights_sum_alike_in_any_batch(dtype, transposed, depth, columns):
-    """Rows a page apart are staged, others are read in place, and one alone has its own loops."""
+    """Rows a page apart are staged, others are read in place, and very few have their own loops."""
     x, weight = torch.randn(600, 2048).to(dtype)[:, :depth], torch.randn(columns, depth).to(dtype)
     weight = weight.T.contiguous().T if transposed else weight
     whole = ops.linear(x, weight)
     expected = (x.double() @ weight.double().T).to(dtype)
     torch.testing.assert_close(whole, expected, atol=1e-4, rtol=torch.finfo(dtype).eps)
-    for count in (1, 2, 5, 24, 25, 529, 600):
+    for count in (1, 2, 4, 5, 24, 25, 529, 600):
         assert ops.linear(x[-count:].contiguous(), weight).equal(whole[-count:])

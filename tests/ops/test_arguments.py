@@ -176,7 +176,7 @@ def test_no_kernel_reads_past_a_tensor(monkeypatch, against_a_guard):
 
 
 def test_plain_rows_and_weights_are_read_in_place_and_no_further(against_a_guard):
-    for rows, depth, columns in itertools.product((1, 7, 70), (8, 13, 104), (1, 19, 70)):
+    for rows, depth, columns in itertools.product((1, 3, 70), (8, 13, 104), (1, 3, 19, 70)):
         x, weight = against_a_guard(torch.randn(rows, depth)), torch.randn(columns, depth)
         for placed in (against_a_guard(weight), against_a_guard(weight.T).T):
             out = against_a_guard(torch.zeros(rows, columns))

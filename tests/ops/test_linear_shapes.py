@@ -35,8 +35,8 @@ def test_new_shapes_compile_nothing(dtype, transposed):
     check(30, 40, 50)
     before = counts()
     for number, depth in enumerate((2, 7, 8, 24, 95, 96, 97, 104, 192, 200, 389, 1024)):
-        for columns in (1, 2, 16, 17, 33, 49, 64, 65, 150):
-            check((1, 2, 7, 13, 31)[(number + columns) % 5], depth, columns)
+        for columns in (1, 2, 4, 5, 16, 17, 33, 49, 64, 65, 150):
+            check((1, 3, 7, 13, 70)[(number + columns) % 5], depth, columns)
     assert counts() == before
 
 

@@ -29,7 +29,11 @@ class Bfloat16Scheme(FloatScheme):
     @property
     def steps(self) -> int:
         whole = self.target.lanes * (1 + self.is_paired)
-        return round_up(self.depth, whole if self.row_stride is None else self.unroll)
+        return round_up(self.depth, whole if self.row_stride is None else self.step_multiple)
+
+    @property
+    def step_multiple(self) -> int:
+        return self.unroll
 
     @property
     def row_step(self) -> Record:

@@ -8,8 +8,11 @@ from braze.backends.base import calls
 from braze.backends.cpu.arguments import Subroutine
 from braze.backends.cpu.kernels.matmul.scheme import Scheme
 from braze.backends.cpu.language import Array, Kernel, Lanes, Value, minimum
+from braze.backends.cpu.language.kernel import CACHE_LINE
 from braze.backends.cpu.launch import kernel
 from braze.backends.cpu.lowering import lower
+
+_ROWS_AHEAD = 12
 
 
 def bind_epilogue(call: calls.Linear, scheme: Scheme, out: Tensor) -> Subroutine:
@@ -53,6 +56,10 @@ def epilogue(
         if strips == 1:
             with k.when(is_whole):
                 store(0, per_panel, None)
+                later = first_row + row + _ROWS_AHEAD
+                with k.when(later < out.size(0)):  # A shallow product waits mostly for its stores.
+                    for first in range(0, per_panel, CACHE_LINE // out.dtype.itemsize):
+                        out.prefetch(later, start + first)
         with k.when(~is_whole):
             with k.loop(0, minimum(columns - start, per_panel), k.lanes * strips) as first:
                 store(first, k.lanes, columns)

@@ -1,7 +1,6 @@
 """Float products. Weights may be stored in half precision; all arithmetic is float32."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -34,13 +33,20 @@ class FloatScheme(Scheme):
 
     @property
     def unroll(self) -> int:
-        """`multiply` takes a multiple of this many steps."""
+        """How many steps a tile takes between prefetches."""
         return min(self.target.lanes, _MOST_UNROLLED)
+
+    @property
+    def step_multiple(self) -> int:
+        """What the depth of `at_run_time` is padded to."""
+        return 1
 
     @property
     def steps(self) -> int:
         """Rows and whole panels are padded with zeros to whole vectors."""
-        return round_up(self.depth, self.target.lanes if self.row_stride is None else self.unroll)
+        return round_up(
+            self.depth, self.target.lanes if self.row_stride is None else self.step_multiple
+        )
 
     @property
     def vectors(self) -> list[Lanes]:
@@ -82,20 +88,28 @@ class FloatScheme(Scheme):
     ) -> None:
         tile = Tile(k, len(rows), len(self.vectors))
         next_tile = len(rows) * (self.row_size if self.row_stride is None else self.row_stride)
-        # The kernel for any depth has many tiles, and each step written out takes time to compile.
-        is_rolled = self.row_stride is not None
-        is_main = len(rows) == self.target.tile_rows and self.used_vectors is None
-        written = (4 if is_main else 2) if is_rolled else self.unroll
-        with k.loop(0, steps, self.unroll) as start:
+
+        def add(first: Int, count: int) -> None:
+            inputs, plane = [row.offset(first) for row in rows], panel.planes[0].offset(first)
+            for offset in range(count):
+                tile.add([row[offset, 0] for row in inputs], self._load(plane.at(offset)))
+
+        is_tallest, is_any_depth = len(rows) == self.target.tile_rows, self.row_stride is not None
+        whole = steps - steps % self.unroll if is_any_depth else steps
+        with k.loop(0, whole, self.unroll) as first:
             ahead.fetch(len(rows), self.unroll)
-            if len(rows) == self.target.tile_rows:  # The next tile's rows follow these.
+            if is_tallest:  # The next tile's rows follow these.
                 for staged in rows:
-                    staged.offset(start + next_tile).prefetch()
-            with k.loop(0, self.unroll, written) if is_rolled else nullcontext(0) as part:
-                first = start + part
-                inputs, plane = [row.offset(first) for row in rows], panel.planes[0].offset(first)
-                for offset in range(written):
-                    tile.add([row[offset, 0] for row in inputs], self._load(plane.at(offset)))
+                    staged.offset(first + next_tile).prefetch()
+            if is_any_depth:  # It has many tiles, and each step written out takes time to compile.
+                written = 4 if is_tallest and self.used_vectors is None else 2
+                with k.loop(0, self.unroll, written) as part:
+                    add(first + part, written)
+            else:
+                add(first, self.unroll)
+        if is_any_depth:
+            with k.loop(whole, steps) as step:
+                add(step, 1)
         for row, total in enumerate(sums):
             products = self._in_order([tile[row, vector] for vector in range(len(self.vectors))])
             for i, product in zip(self.vectors, products, strict=True):

@@ -11,7 +11,7 @@ from braze import settings
 from braze.backends.base import PackedWeight, calls
 from braze.backends.cpu import tuning
 from braze.backends.cpu.arguments import Workspace
-from braze.backends.cpu.kernels.matmul import core, single_row
+from braze.backends.cpu.kernels.matmul import core, few_rows
 from braze.backends.cpu.kernels.matmul.bfloat16 import Bfloat16Scheme
 from braze.backends.cpu.kernels.matmul.epilogue import bind_epilogue
 from braze.backends.cpu.kernels.matmul.floats import FloatScheme
@@ -80,7 +80,7 @@ def _reads_in_place(call: calls.Linear, scheme: Scheme) -> bool:
     if not isinstance(call.weight, Tensor) or call.norm_gain is not None:
         return False
     assert isinstance(scheme, FloatScheme)
-    if call.x.dtype != scheme.dtype or scheme.depth % scheme.unroll:
+    if call.x.dtype != scheme.dtype or scheme.depth % scheme.step_multiple:
         return False
     # Rows whole pages apart compete for the same places in L1, and many columns repay a copy.
     is_crowded = call.x.stride(0) * call.x.itemsize % _PAGE == 0
@@ -178,9 +178,8 @@ def linear(
 
         panels = columns.panels * scheme.strips
         if source != "packed" and type(scheme) is FloatScheme and halves == 1:
-            is_done = _multiply_vector(
-                k, scheme, staged, x.size(0), data, outputs, source, is_staged, finish
-            )
+            operands = staged, x.size(0), data, outputs, source == "transposed"
+            is_done = few_rows.try_multiply(k, scheme, *operands, finish)
             count = where(is_done, 0, count)
         with k.when(count > 0), core.pieces(k, scheme, count, panels, is_sliced != 0) as piece:
             panel, strip = piece.first_panel // scheme.strips, piece.first_panel % scheme.strips
@@ -200,46 +199,3 @@ def linear(
             core.multiply_tiles(
                 k, scheme, rows, piece.rows, weights, panel, piece.panels, finish_tile
             )
-
-
-def _multiply_vector(
-    k: Kernel,
-    scheme: FloatScheme,
-    staged: Array,
-    rows: Value,
-    matrix: Array,
-    outputs: Value,
-    source: str,
-    is_staged: Value,
-    finish: Callable[..., object],
-) -> Value:
-    """Take the product if it has one row or one column, and say whether it has."""
-    width, is_row = scheme.width, rows == 1
-
-    def finish_row(panel: Value, panels: Value, sums: Array) -> None:
-        finish(sums.address, width, 0, 0, 1, panel, panels, 0)
-
-    if source == "transposed" or matrix.dtype != staged.dtype:
-        multiply = single_row.times_columns if source == "transposed" else single_row.times_rows
-        with k.when(is_row):
-            multiply(k, scheme, staged.at(0), matrix, outputs, finish_row)
-        return is_row
-
-    # One column is the same product with the sides swapped, if all the rows are at hand.
-    is_column = ~is_row & (outputs == 1) & ~is_staged
-
-    def finish_either(panel: Value, panels: Value, sums: Array) -> None:
-        with k.when(is_row):
-            finish_row(panel, panels, sums)
-        with k.when(is_column):
-            finish(sums.address, 0, 1, panel * width, minimum(rows - panel * width, width), 0, 1, 0)
-
-    with k.when(is_row | is_column):
-        row = Array.dense(where(is_row, staged.address, matrix.address), staged.dtype, 1)
-        other = Array.dense(where(is_row, matrix.address, staged.address), staged.dtype)
-        stride = where(is_row, matrix.strides[0], staged.strides[0])
-        other = replace(
-            other, shape=(where(is_row, outputs, rows), matrix.size(1)), strides=(stride, 1)
-        )
-        single_row.times_rows(k, scheme, row, other, other.size(0), finish_either)
-    return is_row | is_column
