@@ -17,8 +17,10 @@ from openai.types.chat import ChatCompletion
 from braze import SamplingParams
 from braze.errors import RankError
 from braze.server.preparation import Preparer
+from braze.server.protocols.routes import PROTOCOLS
 from tests.llm.adapters import write_adapter
 from tests.llm.checkpoints import load_oracle, write_checkpoint
+from tests.server.scripted import SCHEMA, Script, write_agent_checkpoint
 from tests.server.serving import (
     CHAT,
     HELLO,
@@ -60,7 +62,7 @@ def expected_texts(llm, names, **params):
 
 class Job:
     def __init__(self, folder, model, run):
-        self.source, self.target = folder / "in.jsonl", folder / "out.jsonl"
+        self.source, self.target = folder / "in.jsonl", folder / "out é.jsonl"
         self.model, self._run, self.loads = model, run, 0
 
     def write(self, *lines):
@@ -197,7 +199,7 @@ def test_killed_twice_and_without_the_serve_extra_it_gives_each_result_once(job,
     assert job.target.read_bytes().startswith(kept)
     assert job.texts() == expected_texts(llm, names, max_tokens=12)
     assert len(job.entries()) == 601
-    assert sorted(each.name for each in job.target.parent.iterdir()) == ["in.jsonl", "out.jsonl"]
+    assert set(job.target.parent.iterdir()) == {job.source, job.target}
 
 
 def test_it_takes_the_steps_of_generate_and_reads_only_a_little_ahead(job, folder, monkeypatch):
@@ -235,7 +237,7 @@ def test_ctrl_c_or_a_failed_engine_leaves_no_entry_for_what_was_running(job, llm
     job.write(line("a", max_tokens=1), line("b"))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(llm.engine, "step", stopping)
-        assert job.run() in (130, "braze: error: rank 1 died")
+        assert job.run() == (130 if stop is KeyboardInterrupt else "braze: error: rank 1 died")
     assert list(job.by_id()) == ["a"]
     assert job.run() == 0
     assert list(job.texts()) == ["a", "b"]
@@ -279,8 +281,53 @@ def test_a_fault_at_one_line_is_its_entry_until_errors_are_retried(job, llm):
         assert job.write(line("a")).run() == 1
     assert job.entries()[0]["response"]["status_code"] == 500
     assert (job.run(), job.loads) == (1, 1)
+    assert "--retry-errors" in job.err
     assert job.run("--retry-errors") == 0
     assert job.texts() == expected_texts(llm, "a")
+
+
+@pytest.mark.parametrize("last", [lambda: 1 / 0, lambda: "Infinity}", lambda: '"\\ud800"}'])
+def test_an_answer_that_cannot_be_written_as_json_is_an_error_entry(job, monkeypatch, last):
+    def render(*_):
+        yield '{"a":'
+        yield last()
+
+    [chat] = (each for each in PROTOCOLS if each.path == CHAT)
+    monkeypatch.setattr(chat, "render", render)
+    assert job.write(line("a", CHAT, messages=HELLO, max_tokens=1), line("b")).run() == 0
+    assert (job.by_id()["a"]["response"]["status_code"], list(job.texts())) == (500, ["b"])
+    assert (job.run(), job.loads) == (0, 1)
+
+
+def test_json_that_the_model_wrote_stays_on_one_line(job, tmp_path_factory, monkeypatch):
+    arguments = {"city": "Å\u2028\x85😀"}
+    spelt = json.dumps({"name": "weather", "arguments": arguments}, indent=1, ensure_ascii=False)
+    tools = [{"name": "weather", "input_schema": SCHEMA | {"properties": {"city": {}}}}]
+    job.write(line("a", MESSAGES, messages=HELLO, tools=tools, max_tokens=200))
+    with load(write_agent_checkpoint(tmp_path_factory.mktemp("agent"))) as job.llm:
+        Script(job.llm, monkeypatch).say(f"<tool_call>\n{spelt}\n</tool_call>")
+        assert job.run() == 0
+    [entry] = job.target.read_text("utf-8").splitlines()
+    assert json.loads(entry)["response"]["body"]["content"][0]["input"] == arguments
+    assert (job.run(), job.loads) == (0, 1)
+
+
+@pytest.mark.parametrize(
+    "change", [lambda path: path.write_bytes(b""), lambda path: path.rename(f"{path}.old")]
+)
+def test_an_output_that_changes_during_a_run_is_noticed(job, llm, change):
+    def changing(**options):
+        if job.target.stat().st_size:
+            change(job.target)
+            patch.undo()
+        step(**options)
+
+    step = llm.engine.step
+    job.write(line("a", max_tokens=1), line("b"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(llm.engine, "step", changing)
+        assert "was moved or changed during the run" in job.run()
+    assert (job.run(), sorted(job.texts())) == (0, ["a", "b"])
 
 
 @pytest.mark.parametrize(
@@ -394,6 +441,8 @@ def test_paths_that_cannot_be_used(job, tmp_path):
     assert "must be a plain file" in job.run()
     job.target = tmp_path / "absent" / "out"
     assert "there is no folder" in job.run()
+    job.target = "-"
+    assert "the output must be a file" in job.run()
 
 
 def test_a_full_disk_loses_nothing(job, llm):

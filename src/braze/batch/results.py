@@ -32,7 +32,7 @@ class Result(NamedTuple):
     digest: str
     custom_id: CustomId | None
     status: int | None  # None for a line that is no request
-    body: Iterable[str]  # fragments of JSON
+    body: str  # JSON, on one line
     error: Json | None = None
     tokens: int = 0  # that were generated, or else read
 
@@ -41,7 +41,12 @@ class Result(NamedTuple):
         assert line.problem is not None
         code, reason = line.problem
         error = {"code": code, "message": f"line {line.number}: {reason}", "line": line.number}
-        return cls(line.digest, line.custom_id, None, (), error)
+        return cls(line.digest, line.custom_id, None, "null", error)
+
+
+def one_line(fragments: Iterable[str]) -> str:
+    """Raises unless they are JSON that a later run can read. A model's own may span lines."""
+    return msgspec.json.format("".join(fragments), indent=-1)
 
 
 class Entry(NamedTuple):
@@ -67,11 +72,14 @@ class ResultFile:
         self.path = path
         self._model = hashlib.sha256(os.fsencode(model)).hexdigest()[:8]
         self._torn_bytes, self._lacks_newline = 0, False
+        self._size = 0  # as this run left it
         self._synced = time.monotonic()
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         """The system frees the lock of a process that is killed."""
+        if str(self.path) == "-":
+            raise ArgumentError("the output must be a file, since it records what has been done")
         if not self.path.parent.is_dir():
             raise ArgumentError(f"there is no folder {self.path.parent} for the output")
         if self.path.exists() and not self.path.is_file():
@@ -118,33 +126,45 @@ class ResultFile:
                     file.write(b"\n")
             if outdated:
                 self._rewrite(outdated)
+            self._size = self.path.stat().st_size
 
     def append(self, results: Iterable[Result]) -> None:
         """When this returns, a kill loses none of them."""
-        with self._naming_failures(), self.path.open("ab") as file:
-            for result in results:
-                file.writelines(map(str.encode, json_fragments(self._fields(result))))
-                file.write(b"\n")
+        with self._appending() as file:
+            for result in results:  # A line is one write, so that Ctrl-C tears none.
+                self._size += file.write(self._line(result))
             if time.monotonic() > self._synced + _SYNC_SECONDS:
                 self._sync(file)
 
     def sync(self) -> None:
-        with self._naming_failures(), self.path.open("ab") as file:
+        with self._appending() as file:
             self._sync(file)
+
+    @contextmanager
+    def _appending(self) -> Iterator[BinaryIO]:
+        """An editor that saves its older copy, say, would lose results that count as done."""
+        with self._naming_failures(), self.path.open("ab") as file:
+            if file.tell() != self._size:
+                raise StateError(
+                    f"{self.path} was moved or changed during the run; the same command goes on "
+                    "from what it holds now"
+                )
+            yield file
 
     def _sync(self, file: BinaryIO) -> None:
         file.flush()
         os.fsync(file.fileno())
         self._synced = time.monotonic()
 
-    def _fields(self, result: Result) -> Json:
+    def _line(self, result: Result) -> bytes:
         response = {"status_code": result.status, "request_id": result.digest}
-        return {
+        fields = {
             "id": f"braze-{self._model}-{result.digest}",
             "custom_id": result.custom_id,
-            "response": response | {"body": Encoded(result.body)} if result.status else None,
+            "response": response | {"body": Encoded([result.body])} if result.status else None,
             "error": result.error,
         }
+        return "".join([*json_fragments(fields), "\n"]).encode()
 
     def _entry(self, number: int, text: bytes) -> Entry | None:
         try:

@@ -6,11 +6,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from braze.batch.requests import CustomId, Line
-from braze.batch.results import Result
+from braze.batch.results import Result, one_line
 from braze.errors import BrazeError
 from braze.llm import LLM
 from braze.server.catalog import Catalog
-from braze.server.encoding import json_fragments
+from braze.server.encoding import encode, json_fragments
 from braze.server.errors import ApiError
 from braze.server.events import Event
 from braze.server.job import Job
@@ -119,9 +119,13 @@ def _result(started: _Started) -> Result:
     events = job.collect(is_due=True)
     if job.error is not None:
         return _failure(digest, custom_id, job.error)
+    try:
+        body = one_line(render(events))
+    except Exception as error:  # Or every run would stop at this line.
+        return _failure(digest, custom_id, error)
     usage = job.usage()
     tokens = usage.generated_tokens or usage.prompt_tokens
-    return Result(digest, custom_id, 200, render(events), tokens=tokens)
+    return Result(digest, custom_id, 200, body, tokens=tokens)
 
 
 def _failure(digest: str, custom_id: CustomId | None, error: Exception) -> Result:
@@ -131,4 +135,4 @@ def _failure(digest: str, custom_id: CustomId | None, error: Exception) -> Resul
         refusal = ApiError(500, f"Braze failed on this request: {error!r:.400}")
     body = refusal.body()
     summary = {"code": refusal.code or body["error"]["type"], "message": str(refusal)}
-    return Result(digest, custom_id, refusal.status, json_fragments(body), summary)
+    return Result(digest, custom_id, refusal.status, encode(body), summary)

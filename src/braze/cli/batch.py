@@ -75,6 +75,8 @@ def batch(
     _say(f"{plan.succeeded:,} succeeded and {plan.failed:,} failed; see {target}")
     if job.first_error:
         _say(f"the first error: {job.first_error}")
+    elif plan.failed:
+        _say("the errors are an earlier run's; --retry-errors runs those lines again")
     if not plan.succeeded:
         raise typer.Exit(1)
 

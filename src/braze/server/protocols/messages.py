@@ -1,6 +1,7 @@
 """Anthropic's Messages."""
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Annotated, ClassVar, Literal
 
@@ -8,7 +9,7 @@ from pydantic import Field
 from pydantic_core import from_json
 
 from braze.llm import CallStart, ChatOptions, Reasoning
-from braze.server.encoding import Encoded, Json, server_sent
+from braze.server.encoding import Encoded, Json, encode, server_sent
 from braze.server.errors import ApiError
 from braze.server.events import End, Usage
 from braze.server.protocols.base import Chat, GenerationRequest
@@ -298,12 +299,12 @@ def _block(block: Block) -> Json:
 
 
 def _input(arguments: str) -> Encoded:
-    """It must be an object, so a call that was cut off has no arguments."""
+    """It must be an object, so a call that was cut off has no arguments. It is ASCII too."""
     try:
         from_json(arguments, allow_inf_nan=False)
     except ValueError:
         return Encoded(["{}"])
-    return Encoded([arguments])
+    return Encoded([re.sub(r"[^\x00-\x7f]+", lambda text: encode(text[0])[1:-1], arguments)])
 
 
 def _usage(usage: Usage) -> Json:
