@@ -58,6 +58,24 @@ def test_generate_chat_and_stream_give_what_llm_gives(run, llm):
     assert "".join(pieces) == streamed.outputs[0].text
 
 
+def test_a_call_takes_its_arguments_as_they_are_at_once(run, llm):
+    async def main(model):
+        params, tokens = GREEDY.clone(), [5, 6]
+        messages = [{"role": "user", "content": [{"type": "text", "text": "Héllo"}]}]
+        stream = model.stream(messages, params)
+        calls = (
+            model.chat([messages], [params]),
+            model.generate({"prompt_token_ids": tokens}, params),
+        )
+        params.max_tokens, tokens[0], messages[0]["content"][0]["text"] = 1, 7, "Other"
+        messages.append({"role": "assistant", "content": ""})
+        return "".join([piece async for piece in stream]), *await asyncio.gather(*calls)
+
+    text, chatted, generated = run(main)
+    assert (chatted, text) == (llm.chat(HELLO, GREEDY), chatted[0].outputs[0].text)
+    assert generated == llm.generate({"prompt_token_ids": [5, 6]}, GREEDY)
+
+
 def test_tasks_share_a_batch_and_a_cancelled_one_frees_its_request(run, llm):
     async def drain(stream):
         async for _ in stream:

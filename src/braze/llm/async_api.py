@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import copy
 import os
 import weakref
 from collections import abc
@@ -24,7 +25,9 @@ from braze.llm.sources.adapter_cache import LoRARequest
 from braze.llm.text.chat_options import ChatKeywords
 
 T = TypeVar("T")
+_Results = abc.Coroutine[Any, Any, list[RequestOutput]]
 _CLOSED = "this AsyncLLM has been closed"
+_COPIED_LEVELS = 5  # conversations, messages, a message, its parts, a part
 
 
 class _Call:
@@ -127,30 +130,28 @@ class AsyncLLM:
         self._started = self._submit(partial(self._start, model, options))
         self._closed: Future[None] | None = None
 
-    async def generate(
+    def generate(
         self,
         prompts: PromptInput | abc.Iterable[PromptInput],
         sampling_params: ParamsInput = None,
         *,
         lora_request: LoraInput = None,
-    ) -> list[RequestOutput]:
-        """As `LLM.generate`. Cancelling the task ends its requests."""
-        return await self._complete(
-            lambda llm: llm.prompt_requests(prompts, sampling_params, lora_request)
-        )
+    ) -> _Results:
+        """As `LLM.generate`, to be awaited. Cancelling the task ends its requests."""
+        given = _as_they_are(prompts, sampling_params, lora_request)
+        return self._complete(lambda llm: llm.prompt_requests(*given))
 
-    async def chat(
+    def chat(
         self,
         messages: Conversation | abc.Sequence[Conversation],
         sampling_params: ParamsInput = None,
         *,
         lora_request: LoraInput = None,
         **options: Unpack[ChatKeywords],
-    ) -> list[RequestOutput]:
-        """As `LLM.chat`. Cancelling the task ends its requests."""
-        return await self._complete(
-            lambda llm: llm.chat_requests(messages, sampling_params, lora_request, options)
-        )
+    ) -> _Results:
+        """As `LLM.chat`, to be awaited. Cancelling the task ends its requests."""
+        given = _as_they_are(messages, sampling_params, lora_request, options)
+        return self._complete(lambda llm: llm.chat_requests(*given))
 
     def stream(
         self,
@@ -161,9 +162,8 @@ class AsyncLLM:
         **options: Unpack[ChatKeywords],
     ) -> "AsyncStream":
         """As `LLM.stream`, for `async for`. The request starts when the iteration does."""
-        return AsyncStream(
-            self, lambda llm: llm.stream_request(prompt, sampling_params, lora_request, options)
-        )
+        given = _as_they_are(prompt, sampling_params, lora_request, options)
+        return AsyncStream(self, lambda llm: llm.stream_request(*given))
 
     async def loaded(self) -> LLM:
         """The `LLM` beneath, once it has loaded. Raises what loading raised."""
@@ -254,6 +254,19 @@ class AsyncStream:
         if not self._made:
             raise StateError("the stream has not begun: iterate over it first")
         return self._made[0].output()
+
+
+def _as_they_are(*arguments: object) -> list[Any]:
+    """A call's arguments are read later, on another thread, and its caller may reuse them."""
+
+    def copied(value: Any, levels: int) -> Any:
+        if levels and type(value) is dict:
+            return {key: copied(item, levels - 1) for key, item in value.items()}
+        if levels and type(value) in (list, tuple) and value and not isinstance(value[0], int):
+            return type(value)(copied(item, levels - 1) for item in value)
+        return copy.copy(value) if isinstance(value, list | SamplingParams) else value
+
+    return [copied(each, _COPIED_LEVELS) for each in arguments]
 
 
 async def _pieces(
