@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import openai
 import pytest
@@ -43,7 +44,9 @@ def test_while_the_model_loads_there_is_only_the_page(offline):
         assert [server.send(path)[0] for path in ("/", "/v1/models")] == [200, 401]
 
         server.app.serve_model(offline, NAME, max_requests=1)
-        assert server.send("/health")[0] == 200
+        with closing(server.connect()) as connection:
+            connection.request("HEAD", "/health")
+            assert connection.getresponse().status == server.send("/health")[0] == 200
         assert server.complete("a", max_tokens=1).choices
 
 

@@ -5,6 +5,7 @@ import logging
 import os
 import re
 from contextlib import closing
+from pathlib import Path
 
 import openai
 import pytest
@@ -155,6 +156,20 @@ def test_the_level_applies_and_no_message_starts_a_line(capfd):
     first, second = capfd.readouterr().err.splitlines()
     assert re.fullmatch(r"\d{4}-\d\d-\d\dT[\d:.]{12}Z WARNING one", first)
     assert second == "  2030-01-01T00:00:00.000Z INFO two  [2J"
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_the_log_goes_on_after_a_full_disk(tmp_path, monkeypatch):
+    log = logging.getLogger("braze.server")
+    with Path("/dev/full").open("w") as stderr, (tmp_path / "log").open("w") as roomy:
+        monkeypatch.setattr(logs, "_STDERR", stderr.fileno())
+        monkeypatch.setattr(logs, "_FLUSH_SECONDS", 30)
+        with logs.logging_to_stderr("info"):
+            log.info("no room")
+            logs.flush()
+            os.dup2(roomy.fileno(), stderr.fileno())
+            log.info("room")
+    assert (tmp_path / "log").read_text().endswith("INFO room\n")
 
 
 def test_an_unread_log_holds_nobody_up_and_counts_what_it_drops(monkeypatch):

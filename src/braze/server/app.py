@@ -136,7 +136,7 @@ def _add_status_routes(api: FastAPI, catalog: Catalog, driver: Driver, metrics: 
     async def describe_model(model: str) -> dict[str, Any]:
         return catalog.card(model)
 
-    @api.get("/health")
+    @api.api_route("/health", methods=["GET", "HEAD"])  # `wget --spider` sends HEAD.
     async def health() -> dict[str, str]:
         driver.check()
         return {"status": "ok"}

@@ -68,7 +68,8 @@ class _BackgroundHandler(logging.Handler):
         ):
             while (item := self._queue.get()) is not None:
                 if isinstance(item, str):
-                    print(item, file=stderr, flush=True)
+                    with suppress(OSError):  # A full disk may have room for the next line.
+                        print(item, file=stderr, flush=True)
                 else:
                     item.set()
 
