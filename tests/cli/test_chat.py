@@ -15,6 +15,7 @@ from braze.cli.history import PrivateHistory
 from braze.cli.talk import Answer, Piece, figures, shown
 from braze.errors import BrazeWarning
 from braze.llm.frontend import Frontend
+from tests.llm.checkpoints import edit_json, write_checkpoint
 from tests.server.scripted import Script, write_agent_checkpoint
 from tests.server.serving import serving
 
@@ -155,11 +156,17 @@ def test_what_a_server_cannot_do_is_told_at_once(run, agent, options, message):
     assert message in run("chat", agent.url, *options)[0]
 
 
+def test_a_model_that_cannot_chat_says_so_before_any_message(run, tmp_path):
+    edit_json(write_checkpoint(tmp_path) / "tokenizer_config.json", chat_template=None)
+    assert "no chat template" in run("chat", tmp_path, "--quantization", "none")[0]
+
+
 def test_addresses_that_lead_nowhere(run):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{unused.getsockname()[1]}"
         assert f"no answer from {url}" in run("chat", url)[0]
+        assert f"no answer from {url}" in run("chat", url.removeprefix("http://"))[0]
         assert "only braze chat takes a URL" in run("generate", url, "Hi")[0]
     for url in "http://", "http://127.0.0.1:port", "http://me:pw@127.0.0.1":
         assert "URL" in run("chat", url)[0]

@@ -69,10 +69,12 @@ def chat(
 
 def _local(stack: ExitStack, load: Load, lora: str | None, temperature: float | None) -> "Model":
     from braze.cli.local_model import LocalModel
+    from braze.cli.talk import user_message
 
     params = braze.SamplingParams(temperature=temperature)
     adapter = None if lora is None else lora_request(lora)
     llm = stack.enter_context(load())
+    llm.prepare_chat([user_message("Hi")])  # A model that cannot chat says so before anyone types.
     params = params.with_defaults({"temperature": _TEMPERATURE} | llm.sampling_defaults)
     return LocalModel(llm, load.keywords["model"], params, adapter)
 

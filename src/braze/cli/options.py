@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 from collections.abc import Callable
 from functools import partial, wraps
 from typing import Annotated, Any, NamedTuple
@@ -104,7 +105,8 @@ class RankOptions(NamedTuple):
 
 
 def is_url(model: str) -> bool:
-    return model.lower().startswith(("http://", "https://"))
+    """A local or numeric address with a port needs no scheme."""
+    return bool(re.match(r"https?://|(localhost|\d+(\.\d+){3}):\d+(/|$)", model, re.IGNORECASE))
 
 
 def _load(model: str, **options: Any) -> "braze.LLM":

@@ -126,7 +126,7 @@ class RemoteModel:
 def _root_of(url: str) -> tuple[str, bool]:
     """The address before `/v1`, and whether it is this machine's, which no proxy can reach."""
     try:
-        parts = urlsplit(url)
+        parts = urlsplit(url if "://" in url else f"http://{url}")
         host, _ = parts.hostname, parts.port  # The second raises if it is no number.
     except ValueError as error:
         raise ArgumentError(f"the URL is not valid: {error}") from None
