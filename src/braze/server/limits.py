@@ -1,4 +1,4 @@
-"""What requests may ask for, alone and together. docs/server.md states each of these."""
+"""What requests may ask for, alone and together. docs/http-api.md states each of these."""
 
 MAX_BODY_BYTES = 16 << 20
 MAX_BODY_VALUES = 1_000_000  # Parsed, each takes some 70 bytes.
