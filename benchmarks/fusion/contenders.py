@@ -156,11 +156,11 @@ class Contender:
     def first_answer(self, on_onednn: bool) -> float:
         if on_onednn and self.name == "inductor":
             torch.backends.mkldnn.matmul.fp32_precision = "bf16"  # See `measure.onednn_matmul`.
-        inputs = self.case.inputs(-1)
         preparing, self.model = measure.timed(CONTENDERS[self.name], self.case, self.folder)
         if self.name in ENVIRONMENTS:
             torch.set_num_threads(1)  # PyTorch's threads would spin while the peer's work.
-        with torch.inference_mode():
+        with torch.inference_mode():  # For the inputs too, or Dynamo would trace twice.
+            inputs = self.case.inputs(-1)
             return preparing + measure.timed(self.case.call, self.model, inputs)[0]
 
     @torch.inference_mode()
