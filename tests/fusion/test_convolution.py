@@ -65,6 +65,34 @@ def test_max_pooling_is_exact(pool):
     assert taken(fused(pool, x, exact=True)) == [("max_pool2d",)]
 
 
+@pytest.mark.parametrize(
+    ("image", "pad"),
+    [((2, 4, 6, 7), (0, 1, 2, 0)), ((2, 4, 6, 7), (0, 0)), ((2, 4, 9), (3, 0))],
+)
+def test_a_convolution_takes_over_zero_padding(image, pad):
+    convolve = partial(F.conv2d if len(image) == 4 else F.conv1d, stride=2, padding=1)
+    x, weights = randn(*image), (filters(5, 4, *[3] * (len(image) - 2)), randn(5))
+    (names,) = taken(fused(lambda: convolve(F.pad(x, pad), *weights)))
+    assert names[0] == "pad"
+    for program in (
+        lambda: (padded := F.pad(x, pad), convolve(padded, *weights)),
+        lambda: convolve(F.pad(x, pad)[..., 1:], *weights),
+        lambda: convolve(F.pad(x, pad, value=1.0), *weights),
+        lambda: convolve(F.pad(x, (-1, 1)), *weights),
+    ):
+        assert taken(fused(program)) == [names[1:]]
+
+
+def test_a_pooling_does_not_take_over_zero_padding():
+    x = -randn(1, 2, 5, 5).abs()
+    assert taken(fused(lambda: F.max_pool2d(F.pad(x, (1, 1, 1, 1)), 2))) == [("max_pool2d",)]
+
+
+def test_global_average_pooling_is_a_reduction():
+    assert fused(nn.AdaptiveAvgPool2d((1, 1)), randn(2, 3, 7, 7)).kernels == 1
+    assert fused(nn.AdaptiveAvgPool2d(2), randn(2, 3, 7, 7)).kernels == 0
+
+
 class Block(nn.Module):
     """ResNet's, whose shortcut comes between the last norm and the sum."""
 

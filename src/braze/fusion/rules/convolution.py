@@ -119,11 +119,27 @@ def _max_pool(
     return Input(input.number)
 
 
+def _pad(
+    s: Sketch, input: Arg, pad: Sequence[int], mode: str = "constant", value: float | None = None
+) -> None:
+    """Zeros around images. It has no kernel, but a convolution that follows takes it as padding."""
+    require(mode == "constant" and value in (None, 0) and isinstance(pad, tuple | list))
+    dims = len(input.shape) - 2
+    require(dims in (1, 2) and len(pad) in (2, 2 * dims))
+    _require_channels_first(input, dims + 2)
+    require(merged_stride(input.layout, range(dims + 2)) == 1, "its input has gaps")
+    left, right, top, bottom = _sizes([*pad, 0, 0][:4], 4, 0)
+    added = (0, 0, *(top + bottom, left + right)[-dims:])
+    s.kind, s.shape = "opaque", tuple(map(sum, zip(input.shape, added, strict=True)))
+    s.options["corner"] = top, left
+
+
 RULES: dict[str, Rule] = {
     "conv1d": partial(_convolution, 1),
     "conv2d": partial(_convolution, 2),
     "quantized_conv": _quantized,
     "max_pool2d": _max_pool,
+    "pad": _pad,
 }
 
 

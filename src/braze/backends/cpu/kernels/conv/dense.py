@@ -119,6 +119,7 @@ def convolution(
 
 
 def _cdiv(a: Value, b: Int) -> Value:
+    """`cdiv` relies on rounding down, and a kernel's division rounds toward zero."""
     return (a + b - 1) // b
 
 
