@@ -52,6 +52,12 @@ def _mean(
     return Reduce("sum", s.value(input, torch.float32)) / s.unrounded(width)
 
 
+def _global_pool(s: Sketch, input: Arg, output_size: Sequence[int] | int) -> Expr:
+    require(output_size in (1, (1, 1), [1, 1]), "it gives more than one value a channel")
+    s.options["is_composite"] = True  # So that it fuses alone, and a network stays one replay.
+    return _mean(s, input, (-2, -1), keepdim=True)
+
+
 def _extreme(name: str, s: Sketch, input: Arg, dim: Dims = None, keepdim: bool = False) -> Expr:
     require(s.dtype != torch.bool)
     _choose_rows(s, input, dim, keepdim)
@@ -145,6 +151,7 @@ RULES: dict[str, Rule] = {
     **{name: partial(_extreme_or_pairwise, name) for name in ("max", "min")},
     "sum": _sum,
     "mean": _mean,
+    "adaptive_avg_pool2d": _global_pool,
     "var": partial(_variance, False),
     "std": partial(_variance, True),
     "softmax": _softmax,
