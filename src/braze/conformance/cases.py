@@ -29,6 +29,9 @@ def _linear() -> Iterator[Case]:
     yield from variants_of(
         trials.linear, {"dtype": BF16, "residual": True}, rows=3, depth=9, columns=41
     )
+    # Only with both sides in bfloat16 does a processor multiply in it.
+    both = {"dtype": BF16, "weight_dtype": BF16, "rows": 31, "depth": 421, "columns": 75}
+    yield from variants_of(trials.linear, {"weights": "tensor"}, {"weights": "none"}, **both)
 
 
 def _weights() -> Iterator[Case]:
