@@ -54,7 +54,7 @@ def processor() -> Processor:
     logical = os.cpu_count() or 1
     caches = _ASSUMED_CACHES | cpus.cache_sizes()
     return Processor(
-        name=cpus.model_name(),
+        name=cpus.model_name() or llvm.get_host_cpu_name(),
         architecture=architecture,
         features=frozenset(features),
         physical_cores=psutil.cpu_count(logical=False) or logical,

@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import os
-import platform
 import re
 import struct
 import subprocess
@@ -80,6 +79,7 @@ def numa_nodes() -> dict[int, list[int]]:
 
 
 def model_name() -> str:
+    """Empty on Linux on Arm, which gives none."""
     if sys.platform == "win32":
         import winreg
 
@@ -87,7 +87,7 @@ def model_name() -> str:
         with winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, place) as key:
             return str(winreg.QueryValueEx(key, "ProcessorNameString")[0]).strip()
     listed = re.search(r"^model name\s*: (.+)$", read_text(Path("/proc/cpuinfo")), re.MULTILINE)
-    return listed[1] if listed else _sysctl("machdep.cpu.brand_string") or platform.machine()
+    return listed[1] if listed else _sysctl("machdep.cpu.brand_string")
 
 
 def cache_sizes() -> dict[int, int]:
