@@ -128,6 +128,8 @@ def model_layer(rows: int, inputs: int, outputs: int, follows: str, rounds: int)
     expected = calls["PyTorch"]()
     for label, call in calls.items():
         torch.testing.assert_close(call(), expected, atol=0.1 if label == "int8" else 1e-4, rtol=0)
+    for _ in range(4 * copies):  # The first call with each packed weight describes it.
+        calls["int8"]()
     return {label: f"{1e6 * each:.0f}" for label, each in time_all(calls, rounds).items()}
 
 

@@ -12,6 +12,8 @@ from braze.backends.cpu.language.kernel import CACHE_LINE
 from braze.backends.cpu.launch import kernel
 from braze.backends.cpu.lowering import lower
 
+# A larger output does not stay in L2, and a shallow product would wait mostly for its stores.
+_CACHED_OUTPUTS = 1 << 19
 _ROWS_AHEAD = 12
 
 
@@ -56,10 +58,9 @@ def epilogue(
         if strips == 1:
             with k.when(is_whole):
                 store(0, per_panel, None)
-                later = first_row + row + _ROWS_AHEAD
-                with k.when(later < out.size(0)):  # A shallow product waits mostly for its stores.
+                with k.when(out.size(0) * columns > _CACHED_OUTPUTS):
                     for first in range(0, per_panel, CACHE_LINE // out.dtype.itemsize):
-                        out.prefetch(later, start + first)
+                        out.prefetch(first_row + row + _ROWS_AHEAD, start + first)
         with k.when(~is_whole):
             with k.loop(0, minimum(columns - start, per_panel), k.lanes * strips) as first:
                 store(first, k.lanes, columns)
