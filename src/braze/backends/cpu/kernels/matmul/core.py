@@ -135,8 +135,8 @@ def multiply(
 ) -> None:
     """Multiply up to `pass_rows` staged rows by a group of panels.
 
-    `finish(row, panel, sums)` receives each row's [width] sums for each panel. It is called between
-    tiles, so that its stores reach memory while the next tile is multiplied.
+    `finish(row, panel, sums)` receives each row's [width] sums for each panel. With many rows it is
+    called between tiles, so that its stores reach memory while the next tile is multiplied.
     """
 
     def finish_tile(top: Value, bottom: Value, sums: Array) -> None:
@@ -190,8 +190,8 @@ def multiply_tiles(
         def after_tile(top: Value, bottom: Value) -> None:
             with k.when(first == 0):
                 clear(number, bottom)
-            with k.when(ends_panel & ends_group):
-                finish(top, bottom, sums)
+            with k.when(ends_panel & ends_group & (~are_few | (bottom == row_count))):
+                finish(where(are_few, 0, top), bottom, sums)
 
         with k.when(first == 0):
             clear(number, 0)
