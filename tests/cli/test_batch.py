@@ -19,8 +19,8 @@ from braze.errors import RankError
 from braze.server.preparation import Preparer
 from braze.server.protocols.routes import PROTOCOLS
 from tests.llm.adapters import write_adapter
-from tests.llm.checkpoints import load_oracle, write_checkpoint
-from tests.server.scripted import SCHEMA, Script, write_agent_checkpoint
+from tests.llm.checkpoints import edit_json, load_oracle, write_checkpoint
+from tests.server.scripted import TEMPLATE, Script, write_agent_checkpoint
 from tests.server.serving import (
     CHAT,
     HELLO,
@@ -300,12 +300,17 @@ def test_an_answer_that_cannot_be_written_as_json_is_an_error_entry(job, monkeyp
 
 
 def test_json_that_the_model_wrote_stays_on_one_line(job, tmp_path_factory, monkeypatch):
-    arguments = {"city": "Å\u2028\x85😀"}
-    spelt = json.dumps({"name": "weather", "arguments": arguments}, indent=1, ensure_ascii=False)
-    tools = [{"name": "weather", "input_schema": SCHEMA | {"properties": {"city": {}}}}]
+    """Between tags, a value keeps the model's own white space."""
+    arguments = {"at": {"city": "Å\u2028\x85😀"}}
+    spelt = json.dumps(arguments["at"], indent=1, ensure_ascii=False)
+    call = f"<function=weather>\n<parameter=at>\n{spelt}\n</parameter>\n</function>"
+    schema = {"type": "object", "properties": {"at": {"type": "object"}}}
+    tools = [{"name": "weather", "input_schema": schema}]
     job.write(line("a", MESSAGES, messages=HELLO, tools=tools, max_tokens=200))
-    with load(write_agent_checkpoint(tmp_path_factory.mktemp("agent"))) as job.llm:
-        Script(job.llm, monkeypatch).say(f"<tool_call>\n{spelt}\n</tool_call>")
+    folder = write_agent_checkpoint(tmp_path_factory.mktemp("agent"))
+    edit_json(folder / "tokenizer_config.json", chat_template=TEMPLATE + "{# <parameter= #}")
+    with load(folder) as job.llm:
+        Script(job.llm, monkeypatch).say(f"<tool_call>\n{call}\n</tool_call>")
         assert job.run() == 0
     [entry] = job.target.read_text("utf-8").splitlines()
     assert json.loads(entry)["response"]["body"]["content"][0]["input"] == arguments
