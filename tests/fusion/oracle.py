@@ -20,12 +20,19 @@ def assert_same(actual, expected, exact=False):
         assert torch.equal(actual.signbit() | actual.isnan(), expected.signbit() | actual.isnan())
 
 
-def fused(program, *args, exact=False, builders=()):
-    """Check `program` against eager PyTorch, and return the report."""
+def compared(program, *args, exact=False, builders=()):
+    """Check `program` against eager PyTorch. The caller checks the report for what fused."""
     expected = program(*args)
     with braze.fuse(builders=builders) as report:
         actual = program(*args)
     assert_same(actual, expected, exact)
+    return report
+
+
+def fused(program, *args, **options):
+    """`compared`, for a program of which something must fuse."""
+    report = compared(program, *args, **options)
+    assert report.fused_ops, f"nothing was fused:\n{report}"
     return report
 
 

@@ -8,7 +8,7 @@ import braze
 from benchmarks import fusion_chains as chains
 from braze import settings
 from braze.fusion.rules import products
-from tests.fusion.oracle import assert_same, fused, randn
+from tests.fusion.oracle import assert_same, compared, fused, randn
 
 X, Y, GAIN = randn(37, 70), randn(37, 70, seed=1), randn(70, seed=2)
 
@@ -90,7 +90,7 @@ def test_the_report_counts_traffic_and_gives_reasons():
 
 def test_small_tensors_pass_straight_through():
     with settings.override(fusion_min_elements=X.numel() + 1):
-        report = fused(chains.gelu, X)
+        report = compared(chains.gelu, X)
     assert report.fused_ops == 0
     assert report.unfused["tanh", "its tensors are small"] == 1
     with settings.override(fusion_min_elements=X.numel()):
@@ -148,7 +148,7 @@ def test_attention_takes_our_kernel_where_it_can(key_heads, options, kernels):
         query = randn(2, 19, 4, 16, seed=seed).transpose(1, 2)
         key, value = (randn(2, key_heads, 19, 16, seed=seed + n) for n in (3, 6))
         for each in (query, query.contiguous()):
-            report = fused(
+            report = compared(
                 lambda *qkv: F.scaled_dot_product_attention(*qkv, **options), each, key, value
             )
             assert report.kernels == kernels

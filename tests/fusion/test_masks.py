@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import braze
-from tests.fusion.oracle import assert_same, fused, randn
+from tests.fusion.oracle import compared, fused, randn
 
 IS_KEPT = torch.arange(19) < torch.tensor([[19], [6], [0]])
+LEFT = "scaled_dot_product_attention", "the attention builder left it to PyTorch"
 
 pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 
@@ -29,7 +30,7 @@ def test_attention_spreads_nan_and_infinity_as_eager_does(options, operand):
     assert fused(attend, *qkv).kernels == 1
     for special in (math.nan, math.inf, -math.inf, 3e38):
         qkv[operand][1:, 0, 11] = special
-        fused(attend, *qkv, exact=True)
+        assert compared(attend, *qkv, exact=True).unfused[LEFT] == 1
 
 
 @pytest.mark.parametrize("rows", [1, 37])
@@ -65,8 +66,8 @@ def test_padded_rows_of_a_transformer_encoder_are_zero(encoder):
 
 def test_an_encoders_parts_treat_a_row_that_is_all_padding_as_eager_does(encoder):
     x, layer = randn(3, 19, 32), encoder.layers[0]
-    fused(lambda: layer(x, src_key_padding_mask=~IS_KEPT), exact=True)
-    fused(lambda: layer.self_attn(x, x, x, ~IS_KEPT, need_weights=False)[0], exact=True)
+    fused(lambda: layer(x * 2 + 1, src_key_padding_mask=~IS_KEPT), exact=True)
+    fused(lambda: layer.self_attn(*[x * 2 + 1] * 3, ~IS_KEPT, need_weights=False)[0], exact=True)
 
 
 def test_an_encoder_with_no_mask_fuses(encoder):
@@ -76,6 +77,4 @@ def test_an_encoder_with_no_mask_fuses(encoder):
 @pytest.mark.filterwarnings("ignore:`torch.jit.script:DeprecationWarning")
 def test_an_encoder_can_be_scripted_in_a_block(encoder):
     x, layer = randn(2, 19, 32), encoder.layers[0]
-    with braze.fuse():
-        result = torch.jit.script(layer)(x * 2)
-    assert_same(result, layer(x * 2))
+    fused(lambda: torch.jit.script(layer)(x * 2 + 1))

@@ -8,8 +8,9 @@ import torch.nn.functional as F
 
 import braze
 from braze import settings
+from braze.fusion.rules import products
 from tests.fusion.operators import CLOSE, EXACT, samples
-from tests.fusion.oracle import assert_same, fused, randn
+from tests.fusion.oracle import assert_same, compared, fused, randn
 
 F16, BF16 = torch.float16, torch.bfloat16
 
@@ -21,18 +22,21 @@ def test_elementwise_rules_equal_eager(dtype):
     x, y = samples(dtype, 0), samples(dtype, 1)
     rules = EXACT | CLOSE if dtype in (torch.float32, BF16) else EXACT
     valid = [name for name, rule in rules.items() if _works(rule, x, y)]
-    fused_rules = 0
+    fused_rules = []
     with settings.override(backend="reference"):
         for name in valid:
-            report = fused(lambda name=name: rules[name](x.clone(), y), exact=name in EXACT)
-            fused_rules += report.fused_ops > 1
-    assert fused_rules >= 0.8 * len(valid)
+            report = compared(lambda name=name: rules[name](x.clone(), y), exact=name in EXACT)
+            if report.fused_ops > 1 and not report.unfused:
+                fused_rules.append(name)
+    assert len(fused_rules) >= 0.8 * len(valid)
 
     # A dozen rules share each kernel, which saves most of the compiling.
-    for first in range(0, len(valid), 12):
-        with braze.fuse():
+    for first in range(0, len(fused_rules), 12):
+        with braze.fuse() as report:
             copy = x.clone()
-            results = {name: rules[name](copy, y) for name in valid[first : first + 12]}
+            results = {name: rules[name](copy, y) for name in fused_rules[first : first + 12]}
+        assert report.fused_ops > len(results)
+        assert not report.unfused
         for name, result in results.items():
             assert_same(result, rules[name](x, y), exact=name in EXACT)
 
@@ -98,7 +102,8 @@ def test_a_deviation_survives_squares_beyond_float32(scale):
     assert fused(lambda x: (x * scale).std(-1) / scale, randn(3, 70)).kernels == 1
 
 
-def test_a_bias_is_added_after_rounding_where_pytorch_does_so():
+def test_a_bias_is_added_after_rounding_where_pytorch_does_so(monkeypatch):
+    monkeypatch.setattr(products, "_NATIVE", {})
     x, weight = torch.ones(2, 3, 7, dtype=BF16), torch.zeros(9, 7, dtype=BF16)
     weight[:, 0], weight[:, 1] = 256, 1
     bias = torch.full((9,), -256, dtype=BF16)
@@ -106,17 +111,20 @@ def test_a_bias_is_added_after_rounding_where_pytorch_does_so():
 
 
 def test_a_bias_may_have_more_dimensions_than_the_product():
-    fused(F.linear, randn(7), randn(9, 7), randn(1, 9))
+    report = compared(F.linear, randn(7), randn(9, 7), randn(1, 9))
+    assert [name for name, _ in report.unfused] == ["linear"]
 
 
 @pytest.mark.parametrize("scale", [0.0, -1.0])
 def test_causal_attention_with_a_scale_that_is_not_positive(scale):
     x = randn(2, 2, 5, 8)
-    fused(lambda: F.scaled_dot_product_attention(x, x, x, is_causal=True, scale=scale))
+    report = compared(lambda: F.scaled_dot_product_attention(x, x, x, is_causal=True, scale=scale))
+    assert report.unfused["scaled_dot_product_attention", "these arguments are not supported"] == 1
 
 
 def test_overlapping_windows_give_eagers_strides():
-    fused(lambda x: [x.unfold(0, size, 1) * 2 + 1 for size in (5, 12)], randn(20))
+    report = compared(lambda x: [x.unfold(0, size, 1) * 2 + 1 for size in (5, 12)], randn(20))
+    assert report.unfused["mul", "its windows overlap"] == 2
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, BF16], ids=str)
@@ -169,6 +177,9 @@ def test_an_error_is_pytorchs_own_and_comes_at_its_line(program):
     x = randn(3, 5)
     with pytest.raises((RuntimeError, IndexError)) as eager:
         program(x * 2)
-    with braze.fuse(), pytest.raises(eager.type) as deferred:
-        program(x * 2)
+    with braze.fuse():
+        pending = x * 2
+        assert type(pending) is not torch.Tensor
+        with pytest.raises(eager.type) as deferred:
+            program(pending)
     assert str(deferred.value) == str(eager.value)

@@ -15,9 +15,10 @@ from tests.fusion.programs import Program
 def test_a_known_trap_equals_eager_on_every_run(case):
     expected = case()
     for _ in range(3):
-        with braze.fuse():
+        with braze.fuse() as report:
             actual = case()
         assert_same(actual, expected)
+        assert report.fused_ops, report
 
 
 def run_random_program(seed):

@@ -1,6 +1,13 @@
 """A queue that recurs is one native call, on new memory and new values each time."""
 
+import contextvars
+import itertools
+import multiprocessing
+import os
+import random
 import threading
+import time
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -14,7 +21,7 @@ from braze.backends.cpu.launch import KernelFunction
 from braze.backends.cpu.team import Segment
 from braze.errors import StateError
 from braze.fusion.capture import calls, patches
-from braze.fusion.run import client, replay
+from braze.fusion.run import client, parts, replay
 from tests.fusion.oracle import assert_same, fused, randn
 
 WIDTH = 70
@@ -67,7 +74,9 @@ def test_temporaries_share_memory_however_deep_the_model(count_calls):
 
 def test_results_of_earlier_replays_stay_as_they_were():
     weights, inputs = weights_for(2), [randn(37, WIDTH, seed=seed) for seed in range(3)]
-    results = [braze.fuse(layers)(x, weights) for x in inputs]
+    with braze.fuse() as report:
+        results = [braze.fuse(layers)(x, weights) for x in inputs]
+    assert report.kernels == 18
     assert_same(results, [layers(x, weights) for x in inputs])
 
 
@@ -150,10 +159,106 @@ def test_a_replay_never_reads_memory_that_was_freed(count_calls):
 
 
 def test_schedules_are_forgotten_past_a_limit(monkeypatch):
-    monkeypatch.setattr(client, "_MOST_SCHEDULED_OPERATIONS", 10)
+    monkeypatch.setattr(client, "_MOST_SCHEDULED_BYTES", 10 * client._OPERATION_BYTES)
     for rows in range(300, 320):
         assert fused(lambda x: x * 2 + 1, randn(rows, 3)).kernels == 1
     assert len(client.client_for(torch.device("cpu"), ())._schedules) == 5
+
+
+def test_the_limit_counts_what_recordings_hold(monkeypatch):
+    monkeypatch.setattr(client, "_MOST_SCHEDULED_BYTES", 100_000)
+    x, weight = randn(20, WIDTH), randn(5000, WIDTH) / 8
+    for turn in range(20):
+        fused(lambda scale=turn / 20: F.linear(x, weight) * scale)
+    schedules = client.client_for(torch.device("cpu"), ())._schedules
+    (step,) = {placed.step for each in schedules.values() for placed in each._steps}
+    assert 0 < sum(each.constant_bytes for each in step.recordings.values()) <= 100_000
+
+
+def attend(x, mask):
+    heads = x.view(3, -1, 2, 16).transpose(1, 2)
+    return F.scaled_dot_product_attention(heads, heads, heads, mask)
+
+
+def test_a_fault_is_handled_though_another_run_has_met_it_since(monkeypatch):
+    x, run = randn(3, 23, 32), replay.Replay.run
+    mask = (torch.arange(23) > 2).expand(3, 1, 1, 23)
+
+    def overtaken(*args):
+        monkeypatch.undo()
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(contextvars.copy_context().run, fused, program).result()
+        run(*args)
+
+    def program():
+        return attend(x * 2 + 1, mask)
+
+    monkeypatch.setattr(replay.Replay, "run", overtaken)
+    assert fused(program).kernels == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork")
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="it needs fork")
+def test_a_child_fuses_though_another_thread_was_planning_at_the_fork():
+    def plan():
+        with client._planning, patches.patches._lock:
+            is_planning.set()
+            time.sleep(0.1)
+
+    fused(lambda x: x * 2 + 1, randn(9, 31))
+    is_planning, thread = threading.Event(), threading.Thread(target=plan)
+    arguments = lambda x: x * 2 + 1, randn(11, 29)
+    child = multiprocessing.get_context("fork").Process(target=fused, args=arguments, daemon=True)
+    thread.start()
+    is_planning.wait()
+    child.start()
+    child.join(60)
+    thread.join()
+    assert child.exitcode == 0
+
+
+def random_network(seed, inputs, weights, mask, scale):
+    """Any wiring of a few kinds of layer, which need only a few kernels."""
+    choose, pool = random.Random(seed), list(inputs)
+
+    def product():
+        return F.linear(choose.choice(pool), choose.choice(weights))
+
+    kinds = [
+        product,
+        lambda: product().relu(),
+        lambda: product() * scale,
+        lambda: product() + choose.choice(pool),
+        lambda: F.layer_norm(product(), (32,)),
+        lambda: attend(choose.choice(pool), mask).transpose(1, 2).view(3, -1, 32),
+    ]
+    for _ in range(choose.randint(5, 25)):
+        pool.append(choose.choice(kinds)() if choose.random() < 0.95 else pool[-1].flip(1))
+        if choose.random() < 0.8:
+            del pool[choose.randrange(len(pool) - 1)]
+    return pool
+
+
+@pytest.mark.parametrize("least", [0, 1])
+def test_random_networks_equal_eager_each_time_that_they_recur(least, monkeypatch):
+    choose, ticks = random.Random(least), itertools.count()
+    clock = types.SimpleNamespace(perf_counter=lambda: next(ticks) + choose.random())
+    monkeypatch.setattr(parts, "time", clock)  # So that any step may be left to PyTorch.
+    kernels = 0
+    for turn in range(80):
+        seed, tokens = turn % 10, choose.choice([17, 17, 17, 18 + turn % 10])
+        tensors = randn(3, 3, tokens, 32, seed=turn), randn(3, 32, 32, seed=turn + 1) / 6
+        inputs, weights = ([*x] if choose.random() < 0.7 else [x[0], x[1], x[0]] for x in tensors)
+        lengths = torch.tensor([choose.randint(1, tokens) for _ in range(3)])
+        mask = torch.arange(tokens) < lengths[:, None, None, None]
+        if turn > 60 and choose.random() < 0.2:
+            mask = mask.flip(-1)
+        arguments = seed, inputs, weights, mask, choose.choice([0.5, 0.5, -0.5])
+        with settings.override(fusion_min_elements=least), braze.fuse() as report:
+            results = random_network(*arguments)
+        torch.testing.assert_close(results, random_network(*arguments), rtol=1e-3, atol=1e-3)
+        kernels += report.kernels
+    assert kernels > 300
 
 
 def test_what_orders_a_gpus_work_drains_the_queue(monkeypatch):

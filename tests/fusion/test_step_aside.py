@@ -4,9 +4,11 @@ Times come from a clock that only the tests move.
 """
 
 import copy
+import gc
 import itertools
 import pickle
 import types
+import weakref
 
 import pytest
 import torch
@@ -20,12 +22,14 @@ from braze.backends.cpu.kernels.fused import programs
 from braze.errors import ArgumentError
 from braze.fusion import internals
 from braze.fusion.capture import blocks
+from braze.fusion.capture.contest import Contest, Contests
 from braze.fusion.capture.mode import active
 from braze.fusion.dynamo import backend
 from braze.fusion.frame import Frame
+from braze.fusion.report import Report
 from braze.fusion.run import parts, replay
 from braze.runtime import compiles
-from tests.fusion.oracle import assert_same, fused, randn
+from tests.fusion.oracle import assert_same, compared, fused, randn
 
 SLOWER = "its kernel measured slower than PyTorch's"
 WAITING = "its kernel is not compiled yet"
@@ -70,14 +74,42 @@ def chain(x):
 @pytest.mark.parametrize(("kernel", "is_kept"), [(1.9, True), (3, False)])
 def test_a_kernel_is_timed_once_and_dropped_if_it_is_slower(clock, kernel, is_kept):
     clock.kernel, x = kernel, new_input()
-    reports = [fused(chain, x) for _ in range(3)]
+    reports = [compared(chain, x) for _ in range(3)]
     assert [each.fused_ops for each in reports] == [2, 2, 2 * is_kept]
     assert reports[2].unfused["mul", SLOWER] == (not is_kept)
     before = clock.now
-    fused(chain, x)
+    compared(chain, x)
     assert clock.now - before == pytest.approx(kernel if is_kept else 2)
     with settings.override(fusion_min_elements=0):
         assert fused(chain, x).fused_ops == 2
+
+
+def test_pytorchs_first_run_of_a_size_is_not_its_time(clock, monkeypatch):
+    delays, run = [100], Frame.run_eagerly
+
+    def slow_at_first(*args):
+        clock.now += delays.pop() if delays else 0
+        run(*args)
+
+    monkeypatch.setattr(Frame, "run_eagerly", slow_at_first)
+    clock.kernel, x = 3, new_input()
+    assert [compared(chain, x).fused_ops for _ in range(3)] == [2, 2, 0]
+
+
+def test_a_kernels_verdict_is_not_that_for_other_threads_or_a_packed_weight(clock):
+    clock.kernel, model, x = 3, nn.Sequential(nn.Linear(64, 64, bias=False)), randn(21, 64)
+    assert [compared(model[0], x).fused_ops for _ in range(3)] == [1, 1, 0]
+    with settings.override(compute_units=1):
+        fused(model[0], x)
+    fused(braze.quantize(model, "int8")[0], x)
+
+
+def test_deterministic_algorithms_turn_timing_off(clock, monkeypatch):
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+    clock.kernel, model, x = 1000, Model(clock, 1000), new_input()
+    reports = [fused(braze.fuse(model), x) for _ in range(10)]
+    assert all(model.seen)
+    assert not any(each.warm_up_steps for each in reports)
 
 
 class Model(nn.Module):
@@ -132,7 +164,7 @@ def test_a_model_stays_fused_only_if_that_is_faster(model_taking, way, is_faster
     assert set(model.seen[:20]) == {False, True}
     assert set(model.seen[20:]) == {is_faster}
     assert not internals.modes()
-    assert "_compiled_call_impl" not in vars(model)
+    assert "_compiled_call_impl" not in vars(model) | vars(Model)
 
 
 def test_a_verdict_holds_for_one_size_and_is_tried_again(model_taking):
@@ -147,6 +179,33 @@ def test_a_verdict_holds_for_one_size_and_is_tried_again(model_taking):
     for _ in range(300):
         fast(x)
     assert all(model.seen[-20:])
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda x: [[x]], lambda x: [{"text": "a", "ids": x}], lambda x: [nn.Parameter(x[:1, :1]), x]],
+    ids=["list", "dict", "after a parameter"],
+)
+def test_a_call_is_known_by_its_data_wherever_that_is(wrap):
+    contests, x = Contests(), new_input()
+    assert contests.of(wrap(x)) is contests.of([x]) is not contests.of(wrap(x[:9]))
+
+
+def test_calls_that_end_after_a_verdict_do_not_overturn_it():
+    contest, report = Contest(is_on_cpu=True), Report()
+    report.fused_ops, report.calls = 1, 10**6
+    for _ in range(3):
+        contest.note_fused(1.0, report)
+    for _ in range(12):  # As many threads took the eager turn at once.
+        contest.note_eager(2.0)
+    assert contest.next_turn() == (False, False)
+
+
+def test_a_wrapped_part_steps_aside_inside_a_model_that_has(model_taking):
+    part, x = model_taking(2e-4), new_input()
+    WAYS["wrapper"](nn.Sequential(braze.fuse(part)), x, 60)
+    assert part.seen[0]
+    assert not any(part.seen[40:])
 
 
 def test_a_clear_winner_never_runs_unfused(clock):
@@ -181,14 +240,63 @@ def test_a_block_goes_on_after_a_model_that_stepped_aside_fails(model_taking, er
     assert not internals.modes()
 
 
-def test_copies_made_in_a_block_call_their_own_layers():
-    model, x = nn.Sequential(nn.LayerNorm(31)), new_input()
-    with braze.fuse():
-        model(x)
-        copies = copy.deepcopy(model), pickle.loads(pickle.dumps(model))
+class Unusual(nn.Sequential):
+    """It cannot be hashed, and copies all its attributes."""
+
+    def __eq__(self, other):
+        return isinstance(other, Unusual)
+
+    __hash__ = None
+
+    def __getstate__(self):
+        return vars(self)
+
+
+@pytest.mark.parametrize("kind", [nn.Sequential, Unusual])
+def test_copies_made_in_a_block_call_their_own_layers(kind):
+    model, x = kind(nn.LayerNorm(31)), new_input()
+    with braze.fuse() as report:
+        first = model(x)
+        assert b"braze" not in pickle.dumps(model)
+        copies = copy.deepcopy(model), model._replicate_for_data_parallel()
+        copies[1][0] = nn.LayerNorm(31)
         model[0].weight.zero_()
         results = [each(x) for each in copies]
-    assert_same(results, [F.layer_norm(x, (31,))] * 2)
+    assert_same([first, *results], [F.layer_norm(x, (31,))] * 3)
+    assert report.fused_ops == 3
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.trace:DeprecationWarning")
+def test_a_routed_model_can_be_traced():
+    model, x = nn.Sequential(nn.LayerNorm(31)), new_input()
+    fused(lambda: torch.jit.trace(model, model(x))(x))
+
+
+def test_a_routed_model_keeps_its_hooks_and_its_compiled_form():
+    model, x, seen = nn.Sequential(nn.LayerNorm(31)), new_input(), []
+    model.register_forward_hook(lambda module, args, result: seen.append(result))
+    with braze.fuse() as report:
+        results = [model(x), model(x)]
+        model._compiled_call_impl = chain
+        last = model(x)
+    assert model._compiled_call_impl is chain
+    assert_same([*seen, last], [*results, chain(x)])
+    assert report.fused_ops == 4
+
+
+@pytest.mark.parametrize("quantization", [None, "int8"])
+def test_a_block_keeps_no_model_alive(quantization):
+    model, x = nn.Sequential(nn.Linear(64, 64), nn.ReLU()), randn(20, 64)
+    weight = model[0].weight
+    if quantization:
+        weight = braze.quantize(model, quantization)[0].weight.packed.data
+    alive = [weakref.ref(each) for each in (model, weight.untyped_storage(), x.untyped_storage())]
+    with braze.fuse() as report:
+        results = [model(x) for _ in range(3)]
+        del model, weight, x
+        gc.collect()
+        assert [each() for each in alive] == [None] * 3
+    assert report.fused_ops >= 2 * len(results)
 
 
 @pytest.fixture

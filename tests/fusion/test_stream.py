@@ -1,8 +1,10 @@
 """The life of pending tensors: bounds, exceptions, threads, autograd, and ways around the mode."""
 
+import contextlib
 import copy
 import ctypes
 import gc
+import itertools
 import pickle
 import sys
 import threading
@@ -20,7 +22,8 @@ import braze
 from braze.errors import ArgumentTypeError, BrazeWarning
 from braze.fusion import internals
 from braze.fusion.capture import stream
-from tests.fusion.oracle import assert_same, fused, randn
+from braze.fusion.capture.pending import Pending
+from tests.fusion.oracle import assert_same, compared, fused, randn
 
 X = randn(9, 31)
 
@@ -36,9 +39,10 @@ def test_metadata_and_views_do_not_drain():
 
 
 def test_views_of_a_pending_tensor_share_its_memory():
-    with braze.fuse():
+    with braze.fuse() as report:
         y = X * 2 + 1
         row = y[3]
+    assert report.fused_ops == 2
     row.zero_()
     assert not y[3].any()
 
@@ -48,6 +52,7 @@ def test_an_exception_leaves_every_tensor_usable():
         with braze.fuse():
             kept.append(X * 2 + 1)
             kept.append(kept[0][2:])
+            assert type(kept[1]) is Pending
             raise KeyError
 
     kept = []
@@ -55,6 +60,32 @@ def test_an_exception_leaves_every_tensor_usable():
         program(kept)
     assert_same(kept, [X * 2 + 1, (X * 2 + 1)[2:]])
     assert type(X + 1) is torch.Tensor
+
+
+def test_a_block_goes_on_after_ctrl_c_at_any_line_of_the_queue():
+    def interrupt(frame, event, arg):
+        nonlocal lines_left
+        if frame.f_code.co_name not in ("push", "_number_of", "_finish"):
+            return None
+        lines_left -= event == "line"
+        if not lines_left:
+            raise KeyboardInterrupt
+        return interrupt
+
+    other, later, tracer = randn(9, 31, seed=1), randn(9, 31, seed=2), sys.gettrace()
+    for lines in itertools.count(1):
+        with braze.fuse() as report:
+            lines_left, first = lines, other * 2 + 1
+            sys.settrace(interrupt)
+            with contextlib.suppress(KeyboardInterrupt):
+                (X * 2 + 1).tolist()
+            sys.settrace(tracer)
+            results = first, later * 2 + 1, X * 2 + 1
+        assert_same(results, (other * 2 + 1, later * 2 + 1, X * 2 + 1))
+        assert report.fused_ops
+        if lines_left > 0:
+            break
+    assert lines > 30
 
 
 def test_a_queue_that_is_never_read_is_bounded():
@@ -80,8 +111,9 @@ def test_memory_stays_flat_and_inputs_are_let_go():
         for _ in range(iterations):
             x = X.clone()
             memory = weakref.ref(x.untyped_storage())
-            with braze.fuse():
+            with braze.fuse() as report:
                 (x * 2 + 1)[0].sum().item()
+            assert report.fused_ops
             del x
             assert memory() is None
         gc.collect()
@@ -102,12 +134,13 @@ def test_threads_fuse_side_by_side_and_read_each_others_tensors():
     shared = [None] * 3
 
     def work(number):
-        with braze.settings.override(fusion_min_elements=0), braze.fuse():
+        with braze.settings.override(fusion_min_elements=0), braze.fuse() as report:
             for _ in range(30):
                 shared[number] = X * float(number) + 1
                 start.wait()
                 result = shared[number - 1] * 2.0 + 1
                 start.wait()
+        assert report.fused_ops >= 60
         return result
 
     with ThreadPoolExecutor(3) as pool:
@@ -161,7 +194,7 @@ def numpy_writes_between_reads(size):
     shared = x.numpy()
     before = x * 2 + 1
     shared[:] = 5
-    return before, x * 2 + 1
+    return before, x.clone() * 2 + 1
 
 
 def set_from_pending():
@@ -201,6 +234,7 @@ def inference_mode_changes():
         flops_are_counted,
         inference_mode_changes,
         lambda: torch.nn.ParameterList([torch.nn.Parameter(X * 2 + 1)])[0] * 2,
+        lambda: torch.reshape(input=X * 2 + 1, shape=(-1,)),
         lambda: (X * 2 + 1).as_subclass(torch.Tensor),
         lambda: (X * 2 + 1).as_subclass(Tagged),
         lambda: torch.Tensor(X * 2 + 1),
@@ -238,19 +272,21 @@ def test_memory_that_was_lent_out_is_read_at_once(take, write, size):
         write(handle)
         return before, x * 2 + 1
 
-    fused(program)
+    report = compared(program)
+    shared = report.unfused["mul", "its memory is shared, as by NumPy"]
+    assert (report.fused_ops, shared) == ((4, 0) if size == 9 else (0, 2))
 
 
 def test_the_default_dtype_is_that_of_the_call():
     def program():
-        y = torch.arange(100) / 7
+        y = torch.arange(100) / 7 + 1
         torch.set_default_dtype(torch.float16)
         try:
-            return y.cumsum(0), torch.arange(100) / 7
+            return y.cumsum(0), torch.arange(100) / 7 + 1
         finally:
             torch.set_default_dtype(torch.float32)
 
-    fused(program, exact=True)
+    assert fused(program, exact=True).fused_ops == 4
 
 
 def test_an_outer_mode_sees_every_call_but_a_default_device_fuses():
@@ -259,7 +295,8 @@ def test_an_outer_mode_sees_every_call_but_a_default_device_fuses():
             return (torch.sub if func is torch.add else func)(*args, **kwargs or {})
 
     with Subtract():
-        fused(lambda: torch.add(X * 2, 1))
+        report = compared(lambda: torch.add(X * 2, 1))
+    assert report.unfused["add", "another function mode is active"] == 1
     with torch.device("cpu"):
         assert fused(lambda: X * 2 + 1).kernels == 1
 
@@ -272,6 +309,7 @@ def test_blocks_may_end_out_of_order():
     x = X.clone()
     first, second = task(x), task(x)
     results = [next(first), next(second)]
+    assert type(results[1]) is Pending
     first.close()
     x.zero_()
     second.close()
@@ -319,7 +357,7 @@ def test_without_pytorchs_internals_code_runs_unfused(monkeypatch):
     monkeypatch.delattr(torch._C, "_swap_tensor_impl")
     monkeypatch.setattr(internals, "missing", internals.missing.__wrapped__)
     with pytest.warns(BrazeWarning, match="lacks _C._swap_tensor_impl"):
-        assert fused(lambda: X * 2 + 1).fused_ops == 0
+        assert compared(lambda: X * 2 + 1).fused_ops == 0
 
 
 def test_bad_arguments_are_named():
@@ -337,6 +375,7 @@ def test_a_tracer_sees_a_pending_tensor_as_its_values(tracer):
     x = torch.randn(9, 8)
     with braze.fuse():
         pending = x * 2 + 1
+        assert type(pending) is Pending
         if tracer == "jit":
             traced = torch.jit.trace(lambda y: y + pending, x, check_trace=False)
         else:

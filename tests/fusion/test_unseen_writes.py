@@ -15,7 +15,7 @@ from torch import nn
 import braze
 from braze.errors import StateError
 from braze.fusion.run.replay import Replay
-from tests.fusion.oracle import assert_same, fused, randn
+from tests.fusion.oracle import assert_same, compared, fused, randn
 
 LARGE = (131, 257)
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script:DeprecationWarning")
@@ -234,7 +234,7 @@ def test_a_pointer_from_before_the_block_is_guarded(grad_mode):
 
 def test_memory_that_processes_share_is_read_at_once():
     x = randn(*LARGE).share_memory_()
-    assert fused(lambda: x * 2 + 1).unfused["mul", "its memory is shared, as by NumPy"] == 1
+    assert compared(lambda: x * 2 + 1).unfused["mul", "its memory is shared, as by NumPy"] == 1
 
 
 def test_inputs_are_not_read_again_unless_something_could_write(mapped_weight, monkeypatch):

@@ -10,8 +10,9 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from types import FrameType
 from typing import Any
-from weakref import WeakKeyDictionary, ref
+from weakref import finalize, ref
 
+import torch
 from torch import nn
 
 from braze import settings
@@ -31,9 +32,10 @@ COMPILE_SECONDS = 1.0
 Block = Callable[[], AbstractContextManager[Report]]
 
 _MODULE_CALL = nn.Module._call_impl.__code__
-_module_contests: WeakKeyDictionary[nn.Module, Contests] = WeakKeyDictionary()
-# The modules that blocks were last found calling.
-_outermost: deque[ref[nn.Module]] = deque(maxlen=32)
+# By the module's id, since its class may define equality.
+_module_contests: dict[int, Contests] = {}
+# The classes of the modules that blocks were last found calling.
+_routed_classes: deque[ref[type[nn.Module]]] = deque(maxlen=32)
 
 
 class _Thread(threading.local):
@@ -48,9 +50,9 @@ def eager_block(builders: Sequence[Builder] = ()) -> Iterator[Report]:
     """A block in which any Python may run."""
     with patches.applied(), block(builders) as report:
         if not _thread.is_in_contest:
-            for module in [each() for each in tuple(_outermost)]:
-                if module is not None:
-                    patches.route_calls(module, partial(_call_in_block, module))
+            for each in tuple(_routed_classes):
+                if (kind := each()) is not None:
+                    patches.route_calls(kind, _route)
         yield report
 
 
@@ -65,8 +67,7 @@ def block(
         warn_once(f"this PyTorch lacks {', '.join(missing)}, so braze.fuse runs code unfused")
         yield report
         return
-    fuses_everything = settings.current().fusion_min_elements == 0
-    budget = CompileBudget(math.inf if fuses_everything else compile_seconds)
+    budget = CompileBudget(compile_seconds if _may_depend_on_time() else math.inf)
     if (capture := active.capture) is not None:
         # A second mode would see each call twice, so the one in force changes streams.
         outer = capture.stream
@@ -89,6 +90,12 @@ def block(
             active.capture = None
 
 
+def _may_depend_on_time() -> bool:
+    """Whether measurements may choose what runs, and so the last bits of a result."""
+    is_forced = settings.current().fusion_min_elements == 0
+    return not is_forced and not torch.are_deterministic_algorithms_enabled()
+
+
 def call_faster_way(
     function: Callable[..., Any],
     args: Sequence[Any],
@@ -99,11 +106,13 @@ def call_faster_way(
 ) -> Any:
     """Call `function` inside `fusing()`, or outside any block if that has measured faster."""
     outer = active.capture
-    is_free = settings.current().fusion_min_elements != 0 and not (outer and outer.stream.builders)
+    is_free = _may_depend_on_time() and not (outer and outer.stream.builders)
     contest = contests.of((*args, *kwargs.values())) if is_free and can_suspend() else None
     is_eager, is_timed = (False, False) if contest is None else contest.next_turn()
     if outer is not None:
         outer.stream.drain(name)
+    elif is_eager and not is_timed:
+        return function(*args, **kwargs)
     compiles, start = compile_count(), time.perf_counter()
     if is_eager:
         reason = "it was being timed unfused" if is_timed else "it measured faster unfused"
@@ -125,23 +134,43 @@ def call_module(
     kwargs: dict[str, Any],
     fusing: Block,
 ) -> Any:
-    """`call_faster_way` for a module, unless one that it is a part of was judged as a whole."""
-    if _thread.is_in_contest:
+    """`call_faster_way` for a module, unless one that it is a part of is fused as a whole."""
+    was_in_contest = _thread.is_in_contest
+    if was_in_contest and active.capture is not None:
         with fusing():
             return function(*args, **kwargs)
-    contests = _module_contests.get(module) or _module_contests.setdefault(module, Contests())
-    _thread.is_in_contest = True
+    contests = _contests_of(module)
     try:
+        _thread.is_in_contest = True
         return call_faster_way(function, args, kwargs, type(module).__name__, contests, fusing)
     finally:
-        _thread.is_in_contest = False
+        _thread.is_in_contest = was_in_contest
 
 
-def _call_in_block(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    capture = active.capture
-    if capture is None or _thread.is_in_contest or not capture.stream.min_elements:
-        return module._call_impl(*args, **kwargs)
-    return call_module(module, module._call_impl, args, kwargs, block)
+def _contests_of(module: nn.Module) -> Contests:
+    if (contests := _module_contests.get(id(module))) is None:
+        finalize(module, _module_contests.pop, id(module), None)
+        contests = _module_contests.setdefault(id(module), Contests())
+    return contests
+
+
+class _Route:
+    """What a module calls in place of itself: None, unless it is a model that a block calls.
+
+    PyTorch asks twice for one call, so no other thread may be able to turn the answer to None.
+    """
+
+    def __get__(self, module: nn.Module | None, kind: type) -> Callable[..., Any] | None:
+        if _thread.is_in_contest or (capture := active.capture) is None:
+            return None
+        if module is None or id(module) not in _module_contests:
+            return None
+        if capture.stream.is_traced or not capture.stream.min_elements:
+            return None
+        return lambda *args, **kwargs: call_module(module, module._call_impl, args, kwargs, block)
+
+
+_route = _Route()
 
 
 def _module_frames() -> list[FrameType]:
@@ -163,6 +192,7 @@ def _find_outermost(outside: int) -> None:
         return
     module = frames[~outside].f_locals["self"]
     if module._modules:  # A single layer fuses with what comes after it.
-        if not any(each() is module for each in tuple(_outermost)):
-            _outermost.append(ref(module))
-        patches.route_calls(module, partial(_call_in_block, module))
+        _contests_of(module)
+        if ref(type(module)) not in tuple(_routed_classes):
+            _routed_classes.append(ref(type(module)))
+        patches.route_calls(type(module), _route)

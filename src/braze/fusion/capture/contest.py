@@ -1,14 +1,16 @@
 """Whether a call is faster fused or left alone, as measured on the program's own calls."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from braze.fusion import internals
 from braze.fusion.report import Report
+from braze.runtime.tracing import is_tracing
 
 # The first calls plan, and then time each kernel.
 _WARM_UP_CALLS = 2
@@ -19,12 +21,14 @@ _NEGLIGIBLE_SHARE = 0.01
 _FEWEST_ROUNDS, _MOST_ROUNDS, _CLEAR_LEAD = 2, 5, 1.25
 # A verdict stands for some calls, and for twice as many each time that it is confirmed.
 _SHORTEST_TERM, _LONGEST_TERM = 256, 1 << 14
+# How far into lists and dicts the first tensor is looked for.
+_MOST_DEPTH, _MOST_ITEMS = 2, 8
 
 
 class Contest:
     """Fused and eager calls take turns, and the side with the fastest call wins.
 
-    Threads may share one: a race spoils a measurement, and nothing else.
+    Threads may share one. A call that ends after the verdict does not count.
     """
 
     def __init__(self, is_on_cpu: bool) -> None:
@@ -45,7 +49,7 @@ class Contest:
     def note_fused(self, seconds: float, report: Report) -> None:
         self._warm_up_calls -= 1
         overhead = report.calls * _CAPTURE_SECONDS - seconds * _NEGLIGIBLE_SHARE
-        if report.warm_up_steps:
+        if report.warm_up_steps or self._calls_left > 0:
             return
         if not report.fused_ops:
             self._decide(is_eager_faster=True)
@@ -55,10 +59,13 @@ class Contest:
             self._fused.append(seconds)
 
     def note_eager(self, seconds: float) -> None:
-        self._eager.append(seconds)
-        ratio = min(self._fused, default=seconds) / min(self._eager, default=seconds)
+        fused, eager = self._fused, self._eager
+        if not fused:
+            return
+        eager.append(seconds)
+        ratio = min(fused) / min(eager)
         is_clear = max(ratio, 1 / ratio) > _CLEAR_LEAD
-        if len(self._eager) >= (_FEWEST_ROUNDS if is_clear else _MOST_ROUNDS):
+        if len(eager) >= (_FEWEST_ROUNDS if is_clear else _MOST_ROUNDS):
             self._decide(is_eager_faster=ratio >= 1)
 
     def _decide(self, is_eager_faster: bool) -> None:
@@ -70,13 +77,26 @@ class Contest:
 class Contests(dict[object, Contest]):
     """Those of one callable. Calls meet in one if their first tensors are of about one size."""
 
-    def of(self, arguments: Iterable[Any]) -> Contest | None:
-        """None if the call has no tensor."""
-        for first in arguments:
-            if isinstance(first, Tensor):
-                with internals.without_overrides():
-                    is_on_cpu, size, dtype = first.is_cpu, first.numel(), first.dtype
-                modes = torch.is_grad_enabled(), internals.obstacle()
-                key = int(4 * math.log2(size or 1)), dtype, is_on_cpu, modes
-                return self.get(key) or self.setdefault(key, Contest(is_on_cpu))
-        return None
+    def of(self, arguments: Sequence[Any]) -> Contest | None:
+        """None if the call has no tensor, or is traced: a trace must not depend on the turn."""
+        if (first := _first_tensor(arguments, _MOST_DEPTH)) is None:
+            return None
+        if (obstacle := internals.obstacle()) and is_tracing():
+            return None
+        with internals.without_overrides():
+            is_on_cpu, size, dtype = first.is_cpu, first.numel(), first.dtype
+        key = int(4 * math.log2(size or 1)), dtype, is_on_cpu, torch.is_grad_enabled(), obstacle
+        return self.get(key) or self.setdefault(key, Contest(is_on_cpu))
+
+
+def _first_tensor(values: Sequence[Any], depth: int) -> Tensor | None:
+    """Parameters aside: a graph is given its own, and they say nothing of the call's size."""
+    for each in values:
+        if isinstance(each, Tensor) and type(each) is not nn.Parameter:
+            return each
+    for each in values if depth else ():
+        if isinstance(each, list | tuple | Mapping):
+            items = islice(each.values() if isinstance(each, Mapping) else each, _MOST_ITEMS)
+            if (found := _first_tensor(list(items), depth - 1)) is not None:
+                return found
+    return None

@@ -18,10 +18,11 @@ from torch.overrides import has_torch_function
 from braze.fusion import internals
 from braze.fusion.capture.guards import expect_writes
 from braze.fusion.capture.mode import active, suspended
+from braze.system.processes import at_fork
 
 Method = Callable[..., Any]
 
-# Where `nn.Module.compile` puts its function. Copies and pickles of a module leave it out.
+# A module calls this in place of itself, unless it is None. `nn.Module.compile` sets it.
 _MODULE_ROUTE = "_compiled_call_impl"
 _HAS_CUDA = torch.backends.cuda.is_built()  # type: ignore[no-untyped-call]
 
@@ -140,11 +141,18 @@ class _Patches:
             self._undo.callback(_unpatch, owner, name, ours, vars(owner).get(name))
             setattr(owner, name, ours)
 
-    def route_calls(self, module: nn.Module, call: Method) -> None:
-        """Until the last block ends, `call` runs in place of the module, unless it is compiled."""
+    def route_calls(self, kind: type[nn.Module], route: object) -> None:
+        """Until the last block ends, the descriptor `route` says what such modules call.
+
+        It is on the class, where copies and pickles do not see it, and it keeps no module alive.
+        """
         with self._lock:
-            if self._blocks and vars(module).setdefault(_MODULE_ROUTE, call) is call:
-                self._undo.callback(_unpatch, module, _MODULE_ROUTE, call, None)
+            if self._blocks and _MODULE_ROUTE not in vars(kind):
+                self._undo.callback(_unpatch, kind, _MODULE_ROUTE, route, None)
+                setattr(kind, _MODULE_ROUTE, route)
+
+    def renew_lock(self) -> None:
+        self._lock = threading.Lock()
 
     def _force_eager(self) -> None:
         """Run compiled functions as plain Python: their kernels would bypass the queue."""
@@ -156,3 +164,4 @@ class _Patches:
 
 
 patches = _Patches()
+at_fork(after_in_child=patches.renew_lock)  # Another thread may hold it at the fork.

@@ -41,7 +41,8 @@ MAX_HELD_BYTES = 1 << 28
 class Stream:
     """Queued operations share one device, inference mode, default dtype and `settings`.
 
-    Other threads drain it too, so `lock` is held while it changes.
+    Other threads drain it too, so `lock` is held while it changes. A program may catch Ctrl-C and
+    go on, so changes come in an order that leaves no number pointing at the wrong tensor.
     """
 
     _calls: Calls
@@ -50,7 +51,7 @@ class Stream:
         self, report: Report, builders: Sequence[Builder], budget: CompileBudget, is_traced: bool
     ) -> None:
         self.report, self.builders, self.budget = report, tuple(builders), budget
-        self._is_traced = is_traced
+        self.is_traced = is_traced
         self.lock = threading.RLock()
         self.recipes: list[Recipe] = []
         self._sources: list[tuple[int, ...]] = []
@@ -111,9 +112,10 @@ class Stream:
     def push(self, recipe: Recipe, operands: Sequence[Promise | Input]) -> int:
         """Queue an operation, and return its id."""
         sources = [x.source if isinstance(x, Promise) else self._number_of(x) for x in operands]
-        self._sources.append(tuple(sources))
+        id = len(self.recipes)
+        self._sources[id:] = (tuple(sources),)
         self.recipes.append(recipe)
-        return len(self.recipes) - 1
+        return id
 
     def pending(self, source: int, place: Layout, is_view: bool = False) -> Pending:
         """A tensor for the result of operation `source`, or for a view of it."""
@@ -132,18 +134,20 @@ class Stream:
             return number
         # A write replaces a packed matrix, so this one stays as it is.
         packed = tensor.packed if type(tensor) is PackedTensor else None
-        known = self._input_numbers.setdefault((packed or tensor.data_ptr(), place), number)
-        if known != number:
+        key = packed or tensor.data_ptr(), place
+        if (known := self._input_numbers.get(key)) is not None:
             return known
         if packed is not None:
             self._inputs.append(packed)
-        elif self._is_traced:  # A graph cannot signal another thread, or call NumPy.
+        elif self.is_traced:  # A graph cannot signal another thread, or call NumPy.
             self._inputs.append(tensor.detach())
         else:
             if not self._guards:  # The start of a thread drains the queue.
                 self._has_threads = has_other_threads()
-            self._guards[number] = guard = Guard(tensor, place, self._has_threads)
+            guard = Guard(tensor, place, self._has_threads)
             self._inputs.append(guard.alias)
+            self._guards[number] = guard
+        self._input_numbers[key] = number
         if type(tensor) is Tensor:
             self._held_bytes += tensor.untyped_storage().nbytes()
         return number
@@ -167,7 +171,7 @@ class Stream:
                     self._run(inference)
 
     def _run(self, inference: bool) -> None:
-        waiting = [(x, x._braze_promise) for each in self._pending if (x := each()) is not None]
+        waiting = [(x, x._braze_promise) for each in self._pending if type(x := each()) is Pending]
         held = frozenset([promise.source for _, promise in waiting])  # type: ignore[union-attr]
         queue = Queue(tuple(self.recipes), tuple(self._sources), held, self._inputs, self._state[0])
         circumstances = self._settings_key, compute_units()
@@ -200,11 +204,10 @@ class Stream:
             materialize(tensor, value)
         for tensor, promise in failed:
             tensor._braze_promise = promise._replace(stream=_Overwritten)
-        for collection in (self._sources, self._inputs, self._input_numbers, self._guards):
+        for collection in (self._pending, self._views, self.recipes, self._sources):
             collection.clear()
-        self._pending.clear()
-        self._views.clear()
-        self.recipes.clear()
+        for inputs in (self._input_numbers, self._guards, self._inputs):
+            inputs.clear()
         self._held_bytes = 0
         if failed:
             _Overwritten.drain()

@@ -21,6 +21,8 @@ class Views(NamedTuple):
 
 def describe_view(signature: Signature, device: torch.device) -> Views | None:
     """What the call gives, or None if that is not plainly a view."""
+    if not signature.args or not isinstance(signature.args[0], Arg):
+        return None
     tensors: list[Arg] = []
 
     def stand_in(arg: Arg) -> Tensor:
@@ -33,7 +35,7 @@ def describe_view(signature: Signature, device: torch.device) -> Views | None:
         return None
     # Tensors after the first would give indices or sizes, unless their shape is wanted.
     takes_shape = getattr(signature.function, "__name__", "").endswith("_as")
-    if not isinstance(signature.args[0], Arg) or (len(tensors) > 1 and not takes_shape):
+    if len(tensors) > 1 and not takes_shape:
         return None
     try:
         result = signature.function(*args, **kwargs)

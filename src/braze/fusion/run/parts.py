@@ -73,10 +73,12 @@ class Trial(NamedTuple):
             return time.perf_counter() - start
 
         step, waiting = self.placed.step, report.warm_up_steps
-        ours, theirs = seconds(self.fused, values, report), float("inf")
+        ours = seconds(self.fused, values, report)
         is_ours_alone = packed_kinds([values[source] for source in self.placed.sources])
         if step.seconds_saved is not None or is_ours_alone or report.warm_up_steps > waiting:
             return
+        # PyTorch's first run of a size may compile a kernel of its own, so it always gets two.
+        theirs = seconds(Eager(self.placed), values.copy(), Report())
         # The first to run found the caches cold, so a loss is measured again.
         for _ in range(_TRIAL_ROUNDS):
             theirs = min(theirs, seconds(Eager(self.placed), values.copy(), Report()))

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -11,24 +12,26 @@ from torch import Tensor
 from braze.backends.base import PackedWeight
 from braze.backends.cpu.relocation import Relocatable, relocatable
 from braze.fusion import layout
-from braze.fusion.build.repeat import Repeated
 from braze.fusion.frame import Frame, Source
 from braze.fusion.report import Report
 from braze.fusion.run.queue import Queue
 from braze.fusion.run.step import PlacedStep
 from braze.runtime.graph import dry_run
 
-# Each set of scalars has its own, and a loop may never use one twice.
-_MOST_RECORDINGS = 64
 
-
-class Recording(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Recording:
     """Its buffers are its scratch memory, the results of operations `written`, and its inputs."""
 
     launches: list[Relocatable]
     scratch_bytes: list[int]
     written: list[int]
     counts: Report
+
+    @property
+    def constant_bytes(self) -> int:
+        """The memory that it keeps alive."""
+        return sum(storage.nbytes() for x in self.launches for storage in x.launch.storages)
 
 
 class Packing(NamedTuple):
@@ -54,22 +57,20 @@ def packed_kinds(sources: Sequence[Source]) -> tuple[Hashable, ...]:
     return tuple([packing_of(each).kind for each in sources if not isinstance(each, Tensor)])
 
 
-def record(placed: PlacedStep, queue: Queue, circumstances: Hashable) -> Recording | None:
+def record(placed: PlacedStep, queue: Queue) -> Recording | None:
     """None if some of the step's work is done on the host. It may raise `OverBudget`."""
     step = placed.step
-    if not isinstance(step.launch, Repeated) or step.has_faulted or queue.device.type != "cpu":
+    if not step.is_replayable or queue.device.type != "cpu":
         return None
-    kinds = packed_kinds([queue.inputs[~source] for source in placed.sources if source < 0])
-    key = placed.recipes, kinds, circumstances
-    recordings: dict[object, Recording | None] = step.recordings
-    if key not in recordings:
-        if len(recordings) >= _MOST_RECORDINGS:  # Replaced, since other threads may be reading it.
-            recordings = step.recordings = {}
-        recordings[key] = _dry_run(placed, step.launch, queue)
-    return recordings[key]
+    recording: Recording | None = step.recordings.get(placed.recipes) or _dry_run(placed, queue)
+    if recording is None:
+        step.is_replayable = False
+    else:
+        step.recordings[placed.recipes] = recording
+    return recording
 
 
-def _dry_run(placed: PlacedStep, launch: Repeated, queue: Queue) -> Recording | None:
+def _dry_run(placed: PlacedStep, queue: Queue) -> Recording | None:
     inputs = [_stand_in(source, queue) for source in placed.sources]
     frame, counts = Frame(placed.recipes, inputs, queue.device), Report()
     with dry_run() as steps:
@@ -77,13 +78,9 @@ def _dry_run(placed: PlacedStep, launch: Repeated, queue: Queue) -> Recording | 
     buffers = [*frame.scratches, *frame.results.values()]
     for each in inputs:
         buffers += packing_of(each).buffers if isinstance(each, PackedWeight) else [each]
-    launches = relocatable(steps, buffers)
-    scratch_bytes = [each.nbytes for each in frame.scratches]
-    return (
-        None
-        if launches is None
-        else Recording(launches, scratch_bytes, list(frame.results), counts)
-    )
+    if (launches := relocatable(steps, buffers)) is None:
+        return None
+    return Recording(launches, [x.nbytes for x in frame.scratches], list(frame.results), counts)
 
 
 def _stand_in(source: int, queue: Queue) -> Source:

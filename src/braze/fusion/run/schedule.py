@@ -2,13 +2,12 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 from braze.errors import ArgumentError
-from braze.fusion.build.repeat import Repeated
 from braze.fusion.report import Report
 from braze.fusion.run.parts import Eager, Launched, Part, Trial, Uncompiled
 from braze.fusion.run.queue import Queue
@@ -21,60 +20,63 @@ from braze.runtime.compiles import CompileBudget, OverBudget
 _RUNS_BEFORE_TRIAL = 64
 
 
+class Arrangement(NamedTuple):
+    """Each part, with the ids of the results that nothing reads after it.
+
+    A run keeps to the one that it began with, while other threads may replace the schedule's.
+    """
+
+    parts: list[tuple[Part, list[int]]]
+    may_fault: list[Step]
+    lacks_kernels: bool
+
+
 class Schedule:
     """It serves every queue with the same recipes and structure, and holds no tensor of theirs.
 
     A block has one budget. Under an infinite one, all that can be is fused, and nothing is timed.
     """
 
-    def __init__(
-        self,
-        steps: Sequence[PlacedStep],
-        queue: Queue,
-        circumstances: Hashable,
-        budget: CompileBudget,
-    ) -> None:
-        self._steps, self._circumstances = steps, circumstances
+    def __init__(self, steps: Sequence[PlacedStep], queue: Queue, budget: CompileBudget) -> None:
+        self._steps = steps
         self._dropped = len(queue.recipes) - sum(len(each.operations) for each in steps)
         self._first_budget, self._runs = budget, 0
         self._is_tried = math.isinf(budget.seconds) or queue.device.type != "cpu"
-        # Each part, and the ids of the results that nothing reads after it.
-        self._parts: list[tuple[Part, list[int]]] | None = None
-        self._lacks_kernels = False
-        self._may_fault: list[Step] = []
+        self._arrangement: Arrangement | None = None
+        self.recordings: set[Recording] = set()
 
     def run(self, queue: Queue, budget: CompileBudget, report: Report) -> list[Any]:
         """Return the held results, at their ids."""
         self._runs += 1
-        parts = self._parts
-        if parts is None or (self._lacks_kernels and budget.seconds > 0):
-            parts = self._parts = self._arrange(queue, budget, is_trial=False)
-        elif not self._is_tried and not self._lacks_kernels and self._recurs(budget):
-            self._is_tried, self._parts = True, None
-            parts = self._arrange(queue, budget, is_trial=True)
+        current, is_trial = self._arrangement, False
+        if current is None or (current.lacks_kernels and budget.seconds > 0):
+            current = self._arrangement = self._arrange(queue, budget, is_trial)
+        elif not self._is_tried and not current.lacks_kernels and self._recurs(budget):
+            self._is_tried = is_trial = True
+            current = self._arrange(queue, budget, is_trial)
         values: list[Any] = [None] * len(queue.recipes)
         values += reversed(queue.inputs)
         try:
-            for part, spent in parts:
+            for part, spent in current.parts:
                 part.run(values, report, budget)
                 for id in spent:
                     values[id] = None
         except ArgumentError:
-            if not self._may_fault:
+            if not current.may_fault:
                 raise
-            for step in self._may_fault:
-                step.has_faulted = True
-            self._parts = None
+            for step in current.may_fault:
+                step.is_replayable = False
+            self._arrangement = None
             return self.run(queue, budget, report)  # No step writes to an input.
+        if is_trial:
+            self._arrangement = None
         report.dropped_ops += self._dropped
         return values
 
     def _recurs(self, budget: CompileBudget) -> bool:
         return budget is not self._first_budget or self._runs > _RUNS_BEFORE_TRIAL
 
-    def _arrange(
-        self, queue: Queue, budget: CompileBudget, is_trial: bool
-    ) -> list[tuple[Part, list[int]]]:
+    def _arrange(self, queue: Queue, budget: CompileBudget, is_trial: bool) -> Arrangement:
         spent_by = defaultdict(list)
         for each in (operation for placed in self._steps for operation in placed.operations):
             spent_by[each.last_use].append(each.id)
@@ -83,7 +85,8 @@ class Schedule:
             return [id for placed in steps for x in placed.operations for id in spent_by[x.id]]
 
         parts: list[tuple[Part, list[int]]] = []
-        pairs = zip(self._steps, self._ways(queue, budget), strict=True)
+        pairs = list(zip(self._steps, self._ways(queue, budget), strict=True))
+        self.recordings = {way for _, way in pairs if isinstance(way, Recording)}
         for is_recorded, group in groupby(pairs, lambda pair: isinstance(pair[1], Recording)):
             run: list[tuple[PlacedStep, Any]] = list(group)
             if is_recorded and not is_trial:
@@ -94,7 +97,8 @@ class Schedule:
                 if is_trial and placed.step.is_built_in and isinstance(part, Replay | Launched):
                     part = Trial(placed, part)
                 parts.append((part, spent(placed)))
-        return parts
+        may_fault = [x.step for x, way in pairs if isinstance(way, Recording) and x.step.may_fault]
+        return Arrangement(parts, may_fault, any(isinstance(way, Uncompiled) for _, way in pairs))
 
     def _ways(self, queue: Queue, budget: CompileBudget) -> list[Part | Recording]:
         """Minor steps are fused only beside a replay, and with what is left of the budget."""
@@ -107,13 +111,6 @@ class Schedule:
                 way = self._way(each, queue, budget) if each.step.is_minor else None
                 if isinstance(way, Recording | Uncompiled):
                     ways[number] = way
-        self._lacks_kernels = any(isinstance(way, Uncompiled) for way in ways)
-        replayed = (
-            x.step for x, way in zip(self._steps, ways, strict=True) if type(way) is Recording
-        )
-        self._may_fault = [
-            x for x in replayed if isinstance(x.launch, Repeated) and x.launch.may_fault
-        ]
         return ways
 
     def _way(self, placed: PlacedStep, queue: Queue, budget: CompileBudget) -> Part | Recording:
@@ -125,6 +122,6 @@ class Schedule:
         is_packed = packed_kinds([queue.inputs[~n] for n in placed.sources if n < 0])
         try:
             with nullcontext() if is_packed else budget.applied():
-                return record(placed, queue, self._circumstances) or Launched(placed)
+                return record(placed, queue) or Launched(placed)
         except OverBudget:
             return Uncompiled(placed)

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
 
 from braze.errors import StateError
 from braze.fusion.build.base import RunBuilder
+from braze.fusion.build.repeat import Repeated
 from braze.fusion.frame import Frame, run_all_eagerly
 from braze.fusion.operation import Operand, Operation
 from braze.fusion.plan.protocol import traffic_saved
@@ -17,7 +19,10 @@ from braze.fusion.rules.recipes import Recipe
 
 
 class Step:
-    """Its operations are numbered from 0, and what they read from outside from -1 down."""
+    """Its operations are numbered from 0, and what they read from outside from -1 down.
+
+    It holds for one device, settings and number of threads, and one kind of each packed weight.
+    """
 
     def __init__(self, plan: Plan, operations: Sequence[Operation]) -> None:
         self.operations = _renumbered(operations)
@@ -30,8 +35,12 @@ class Step:
         """Whether it gains nothing alone, and is fused only to join the launches around it."""
         self.seconds_saved: float | None = None
         """Against PyTorch, once that has been measured."""
-        self.is_slower = self.has_faulted = False
-        self.recordings: dict[object, Any] = {}
+        self.is_slower = False
+        self.is_replayable = isinstance(self.launch, Repeated)
+        """Until it is found to work on the host, or faults."""
+        self.may_fault = isinstance(self.launch, Repeated) and self.launch.may_fault
+        self.recordings: WeakValueDictionary[tuple[Recipe, ...], Any] = WeakValueDictionary()
+        """One for each set of scalars, for as long as a schedule uses it."""
         name = "" if plan.builder is None else plan.builder.name
         self._label = name, tuple(each.name for each in operations)
         self._bytes_saved = traffic_saved(operations)
