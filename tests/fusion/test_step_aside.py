@@ -267,6 +267,7 @@ def test_copies_made_in_a_block_call_their_own_layers(kind):
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit.trace:DeprecationWarning")
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 def test_a_routed_model_can_be_traced():
     model, x = nn.Sequential(nn.LayerNorm(31)), new_input()
     fused(lambda: torch.jit.trace(model, model(x))(x))

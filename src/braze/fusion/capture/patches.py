@@ -84,6 +84,7 @@ _PATCHES: list[tuple[Any, str, Callable[[Any, str], object]]] = [
     (nn.Parameter, "__dlpack__", _telling_guards),
     (torch.jit.ScriptFunction, "__call__", _draining_first),
     (torch.ScriptMethod, "__call__", _draining_first),
+    (torch.jit, "trace", _draining_first),  # It holds its inputs in a way that forbids a swap.
     (threading.Thread, "start", _draining_first),
     (nn.TransformerEncoder, "forward", _keeping_fast_path),
     (nn.TransformerEncoderLayer, "forward", _keeping_fast_path),
