@@ -10,7 +10,7 @@ from torch import nn
 
 import braze
 from braze import runtime
-from tests.fusion.oracle import assert_same, fused, randn
+from tests.fusion.oracle import assert_same, compared, fused, randn
 
 
 def filters(*shape):
@@ -90,7 +90,7 @@ def test_a_pooling_does_not_take_over_zero_padding():
 
 def test_global_average_pooling_is_a_reduction():
     assert fused(nn.AdaptiveAvgPool2d((1, 1)), randn(2, 3, 7, 7)).kernels == 1
-    assert fused(nn.AdaptiveAvgPool2d(2), randn(2, 3, 7, 7)).kernels == 0
+    assert compared(nn.AdaptiveAvgPool2d(2), randn(2, 3, 7, 7)).kernels == 0
 
 
 class Block(nn.Module):
@@ -150,7 +150,7 @@ def test_operands_broadcast_over_pixels_or_over_channels():
 )
 @pytest.mark.parametrize("taps", [1, 3])
 def test_what_is_left_to_pytorch_says_why(prepare, reason, taps):
-    report = fused(F.conv2d, *prepare(randn(2, 3, 6, 6), filters(4, 3, taps, taps)), exact=True)
+    report = compared(F.conv2d, *prepare(randn(2, 3, 6, 6), filters(4, 3, taps, taps)), exact=True)
     assert [why for name, why in report.unfused if name == "conv2d" and reason in why]
 
 
