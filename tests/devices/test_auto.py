@@ -59,7 +59,7 @@ def gpus(monkeypatch, tmp_path):
     monkeypatch.setattr(scope, "_fixed", {})
     monkeypatch.setattr(backend, "INTERPRETED", False)
     monkeypatch.setattr(backend, "_driver", lambda: ("cuda", ""))
-    monkeypatch.setattr(probe, "_KERNEL_MODULES", tmp_path)
+    monkeypatch.setattr("braze.system.host._KERNEL_MODULES", tmp_path)
     monkeypatch.setattr(gpu_check, "kernel_cache", lambda: KernelCache(tmp_path / "cache", 1 << 20))
     log = tmp_path / "runs"
     log.touch()
@@ -187,3 +187,19 @@ def test_the_real_check_finds_a_bad_kernel(monkeypatch, fault):
     monkeypatch.setitem(backend._LAUNCHERS, calls.Linear, faulty)
     expected = {"wrong": "linear differs", "no compile": "linear raised RuntimeError: out of"}
     assert smoke.first_failure(CPU).startswith(expected[fault])
+
+
+@interpreted
+@pytest.mark.parametrize(
+    "words", ["Triton Error [CUDA]: out of memory", "HIPBLAS_STATUS_ALLOC_FAILED"]
+)
+def test_a_device_that_fills_up_during_the_check_gets_no_verdict(monkeypatch, words):
+    backend = pytest.importorskip("braze.backends.triton.backend")
+
+    def no_room(*_):
+        raise RuntimeError(words)
+
+    monkeypatch.setitem(backend._LAUNCHERS, calls.Linear, no_room)
+    with pytest.raises(RuntimeError) as caught:
+        smoke.first_failure(CPU)
+    assert str(caught.value) == words

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from braze import errors, ops, runtime, settings
 from braze.conformance import collective, run_case
-from braze.distributed import all_reduce, topology
+from braze.distributed import all_reduce
 from braze.distributed.reducers import Finish, reducer_for
 from tests.distributed.crew import Crew
 
@@ -157,7 +157,7 @@ def test_settings_choose_the_path(on_ranks, size, values, expected):
 
 
 def on_two_hosts():
-    with mock.patch.object(topology, "host", return_value=str(dist.get_rank())):
+    with mock.patch("braze.system.host.identity", return_value=str(dist.get_rank())):
         return uses_torch({})
 
 

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from braze import LLM, SamplingParams, errors, settings
-from braze.distributed import groups, topology
+from braze.distributed import groups
 from braze.llm.parallel import engine, layers, messages, worker
 from braze.runtime.graph import HostStep
 from tests.distributed.answers import EXACT, answers, assert_same, sizes
@@ -156,7 +156,7 @@ def test_settings_change_the_way_but_not_the_answers(
 
 def run_interleaved(folder, by_topology):
     with (
-        mock.patch.object(topology, "host", return_value=str(dist.get_rank() % 2)),
+        mock.patch("braze.system.host.identity", return_value=str(dist.get_rank() % 2)),
         mock.patch.dict(os.environ, MASTER_ADDR="127.0.0.1"),
         spy(groups, "own_group") as own_group,
     ):

@@ -53,6 +53,19 @@ def test_ranks_take_whole_cores_of_their_own_host(monkeypatch):
     assert mesh.take_cores(places[:1] * 6, 0) == 1
 
 
+@pytest.mark.parametrize(("units", "taken"), [(None, 1), (2, 2), (4, 4), (9, 5)])
+def test_ranks_take_efficiency_cores_only_if_asked(monkeypatch, units, taken):
+    bound = []
+    monkeypatch.setattr(mesh.topology, "cores", lambda _: [frozenset({0, 1}), frozenset({2, 3})])
+    monkeypatch.setattr(mesh, "usable_cores", lambda: 2)
+    monkeypatch.setattr(mesh, "compute_units", lambda: units)
+    monkeypatch.setattr(mesh, "bind", bound.append)
+    places = [Place("a", frozenset(range(10)), torch.device("cpu"), frozenset())] * 2
+    with settings.override(compute_units=units):
+        assert [mesh.take_cores(places, rank) for rank in range(2)] == [taken] * 2
+    assert bound == ([{0, 1, 4, 6, 8}, {2, 3, 5, 7, 9}] if taken > 2 else [{0, 1}, {2, 3}])
+
+
 MIXTURE = {
     "model_type": "mixtral",
     "architectures": ["MixtralForCausalLM"],

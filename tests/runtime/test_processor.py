@@ -96,7 +96,8 @@ def test_the_default_is_the_physical_cores_within_the_affinity(
 
 @pytest.mark.parametrize(("allowed", "units"), [(range(16), 3), ([0, 8, 5], 1), (range(3, 8), 5)])
 def test_intels_efficiency_cores_count_only_alone(machine, monkeypatch, allowed, units):
-    write(machine, {"cpu_atom/cpus": "3-7,11-15"})
+    # Arrow Lake H lists its low-power ones apart.
+    write(machine, {"cpu_atom/cpus": "3-6,11-14", "cpu_lowpower/cpus": "7,15"})
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(allowed))
     assert host.compute_units() == units
 

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -11,11 +12,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import braze
 from braze.errors import BrazeWarning, StateError
 from braze.llm.sampling import trial
 from braze.runtime.cache import KernelCache
 from braze.runtime.weight_cache import WeightCache
-from braze.system import console, processes
+from braze.system import console, memory, processes
 
 pytestmark = pytest.mark.filterwarnings("error::braze.errors.BrazeWarning")
 
@@ -98,3 +100,22 @@ def test_a_grammars_trial_ends_itself_where_the_system_sets_no_limit():
     job = json.dumps([[f"start: {words}"], 256, []]).encode()
     done = subprocess.run([sys.executable, "-c", code], input=job, capture_output=True, check=False)
     assert (done.returncode, done.stdout, done.stderr) == (2, b"", b"")
+
+
+@pytest.mark.parametrize(("peak", "expected"), [("VmHWM:\t  900 kB\n", 900), ("", 70)])
+def test_resident_memory_under_gvisor_which_keeps_no_peak(monkeypatch, peak, expected):
+    monkeypatch.setattr(memory, "sys", SimpleNamespace(platform="linux"))
+    status = f"VmSize:\t5000 kB\n{peak}VmRSS:\t70 kB\nVmData:\t3000 kB"
+    monkeypatch.setattr(memory, "read_text", lambda _: status)
+    assert memory.peak_resident_bytes() == expected << 10
+
+
+def test_only_the_system_package_names_the_kernels_files():
+    """Ruff keeps the calls there, but cannot see paths."""
+    root = Path(braze.__file__).parent
+    naming = {
+        path.relative_to(root).parts[0]
+        for path in root.rglob("*.py")
+        if re.search(rb'"/(proc|sys|dev)[/"]', path.read_bytes())
+    }
+    assert naming == {"system"}

@@ -1,15 +1,12 @@
 """Where ranks and devices are, and which of them are directly linked."""
 
-import socket
 from collections.abc import Sequence
 from itertools import chain
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from braze.system import cpus
-from braze.system.files import read_text
+from braze.system import cpus, host
 
 Links = Sequence[Sequence[bool]]
 """Row i says which others device i reaches directly. A link counts only if it goes both ways."""
@@ -24,16 +21,8 @@ class Place(NamedTuple):
     peers: frozenset[int]  # the accelerators whose memory it can access, by index
 
 
-def host() -> str:
-    """Equal for processes that can share memory. A container counts as a host of its own."""
-    spaces = [Path("/proc/self/ns", kind) for kind in ("net", "pid")]
-    marks = [str(space.readlink()) for space in spaces if space.exists()]
-    boot = read_text(Path("/proc/sys/kernel/random/boot_id"))
-    return " ".join((socket.gethostname(), boot, *marks))
-
-
 def locate(device: torch.device) -> Place:
-    return Place(host(), cpus.allowed(), device, _peers(device))
+    return Place(host.identity(), cpus.allowed(), device, _peers(device))
 
 
 def _peers(device: torch.device) -> frozenset[int]:

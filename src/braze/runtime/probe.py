@@ -1,9 +1,7 @@
 """What a device says of itself."""
 
 import functools
-import platform
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -12,7 +10,7 @@ import torch
 from braze.runtime.memory import ALIGNMENT
 from braze.runtime.modules import module_of, on_device
 from braze.runtime.processor import compute_units, processor, total_memory
-from braze.system.files import read_text
+from braze.system.host import driver_versions
 
 
 @dataclass(frozen=True)
@@ -51,7 +49,6 @@ _SPELLINGS = {
     "bf16": ("has_bfloat16_conversions",),
     "int8_dot": ("has_subgroup_matrix_multiply_accumulate",),
 }
-_KERNEL_MODULES = Path("/sys/module")
 _DRIVERS = "nvidia", "amdgpu"
 _NVIDIA_64_LANES = {(6, 0), (7, 0), (7, 2), (7, 5), (8, 0)}  # The rest have 128 to a unit.
 
@@ -90,12 +87,11 @@ def probe_accelerator(device: torch.device) -> DeviceProperties:
 
 
 def driver_version(device: torch.device) -> str:
-    """Return text that changes with a device's driver. One that ships with Linux has its number."""
+    """Return text that changes with a device's driver."""
     module = module_of(device)
     describe = getattr(module, "get_device_properties", lambda _: None)
     reported = getattr(describe(device.index), "driver_version", "")
-    loaded = [read_text(_KERNEL_MODULES / name / "version") for name in (*_DRIVERS, device.type)]
-    return " ".join([str(reported), *loaded, platform.release()])
+    return " ".join([str(reported), *driver_versions([*_DRIVERS, device.type])])
 
 
 def _first(report: object, names: tuple[str, ...]) -> Any:

@@ -136,8 +136,8 @@ def _linux_cpus(name: str) -> frozenset[int]:
 
 
 def _linux_efficiency_cpus(cpus: frozenset[int]) -> frozenset[int]:
-    """Intel's have a list of their own. Arm's are the slowest kind, if that is far slower."""
-    if atoms := _linux_cpus("cpu_atom/cpus"):
+    """Intel's have lists of their own. Arm's are the slowest kind, if that is far slower."""
+    if atoms := _linux_cpus("cpu_atom/cpus") | _linux_cpus("cpu_lowpower/cpus"):
         return atoms
     capacities = {
         cpu: int(read_text(_DEVICES / f"system/cpu/cpu{cpu}/cpu_capacity") or 0) for cpu in cpus

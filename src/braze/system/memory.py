@@ -26,6 +26,9 @@ SHARED_FOLDER = Path("/dev/shm")
 
 _HUGE_PAGE_POLICY = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 _MADV_DONTNEED, _MADV_HUGEPAGE, _MADV_NOHUGEPAGE, _MADV_PAGEOUT = 4, 14, 15, 21
+_RESIDENT = re.compile(r"^Vm(?:HWM|RSS):\s*(\d+)", re.MULTILINE)
+# A line of /proc/self/maps that is private, and has an inode.
+_PRIVATE_FILE = re.compile(r"^(\w+)-(\w+) ...p \w+ \S+ [1-9]", re.MULTILINE)
 _DEFAULT_STACK = 8 << 20
 _MALLOC_ARENA = 64 << 20  # The addresses that glibc reserves for a thread that allocates.
 
@@ -61,6 +64,14 @@ def lacks_huge_pages(address: int, nbytes: int) -> bool:
     return bool(policy and areas) and "[never]" not in policy and huge < nbytes // 2
 
 
+def is_in_private_file(address: int) -> bool | None:
+    """Whether it lies in a private mapping of a file. Only Linux can tell."""
+    if not (areas := read_text(Path("/proc/self/maps"))):
+        return None
+    spans = _PRIVATE_FILE.findall(areas)
+    return any(int(start, 16) <= address < int(end, 16) for start, end in spans)
+
+
 def mapping_limits() -> Iterator[MappingLimit]:
     """Those of `ulimit -v` and `ulimit -d` that are set. Only Linux enforces them."""
     if sys.platform != "linux":
@@ -79,11 +90,14 @@ def mapping_limits() -> Iterator[MappingLimit]:
 
 
 def peak_resident_bytes() -> int:
-    """The most memory that this process has held since its program started."""
+    """The most memory that this process has held since its program started.
+
+    gVisor keeps no peak, so there it is what the process holds now.
+    """
     if sys.platform == "win32":
         return int(psutil.Process().memory_info().peak_wset)
     if sys.platform == "linux":  # There `getrusage` would count the parent's peak too.
-        return int(read_text(Path("/proc/self/status")).partition("VmHWM:")[2].split()[0]) << 10
+        return max(map(int, _RESIDENT.findall(read_text(Path("/proc/self/status"))))) << 10
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # macOS counts in bytes.

@@ -14,6 +14,7 @@ from braze.errors import DeviceError
 from braze.llm.parallel.layout import Layout, Shard, split
 from braze.runtime.devices import list_devices
 from braze.runtime.processor import compute_units, usable_cores
+from braze.system import host
 from braze.system.cpus import bind
 
 _CPU = torch.device("cpu")
@@ -41,8 +42,11 @@ def take_cores(places: Sequence[topology.Place], rank: int) -> int:
     cores = topology.cores(own.cpus)
     if len(rivals) > len(cores):
         return 1
-    share = split(len(cores), len(rivals))[rivals.index(rank)]
+    turn = rivals.index(rank)
+    share = split(len(cores), len(rivals))[turn]
     cpus = frozenset().union(*(cores[index] for index in share))
+    if is_set and available > len(cpus):  # The setting asks for efficiency cores too.
+        cpus = cpus.union(sorted(own.cpus.difference(*cores))[turn :: len(rivals)])
     bind(cpus)
     if is_set:
         return min(available, len(cpus))
@@ -50,7 +54,7 @@ def take_cores(places: Sequence[topology.Place], rank: int) -> int:
 
 
 def choose_device(kind: str, world: dist.ProcessGroup) -> torch.device:
-    hosts, rank = groups.gather(topology.host(), world), dist.get_rank()
+    hosts, rank = groups.gather(host.identity(), world), dist.get_rank()
     device = rank_devices(kind, hosts.count(hosts[rank]))[hosts[:rank].count(hosts[rank])]
     if device != _CPU:
         torch.accelerator.set_device_index(device)

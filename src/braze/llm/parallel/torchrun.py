@@ -7,10 +7,11 @@ import psutil
 import torch.distributed as dist
 
 from braze import settings
-from braze.distributed import groups, topology
+from braze.distributed import groups
 from braze.errors import ArgumentError
 from braze.llm.parallel.messages import Setup
 from braze.llm.sources.config import ModelConfig
+from braze.system import host
 from braze.system.sockets import LOOPBACK
 
 _SHARED_SETTINGS = (
@@ -56,7 +57,7 @@ def join(setup: Setup, config: ModelConfig) -> dist.ProcessGroup:
 
 def driver_host(world: dist.ProcessGroup) -> str:
     """On rank 0, the address of its own at which the other ranks reach it."""
-    if len(set(groups.gather(topology.host(), world))) == 1:
+    if len(set(groups.gather(host.identity(), world))) == 1:
         return LOOPBACK
     interface = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
     for address in psutil.net_if_addrs().get(interface, ()):

@@ -89,15 +89,16 @@ def _main() -> None:
     tokenizer = LLTokenizer(wrapper, slices=[])
     limit_self(CPU_SECONDS, _ADDRESS_BYTES)
     threading.stack_size(_STACK_BYTES)
-    before = peak_resident_bytes()
+    before = peak = peak_resident_bytes()
     for source in sources:
         thread = threading.Thread(target=LLMatcher, args=(tokenizer, source))
         thread.start()
         while thread.is_alive():  # Only Linux enforces both limits itself.
             thread.join(_WATCH_SECONDS)
-            if time.process_time() > CPU_SECONDS or peak_resident_bytes() - before > _MEMORY_BYTES:
+            peak = max(peak, peak_resident_bytes())
+            if time.process_time() > CPU_SECONDS or peak - before > _MEMORY_BYTES:
                 os._exit(2)
-    sys.stdout.write(f"\n{peak_resident_bytes() - before}")
+    sys.stdout.write(f"\n{max(peak, peak_resident_bytes()) - before}")
 
 
 if __name__ == "__main__":
