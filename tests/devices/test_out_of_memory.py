@@ -9,7 +9,10 @@ import braze
 from braze.errors import OutOfMemoryError, RankError, StepMemoryError
 from braze.llm.engine import loader
 from braze.llm.engine.runner import Runner
+from braze.llm.engine.speculation.speculator import Speculator
+from braze.llm.pooling.engine import EncoderRunner
 from tests.llm.checkpoints import prompt_of, write_checkpoint
+from tests.pooling.models import write_transformer
 
 GREEDY = braze.SamplingParams(max_tokens=5, temperature=0, ignore_eos=True)
 OPTIONS = {"quantization": "none", "device": "cpu"}
@@ -96,3 +99,52 @@ def test_loading_gives_advice_and_holds_nothing_afterwards(folder, monkeypatch):
         braze.LLM(folder, **OPTIONS)
     assert caught.value.__traceback__  # A caller that tries again in its handler still has this.
     assert [each() for each in models] == [None]
+
+
+def exhaust(*_, **__):
+    """PyTorch's own error on the CPU."""
+    torch.zeros(1 << 60, dtype=torch.uint8)
+
+
+def test_a_model_that_has_no_room_for_its_first_step_does_not_load(folder, monkeypatch):
+    fail_steps(monkeypatch, exhaust)
+    with pytest.raises(OutOfMemoryError, match=r"first step.*smaller kv_cache_tokens"):
+        braze.LLM(folder, **OPTIONS)
+
+
+def test_logits_that_do_not_fit_give_advice(llm, monkeypatch):
+    expected = llm.logits([1, 2, 3])
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "empty", exhaust)
+        with pytest.raises(OutOfMemoryError, match=r"logits of 3 tokens.*prompt_logprobs"):
+            llm.logits([1, 2, 3])
+    assert llm.logits([1, 2, 3]).equal(expected)
+
+
+def test_a_drafters_shortage_spares_those_that_wait_and_frees_its_graphs(folder, monkeypatch):
+    options = {"speculative_config": {"model": folder}, "kv_cache_tokens": 96, **OPTIONS}
+    with braze.LLM(folder, **options) as llm:
+        graphs = weakref.WeakSet(llm.engine.scheduler.speculator.drafter._runner._graphs.values())
+        assert graphs
+        monkeypatch.setattr(Speculator, "add_drafts", lambda *_: monkeypatch.undo() or exhaust())
+        with pytest.raises(StepMemoryError) as caught:  # The cache holds one at a time.
+            llm.generate([prompt_of(40), prompt_of(80, seed=1)], GREEDY)
+        reasons = [each.outputs[0].finish_reason for each in caught.value.results]
+        assert reasons == ["error", "length"]
+        assert not graphs
+
+
+def test_an_encoder_ends_a_text_of_the_step_and_goes_on(tmp_path, monkeypatch):
+    write_transformer(tmp_path, "bert", vocab_size=300)
+    monkeypatch.setattr("braze.llm.pooling.engine.STEP_TEXTS", 2)
+    texts = [prompt_of(length) for length in (5, 9, 20)]
+    pooling = {"runner": "pooling", "pooler_config": {"pooling_type": "CLS"}}
+    with braze.LLM(tmp_path, **pooling, **OPTIONS) as llm:
+        expected = llm.embed(texts)
+        graphs = weakref.WeakSet(llm.engine._runner._graphs.values())
+        assert graphs
+        monkeypatch.setattr(EncoderRunner, "run", lambda *_: monkeypatch.undo() or exhaust())
+        with pytest.raises(OutOfMemoryError, match=r"input 1: .*max_model_len"):
+            llm.embed(texts)
+        assert not graphs
+        assert llm.embed(texts) == expected

@@ -114,9 +114,10 @@ class ModelFiles:
                 raise
         # Out here, no traceback holds what was loaded, so the caller can try again with less.
         gc.collect()
+        other_device = "" if self._device.type == "cpu" else ', or device="cpu"'
         raise OutOfMemoryError(
             f"{self._device} ran out of memory while the model loaded. Free some there, or give a "
-            'smaller kv_cache_tokens or max_model_len, quantization="int4", or device="cpu"'
+            f'smaller kv_cache_tokens or max_model_len, or quantization="int4"{other_device}'
         )
 
     def _load_engine(self) -> Loaded:

@@ -5,7 +5,8 @@ import math
 import mmap
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from numbers import Integral
 
 import torch
@@ -31,18 +32,31 @@ def allocate(
         return _Mapping(nbytes).tensor(0, nbytes, dtype).view(tuple(shape))
     try:
         return torch.empty(tuple(shape), dtype=dtype, device=device)
-    except torch.OutOfMemoryError as error:
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
         raise OutOfMemoryError(f"Cannot allocate {nbytes:,} bytes on {device}.") from error
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Whether a device was full. Drivers, BLAS and Triton's loader say so only in words."""
+    """Whether a device was full. Drivers, BLAS, Triton and the CPU say so only in words."""
     if isinstance(error, BrazeError):
         return error.__cause__ is not None and is_out_of_memory(error.__cause__)
     if isinstance(error, torch.OutOfMemoryError):
         return True
-    words = "out of memory", "_ALLOC_FAILED"
+    words = "out of memory", "_ALLOC_FAILED", "DefaultCPUAllocator"
     return isinstance(error, RuntimeError) and any(each in str(error) for each in words)
+
+
+@contextmanager
+def if_out_of_memory(advice: str) -> Iterator[None]:
+    """Raise `OutOfMemoryError` with this message, however the block's device says it is full."""
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise OutOfMemoryError(advice) from error
 
 
 def allocate_resident(nbytes: int) -> torch.Tensor:

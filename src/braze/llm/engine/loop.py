@@ -22,7 +22,7 @@ from braze.system.processes import at_fork
 _RECHECK_SECONDS = 0.05
 _NO_ROOM = (
     "the device ran out of memory during a step, so this request was ended. Free some there, or "
-    "load the model with a smaller kv_cache_tokens (--kv-cache-tokens)"
+    "load the model with a smaller kv_cache_tokens (--kv-cache-tokens) or max_model_len"
 )
 
 
@@ -143,12 +143,14 @@ class Engine(ABC):
 
         So the others go on, and a lasting shortage ends them all in turn.
         """
+
+        def cost(each: Sequence) -> tuple[int, ...]:
+            # A drafter runs between the model's steps, for those that hold pages.
+            is_running = each.cache.slot is not None
+            return each.steps_in_flight, is_running, each.is_scoring, len(each.token_ids)
+
         queued = (each for scheduler in self.schedulers for each in scheduler.by_priority())
-        victim = max(
-            (each for each in queued if not each.finish_reason),
-            key=lambda each: (each.steps_in_flight, each.is_scoring, len(each.token_ids)),
-            default=None,
-        )
+        victim = max((each for each in queued if not each.finish_reason), key=cost, default=None)
         if victim is not None:
             victim.fail(StepMemoryError(_NO_ROOM))
         return victim is not None
@@ -192,6 +194,8 @@ class LocalEngine(Engine):
 
     def _make_room(self) -> bool:
         self._open_runner().drop_graphs()
+        if (speculator := self.scheduler.speculator) and (drafter := speculator.drafter):
+            drafter.drop_graphs()  # Or they would keep the pool that all graphs share.
         return super()._make_room()
 
     def _advance(self, *, offline: bool) -> None:

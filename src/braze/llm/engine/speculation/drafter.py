@@ -45,6 +45,9 @@ class Drafter(ABC):
     @abstractmethod
     def clear(self) -> None: ...
 
+    def drop_graphs(self) -> None:
+        self._runner.drop_graphs()
+
     def warm_up(self, tokens: int) -> None:
         """Launch every kernel once."""
         warm_up(self._runner, with_adapters=False)
