@@ -134,7 +134,7 @@ def test_a_write_from_before_an_alias_was_taken_raises(in_worker):
 
 
 def test_a_parameter_from_numpy_is_guarded_where_mappings_are_not_listed(monkeypatch, tmp_path):
-    monkeypatch.setattr("braze.fusion.capture.sharing.Path", lambda _: tmp_path / "missing")
+    monkeypatch.setattr("braze.system.memory.Path", lambda _: tmp_path / "missing")
     array = randn(*LARGE).numpy()
     weight = nn.Parameter(torch.from_numpy(array), requires_grad=False)
     assert_write_is_caught(weight, lambda: poke(array))

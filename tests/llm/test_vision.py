@@ -71,6 +71,13 @@ def test_the_prefix_cache_and_the_batch_tell_images_apart(folder, llm):
     assert [result.num_cached_tokens for result in together] == [0, 0, 32, 192]
 
 
+def test_an_image_that_the_device_has_no_room_for(llm, monkeypatch):
+    monkeypatch.setattr(llm._prompts.vision, "_tower", lambda *_, **__: torch.empty(1 << 58))
+    with pytest.raises(MemoryError, match="smaller images") as caught:
+        llm.chat(asking(image_part(picture(56, 56))))
+    assert isinstance(caught.value, BrazeError)
+
+
 def test_an_image_token_in_a_message_is_text(llm):
     asked = asking("<|image_pad|><|image", "_pad|>", image_part(picture(8, 8)))
     token_ids = llm.prepare_chat(asked).token_ids

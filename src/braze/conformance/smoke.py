@@ -12,6 +12,7 @@ import torch
 from braze.conformance import fused, integer_cache, lora, moe, recurrent, sparse, trials
 from braze.conformance.runner import Case, run_case
 from braze.ops.selection import choose
+from braze.runtime.memory import is_out_of_memory
 
 # Matrix units and fast `exp` round in ways of their own, which are no reason to give up a GPU.
 _ROUNDING_MARGIN = 0.01
@@ -55,9 +56,9 @@ def first_failure(device: torch.device) -> str:
     for case in CASES:
         try:
             outcome = run_case(case, "triton", device)
-        except (torch.OutOfMemoryError, MemoryError, OSError):
-            raise
         except Exception as error:  # A kernel that does not compile may raise anything.
+            if is_out_of_memory(error) or isinstance(error, MemoryError | OSError):
+                raise
             last_line = str(error).strip().rpartition("\n")[2]
             return f"{case.operator} raised {type(error).__name__}: {last_line:.200}"
         if outcome.error > (outcome.allowed and outcome.allowed + _ROUNDING_MARGIN):

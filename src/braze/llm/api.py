@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 import torch
 
 from braze import settings
-from braze.errors import ArgumentError, ArgumentTypeError, warn_once
+from braze.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError, warn_once
 from braze.llm.arguments import (
     check_flag,
     check_ranks,
@@ -35,6 +35,7 @@ from braze.llm.sampling.params import SamplingParams
 from braze.llm.sources.adapter_cache import AdapterCache, LoRARequest
 from braze.llm.text.chat_options import ChatKeywords
 from braze.ops.selection import select_device
+from braze.runtime.memory import if_out_of_memory
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -201,7 +202,11 @@ class LLM(Frontend):
         self._check_generates()
         prompt = Prompt(None, self._prompts.checked(token_ids, room=0))
         shape = len(prompt.token_ids), self.config.vocab_size
-        logits = torch.empty(shape, dtype=torch.float32, device=self.device)
+        with if_out_of_memory(
+            f"{self.device} has no room for the logits of {shape[0]:,} tokens; give fewer, or use "
+            "prompt_logprobs, which keeps a few numbers a token"
+        ):
+            logits = torch.empty(shape, dtype=torch.float32, device=self.device)
         sequence = Sequence(
             prompt,
             SamplingParams(),
@@ -278,11 +283,18 @@ class LLM(Frontend):
     def _warm_up(self, replicas: int) -> None:
         """Launch every kernel once, so that no request waits for the compiler."""
         if self._pooler is not None:
-            self._finish([self._pooler.warm_up_sequence()])
-            return
-        # `min_tokens` masks the first step's draw, and leaves the second one plain.
-        params = SamplingParams(max_tokens=2, min_tokens=1, stop_token_ids=[0], n=replicas, seed=0)
-        self._finish(self.new_request(Prompt(None, [0, 0][: self.max_model_len]), params).sequences)
+            sequences: list[Sequence] = [self._pooler.warm_up_sequence()]
+        else:
+            # `min_tokens` masks the first step's draw, and leaves the second one plain.
+            params = SamplingParams(
+                max_tokens=2, min_tokens=1, stop_token_ids=[0], n=replicas, seed=0
+            )
+            prompt = Prompt(None, [0, 0][: self.max_model_len])
+            sequences = self.new_request(prompt, params).sequences
+        self._finish(sequences)
+        for sequence in sequences:
+            if isinstance(sequence.error, OutOfMemoryError):  # So would every request.
+                raise OutOfMemoryError(f"the model's first step: {sequence.error}")
 
     def _complete(self, requests: list[Request], use_tqdm: bool) -> list[RequestOutput]:
         check_flag("use_tqdm", use_tqdm)

@@ -10,6 +10,7 @@ from braze.llm.images import Vision, shrunk
 from braze.llm.text.chat_options import ChatOptions
 from braze.llm.text.messages import read_messages
 from braze.llm.text.tokenizer import Tokenizer
+from braze.runtime.memory import if_out_of_memory
 
 
 class Prompts:
@@ -57,7 +58,11 @@ class Prompts:
             return Prompt(text, token_ids, (), reply, continues_turn)
         if most_pixels is not None:
             pictures = [shrunk(each, most_pixels // len(pictures)) for each in pictures]
-        token_ids, images = vision.insert(token_ids, pictures, self._max_length)
+        with if_out_of_memory(
+            "the device ran out of memory while it encoded an image; give fewer or smaller images, "
+            "or load the model with a smaller kv_cache_tokens (--kv-cache-tokens)"
+        ):
+            token_ids, images = vision.insert(token_ids, pictures, self._max_length)
         return Prompt(text, token_ids, images, reply, continues_turn)
 
     def checked(self, values: object, truncate: int | None = None, room: int = 1) -> list[int]:

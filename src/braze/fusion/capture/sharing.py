@@ -1,15 +1,12 @@
 """Memory that something other than PyTorch can write to, so that reading it cannot be deferred."""
 
-import re
-from pathlib import Path
-
 from torch import Tensor, UntypedStorage, nn
+
+from braze.system.memory import is_in_private_file
 
 # Attributes of the storage, which every view shares and which lasts as long as its memory.
 _IS_EXPORTED = "_braze_is_exported"
 _IS_MAPPED = "_braze_is_mapped"
-# A line of /proc/self/maps that is private, and has an inode.
-_PRIVATE_FILE = re.compile(rb"^(\w+)-(\w+) ...p \w+ \S+ [1-9]", re.MULTILINE)
 
 
 def mark_exported(tensor: Tensor) -> None:
@@ -40,13 +37,6 @@ def has_unknown_owner(storage: UntypedStorage) -> bool:
 def _is_mapped(storage: UntypedStorage) -> bool | None:
     """Whether the memory is a private mapping of a file. Only Linux can tell."""
     if not hasattr(storage, _IS_MAPPED):
-        try:
-            spans = _PRIVATE_FILE.findall(Path("/proc/self/maps").read_bytes())
-        except OSError:
-            is_mapped = None
-        else:
-            address = storage.data_ptr()
-            is_mapped = any(int(start, 16) <= address < int(end, 16) for start, end in spans)
-        setattr(storage, _IS_MAPPED, is_mapped)
+        setattr(storage, _IS_MAPPED, is_in_private_file(storage.data_ptr()))
     answer: bool | None = getattr(storage, _IS_MAPPED)
     return answer

@@ -1,6 +1,7 @@
 """The loop for encoders, which keep no cache and must see a text whole."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import islice, pairwise
 from typing import cast
 
@@ -55,6 +56,9 @@ class EncoderRunner:
                 self._forward(batch)
             self._graphs[rows] = graph
         self._finish(batch, sequences)
+
+    def drop_graphs(self) -> None:
+        self._graphs = {}
 
     def advance_long(self, sequence: PoolingSequence) -> None:
         model, batch = self._model, self._long_batch
@@ -113,14 +117,31 @@ class EncoderEngine(Engine):
                 room -= sequence.prompt_length
         with checks.trusted_indices():
             if batch:
-                runner.run(batch)
+                with _in_flight(batch):
+                    runner.run(batch)
             if long and not long.finish_reason:
-                runner.advance_long(long)
+                with _in_flight([long]):
+                    runner.advance_long(long)
         for each in (*batch, long):
             if each and each.finish_reason:
                 scheduler.retire(each)
+
+    def _make_room(self) -> bool:
+        if runner := self._runner:
+            runner.drop_graphs()
+        return super()._make_room()
 
     def _recover(self) -> None:
         super()._recover()
         if self._runner is not None:
             self._runner.long = None  # Its states may be halfway through a layer.
+
+
+@contextmanager
+def _in_flight(sequences: list[PoolingSequence]) -> Iterator[None]:
+    """After an error they stay marked until the engine recovers, so it knows whom to blame."""
+    for each in sequences:
+        each.steps_in_flight = 1
+    yield
+    for each in sequences:
+        each.steps_in_flight = 0

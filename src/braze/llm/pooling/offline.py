@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any, NamedTuple, TypeVar
 
-from braze.errors import ArgumentError, ArgumentTypeError, NumericalError
+from braze.errors import ArgumentError, ArgumentTypeError, NumericalError, OutOfMemoryError
 from braze.llm.engine.loop import Engine
 from braze.llm.pooling.head import Floats
 from braze.llm.pooling.params import (
@@ -112,6 +112,8 @@ def _run(
                 for index, sequence in enumerate(sequences, start):
                     while not sequence.finish_reason:
                         engine.step(offline=True)
+                    if isinstance(sequence.error, OutOfMemoryError):  # It has no vector.
+                        raise OutOfMemoryError(f"input {index}: {sequence.error}")
                     vectors.append(sequence.vector)
                     if sequence.error and failure is None:
                         failure = f"input {index}: {sequence.error}"
