@@ -67,7 +67,8 @@ def _survey(
 
     A file of which no line could succeed is refused whole, before a model takes its time to load.
     """
-    digests, numbers = set(), {}
+    digests: set[str] = set()
+    numbers: dict[CustomId, int] = {}
     has_request, problem, other_model = False, "it is empty", None
     for line in lines:
         if line.problem and not digests:

@@ -19,7 +19,7 @@ from braze.server.encoding import Json
 from braze.server.protocols.routes import PROTOCOLS, QUERIES
 
 CustomId = str | int
-_URLS = [each.path for each in (*PROTOCOLS, *QUERIES)]
+_URLS = [each.path for each in PROTOCOLS] + [each.path for each in QUERIES]
 
 
 class Problem(NamedTuple):

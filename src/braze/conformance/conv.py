@@ -24,8 +24,8 @@ def _epilogue(
         expr.Apply("relu", (scaled + residual,)), lambda n: code.step(expr.Input(n))
     )
     pixels = axes[0].outputs * axes[1].outputs
-    operands = [data.uniform(batch, channels), 0.5, data.normal(batch, channels, pixels)]
-    return expr.Let(code.steps, result), operands
+    variances, residuals = data.uniform(batch, channels), data.normal(batch, channels, pixels)
+    return expr.Let(code.steps, result), [variances, 0.5, residuals]
 
 
 def convolution(
@@ -67,7 +67,7 @@ def max_pool(
     return Trial(lambda: conv.max_pool(x, rows, columns))
 
 
-_WINDOWS = (
+_WINDOWS: tuple[dict[str, object], ...] = (
     {},
     {"size": (19, 37), "stride": (1, 1)},
     {"batch": 0},

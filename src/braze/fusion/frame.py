@@ -34,7 +34,8 @@ class Frame:
         source = self._inputs[~number] if number < 0 else self.results[number]
         if isinstance(source, Tensor):
             return layout.view(source, place)
-        return PackedTensor(source, place.dtype)
+        weight: Tensor = PackedTensor(source, place.dtype)
+        return weight
 
     def scalars(self, operation: Operation) -> tuple[float, ...]:
         """The Python numbers that the operation was given this time."""

@@ -51,7 +51,7 @@ def download_bar(name: str, total: int = 0) -> Iterator[Any]:
 
         def __init__(self, *arguments: Any, **options: Any) -> None:
             own = {"file": io.StringIO(), "disable": False, "leave": False, "miniters": 1}
-            super().__init__(*arguments, **options | own)
+            super().__init__(*arguments, **options | own)  # type: ignore[no-untyped-call]
 
         def display(self, *_: Any, **__: Any) -> bool:
             if is_shown and self.unit == "B" and self.total:

@@ -35,12 +35,13 @@ def quantized_conv(
     """`F.conv1d` or `F.conv2d` by `PackedFilters`. Fusion sees this call as it does PyTorch's."""
     if has_torch_function((input, weight, bias)):
         arguments = input, weight, bias, kernel_size, stride, padding, dilation, groups
-        return handle_torch_function(quantized_conv, arguments[:3], *arguments)  # type: ignore[no-any-return]
+        return handle_torch_function(quantized_conv, arguments[:3], *arguments)
     axes = conv.sliding(input.shape[2:], kernel_size, stride, padding, dilation)
     shape = len(input), len(weight), *(axis.outputs for axis in axes)
     x, (rows, columns) = input if len(axes) == 2 else input[:, :, None], (Axis(1, 1), *axes)[-2:]
     rest: Any = () if bias is None else (_PLUS_BIAS, [bias.expand(shape[:2])])
-    result = conv.convolution(x, weight.packed, rows, columns, groups, *rest).view(shape)
+    filters: Any = weight.packed
+    result = conv.convolution(x, filters, rows, columns, groups, *rest).view(shape)
     is_channels_last = input.ndim == 4 and input.stride(1) == 1 < input.stride(3)
     return result.contiguous(memory_format=torch.channels_last) if is_channels_last else result
 

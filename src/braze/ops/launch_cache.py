@@ -84,7 +84,7 @@ class LaunchCache:
         is_observed = is_recording() or dispatch.is_watched() or _has_function_mode()
         if is_observed or is_transforming() or not CAPACITY:
             return self._function(*args, **kwargs)
-        signature: list[Hashable] = [torch.get_num_threads(), len(kwargs), *kwargs]
+        signature: list[object] = [torch.get_num_threads(), len(kwargs), *kwargs]
         tensors: list[Tensor] = []
         try:
             _describe((*args, *kwargs.values()), signature, tensors, {})
@@ -134,7 +134,7 @@ class LaunchCache:
 
 
 def _describe(
-    values: Iterable[Any], signature: list[Hashable], tensors: list[Tensor], seen: dict[int, int]
+    values: Iterable[Any], signature: list[object], tensors: list[Tensor], seen: dict[int, int]
 ) -> None:
     """Add `values` to a signature, and each tensor among them once to `tensors`."""
     for x in values:

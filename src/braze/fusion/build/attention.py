@@ -47,9 +47,9 @@ def _attend(operation: Operation, frame: Frame) -> None:
     starts = _starts(batch, queries), key_starts
     out = frame.output(operation).transpose(1, 2)
     direct = layout.view_as(out, (batch * queries, *out.shape[2:]))
-    packed = [layout.dense(x, (batch * x.shape[1], *x.shape[2:])) for x in (query, key, value)]
+    q, k, v = (layout.dense(x, (batch * x.shape[1], *x.shape[2:])) for x in (query, key, value))
     causal = bool(operation.options["causal"])
-    result = ops.varlen_attention(*packed, *starts, scale=scale, causal=causal, out=direct)
+    result = ops.varlen_attention(q, k, v, *starts, scale=scale, causal=causal, out=direct)
     if direct is None:
         layout.copy(result.view(out.shape), out)
 

@@ -1,13 +1,14 @@
 """Launches that can be recorded once, and replayed on other tensors."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from braze.fusion.frame import Frame
 from braze.fusion.operation import Operation
 
 
-class Repeated(NamedTuple):
+@dataclass(frozen=True)
+class Repeated:
     """`launch` must touch tensors through operators alone, and read no value.
 
     It fills the results of `written`. Any other tensor that it makes must be a constant, or in

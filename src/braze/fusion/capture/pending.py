@@ -44,7 +44,7 @@ class Pending(Tensor):
 
     size, dim = _unseen(Tensor.size), _unseen(Tensor.dim)
     shape, dtype, device, ndim = (
-        property(_unseen(getattr(Tensor, name).__get__))  # type: ignore[assignment]
+        property(_unseen(getattr(Tensor, name).__get__))
         for name in ("shape", "dtype", "device", "ndim")
     )
 

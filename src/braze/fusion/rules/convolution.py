@@ -106,7 +106,7 @@ def _max_pool(
     require(return_indices is False and type(ceil_mode) is bool)
     _require_channels_first(input, 4)
     taps = _sizes(kernel_size, 2, 1)
-    strides = taps if stride in (None, (), []) else _sizes(stride, 2, 1)  # type: ignore[arg-type]
+    strides = taps if stride in (None, (), []) else _sizes(stride, 2, 1)
     facts = input.shape[2:], taps, strides, _sizes(padding, 2, 0), _sizes(dilation, 2, 1)
     axes = []
     for size, count, step, pad, spacing in zip(*facts, strict=True):

@@ -101,7 +101,7 @@ def convolution(
             # Meanwhile, fetch the inputs of the next chunk, or else of the next panel's first.
             later = where(is_last, 0, step + size)
             upcoming = channels.offset(later // taps, 0, windows.place(pixel + is_last * length))
-            stretches = _cdiv(chunk.count, STRETCH * products.values_per_step)
+            stretches = _cdiv(chunk.length, STRETCH * products.values_per_step)
             count = _cdiv(minimum(depth - later, size), taps)
             pace = _cdiv(count, _cdiv(stop - first, height) * stretches)
             fetch = _prefetcher(k, upcoming, count, pace, products.width)
@@ -129,9 +129,9 @@ def _copy_chunk(
     """Channels that lie whole pages apart compete for a cache's ways, so few are read at a time."""
     taps = windows.rows.taps * windows.columns.taps
     competes = (channels.strides[0] % _PAGE == 0) & (taps > 1)
-    size = where(competes, _WAYS * taps, chunk.count)
-    with k.loop(0, chunk.count, size) as start:
-        part = Chunk(chunk.first + start, minimum(chunk.count - start, size))
+    size = where(competes, _WAYS * taps, chunk.length)
+    with k.loop(0, chunk.length, size) as start:
+        part = Chunk(chunk.first + start, minimum(chunk.length - start, size))
         _copy_patches(k, windows, channels, pixel, part, patches.offset(start))
 
 
@@ -144,10 +144,10 @@ def _copy_patches(
     corner = chunk.first // taps, chunk.first % taps // width, chunk.first % width
     with windows.runs(pixel) as run:
         channel, tap_row, tap_column = map(Var, corner)
-        with k.loop(minimum(taps, chunk.count)) as start:
+        with k.loop(minimum(taps, chunk.length)) as start:
             for read in windows.readers(run, tap_row.value, tap_column.value):
                 source = Var(channel.value)
-                with k.loop(start, chunk.count, taps) as step:
+                with k.loop(start, chunk.length, taps) as step:
                     values = read(channels.at(source.value))
                     patches[step, i] = where(run.lanes | run.is_first, values, patches[step, i])
                     source.value += 1

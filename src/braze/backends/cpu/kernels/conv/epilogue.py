@@ -76,7 +76,7 @@ def _divide(program: expr.Let, ranks: tuple[int, ...]) -> _Parts:
 @kernel
 def windowed_epilogue(k: Kernel, *arguments: Value, parts: _Parts) -> None:
     block = Block(*arguments[: len(Block._fields)])
-    _finish(k, block, *arguments[len(Block._fields) :], parts=parts)  # type: ignore[arg-type]
+    _finish(k, block, *arguments[len(Block._fields) :], parts=parts)  # type: ignore[arg-type,misc]
 
 
 def _finish(

@@ -38,7 +38,7 @@ class Chunk(NamedTuple):
     """A run of the depth, which is a group's channels times the taps."""
 
     first: Value
-    count: Value
+    length: Value
 
 
 class Products(ABC):
@@ -105,7 +105,7 @@ class FloatProducts(Products):
             )
 
         ahead = self._weight.strides[0] * len(rows)
-        self._steps(rows, ahead, chunk.count, fetch, step)  # type: ignore[arg-type]
+        self._steps(rows, ahead, chunk.length, fetch, step)  # type: ignore[arg-type]
         return [[tile[row, vector] for vector in range(vectors)] for row in range(len(rows))]
 
 
@@ -142,11 +142,11 @@ class ByteProducts(Products):
         i, place = Lanes(0, k.lanes), Lanes(column, k.lanes)
         copy(floats)
         for padding in range(3):
-            floats[chunk.count + padding, i] = 0.0
+            floats[chunk.length + padding, i] = 0.0
         flat, four = floats.view(torch.float32, 1), 4 * k.lanes
 
         low, high, poison = (Var(constant(0, torch.float32, four)) for _ in range(3))
-        with k.loop(0, chunk.count, 4) as row:
+        with k.loop(0, chunk.length, 4) as row:
             values = flat[Lanes(row * k.lanes, four)]
             low.value, high.value = minimum(low.value, values), maximum(high.value, values)
             poison.value = fma(values, 0.0, poison.value)
@@ -158,7 +158,7 @@ class ByteProducts(Products):
         self._scales[place] = extent / self._levels + self._across(Value.__add__, poison.value)
         self._starts[place] = _ROUNDER_BITS + signing - shift.view(torch.int32)
 
-        with k.loop(0, chunk.count, 4) as row:
+        with k.loop(0, chunk.length, 4) as row:
             a, b, c, d = (
                 fma(floats[row + n, i], inverse, shift).view(torch.int32) for n in range(4)
             )
@@ -185,7 +185,7 @@ class ByteProducts(Products):
                 for total, unsigned in zip(own, patches, strict=True):
                     total.value = self._dot.step(total.value, unsigned, weights)
 
-        self._steps(rows, words.strides[0] * len(rows), (chunk.count + 3) >> 2, fetch, step)
+        self._steps(rows, words.strides[0] * len(rows), (chunk.length + 3) >> 2, fetch, step)
         return [
             [
                 total.value.to(torch.float32) * scales[output] * self._scales[i]

@@ -65,7 +65,8 @@ class Windows:
     def place(self, pixel: Value) -> Value:
         """Where in a channel this output's window would start, were there no padding."""
         row, column = pixel // self.columns.outputs, pixel % self.columns.outputs
-        return row * self.rows.stride * self._pitch + column * self.columns.stride
+        start: Value = row * self.rows.stride * self._pitch + column * self.columns.stride
+        return start
 
     @contextmanager
     def runs(self, pixel: Value) -> Iterator[Run]:
@@ -99,7 +100,8 @@ class Windows:
         is_inside &= (column >= 0) & (column < _int32(self._width))
         start = run.start + down * self._pitch + right
 
-        mask, loads_vectors = is_inside, stride <= 2
+        mask: Value | None = is_inside
+        loads_vectors = stride <= 2
         if not k.target.masks_loads:
             mask, loads_vectors = None, loads_vectors & (_int32(is_inside).min() != 0)
         for step, load in ((1, _consecutive), (2, _alternate)):

@@ -59,8 +59,8 @@ def epilogue(
             with k.when(is_whole):
                 store(0, per_panel, None)
                 with k.when(out.size(0) * columns > _CACHED_OUTPUTS):
-                    for first in range(0, per_panel, CACHE_LINE // out.dtype.itemsize):
-                        out.prefetch(first_row + row + _ROWS_AHEAD, start + first)
+                    for line in range(0, per_panel, CACHE_LINE // out.dtype.itemsize):
+                        out.prefetch(first_row + row + _ROWS_AHEAD, start + line)
         with k.when(~is_whole):
             with k.loop(0, minimum(columns - start, per_panel), k.lanes * strips) as first:
                 store(first, k.lanes, columns)

@@ -24,6 +24,7 @@ from braze.backends.cpu.language import (
     transpose,
     where,
 )
+from braze.backends.cpu.language.values import as_value
 
 Finish = Callable[..., object]
 """The kernel `epilogue`, as a subroutine."""
@@ -111,7 +112,7 @@ def _dot_products(
         partials = [Var(zero) for _ in inputs]
         for part in k.vectors(minimum(depth - first, chunk)):
             i = part + first
-            ahead = i.start + _AHEAD_BYTES // matrix.dtype.itemsize
+            ahead = as_value(i.start) + _AHEAD_BYTES // matrix.dtype.itemsize
             ahead += where(ahead < depth, 0, k.lanes * matrix.strides[0] - depth)
             for stream in streams:
                 stream.prefetch(ahead, level=2)
