@@ -76,7 +76,7 @@ _WINDOWS: tuple[dict[str, object], ...] = (
     {"size": (15, 40), "stride": (5, 3), "dilation": (2, 3), "padding": (0, 1)},
 )
 
-_DENSE = (
+_DENSE: tuple[dict[str, object], ...] = (
     *_WINDOWS,
     {"channels": (70, 31), "groups": 2},
     {"channels": (3, 1100), "size": (2, 3)},
