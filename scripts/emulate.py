@@ -36,7 +36,11 @@ PROCESSORS = {
 }
 CHECKS = "tests/emulated/on_qemu.py"
 QUICK = [CHECKS, "-m", "not slow"]
-EVERYTHING = [CHECKS, "-m", "slow or not slow"]
+EVERYTHING = [
+    *(CHECKS, "-m", "slow or not slow", "-rP"),
+    "tests/cpu/test_language.py",
+    "tests/fusion/test_operators.py",
+]
 
 
 def run(*command: object) -> None:

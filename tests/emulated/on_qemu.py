@@ -14,23 +14,42 @@ from braze.backends.cpu import compiler
 from braze.backends.cpu.kernels.matmul import linear
 from braze.backends.cpu.target import TARGETS, Target, current_target
 from braze.cli import check
-from braze.conformance import CASES
+from braze.conformance import CASES, Case, trials
 from tests.emulated import oracle, plugin
 
-OPERATORS = dict.fromkeys(case.operator for case in CASES)
-COSTLY = ("moe", "indexed_attention")
+FIRST_CASES = {case.operator: case for case in reversed(CASES)}
+# Many rows of each kind of weight, for `sdot`, `smmla` and `bfdot`.
+PRODUCTS = [
+    Case(trials.linear, {"rows": 31, "depth": 131, "columns": 75} | weights)
+    for weights in (
+        {"weights": "int4"},
+        {"weights": "int8"},
+        {"weights": "none", "dtype": torch.bfloat16, "weight_dtype": torch.bfloat16},
+    )
+]
 
 
-@pytest.mark.parametrize(
-    "operator",
-    [pytest.param(each, marks=[pytest.mark.slow] * (each in COSTLY)) for each in OPERATORS],
-)
-def test_braze_check(monkeypatch, capsys, operator):
+@pytest.fixture
+def braze_check(monkeypatch, capsys):
+    def run(operators):
+        assert check.report("cpu", None, operators)
+        printed = capsys.readouterr().out
+        assert f"target {current_target().name})" in printed
+        assert all(re.search(rf"^{name} +cpu", printed, re.MULTILINE) for name in operators)
+
     monkeypatch.setattr(check, "time_case", lambda *_: (1, 1))  # It is most of the work.
-    assert check.report("cpu", None, [operator])
-    printed = capsys.readouterr().out
-    assert f"target {current_target().name})" in printed
-    assert re.search(rf"^{operator} +cpu", printed, re.MULTILINE)
+    return run
+
+
+def test_a_case_of_each_operator(monkeypatch, braze_check):
+    monkeypatch.setattr(check, "CASES", [*FIRST_CASES.values(), *PRODUCTS])
+    braze_check(list(FIRST_CASES))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("operator", sorted(FIRST_CASES))
+def test_braze_check(braze_check, operator):
+    braze_check([operator])
 
 
 def int8_product():
