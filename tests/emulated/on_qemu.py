@@ -18,10 +18,11 @@ from braze.conformance import CASES, Case, trials
 from tests.emulated import oracle, plugin
 
 FIRST_CASES = {case.operator: case for case in reversed(CASES)}
-# Many rows of each kind of weight, for `sdot`, `smmla` and `bfdot`.
+# Many rows of each kind of weight, for `sdot`, `smmla`, `bfdot` and the threads of PyTorch's BLAS.
 PRODUCTS = [
     Case(trials.linear, {"rows": 31, "depth": 131, "columns": 75} | weights)
     for weights in (
+        {"weights": "transposed"},
         {"weights": "int4"},
         {"weights": "int8"},
         {"weights": "none", "dtype": torch.bfloat16, "weight_dtype": torch.bfloat16},

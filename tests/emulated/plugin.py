@@ -3,9 +3,11 @@
 import os
 
 import pytest
+import torch
 
 from braze.backends.cpu import compiler, tuning
 from braze.backends.cpu.target import current_target
+from braze.cli.check import blas_faults_on_threads
 from tests.emulated.native import NativePython
 
 compiled_in_process = compiler.compiled
@@ -51,3 +53,13 @@ def _emulation(pytestconfig, natively):
         patch.setattr(compiler, "compiled", cross_compiled)
         patch.setattr(tuning, "fastest", first)
         yield
+
+
+@pytest.fixture(autouse=True)
+def _threads(request):
+    """Other tests take PyTorch for their oracle, and it may survive only on one thread."""
+    threads = torch.get_num_threads()
+    if request.path.name != "on_qemu.py" and blas_faults_on_threads():
+        torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)

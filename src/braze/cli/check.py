@@ -16,6 +16,7 @@ from braze.conformance.runner import time_case
 from braze.errors import ArgumentError, DeviceError
 from braze.ops.selection import choose, plugin_for
 from braze.runtime import properties, resolve_device
+from braze.runtime.processor import processor
 
 _ROW = "{:<23}  {:<14}  {:>7}  {:>8}  {:>8}  {:>7}  {}"
 _FAILURES_SHOWN = 3  # For each operator.
@@ -36,6 +37,9 @@ def report(device_name: str | None, backend: str | None, operators: Sequence[str
     if backend == "auto" and _has_only_triton(device):
         backend = "triton"  # "auto" would put the reference in the place of kernels that fail.
     choose(backend, device)  # A backend that cannot run here is one error, not one a case.
+    if blas_faults_on_threads():
+        print("Using one thread: on more, this PyTorch's matrix products crash on this processor.")
+        torch.set_num_threads(1)
     name = properties(device).name or "unnamed"
     if device.type == "cpu" and backend in ("auto", "cpu"):
         name += f", target {current_target().name}"
@@ -52,6 +56,13 @@ def report(device_name: str | None, backend: str | None, operators: Sequence[str
     for failure in failures:
         print(failure, file=sys.stderr)
     return not failed
+
+
+def blas_faults_on_threads() -> bool:
+    """NVPL, the BLAS in PyPI's PyTorch for Arm, has atomic instructions that Armv8.0 lacks."""
+    host = processor()
+    lacks_atomics = host.architecture == "aarch64" and "lse" not in host.features
+    return lacks_atomics and "BLAS_INFO=nvpl" in torch.__config__.show()
 
 
 def _has_only_triton(device: torch.device) -> bool:
