@@ -118,11 +118,12 @@ def passes(name: str, folder: Path, pytest_arguments: list[str]) -> bool:
     command = [qemu, "-cpu", processor.qemu_cpu, *python, "-m", "pytest", *pytest_arguments]
     command += ["-p", "tests.emulated.plugin", f"--expected-target={processor.target}"]
     command += [f"--native-python={sys.executable}", f"--kernel-cache={folder / 'kernels'}"]
-    environment = {"PYTHONPATH": str(PROJECT / "src"), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-    environment["OMP_WAIT_POLICY"] = "passive"
+    environment = os.environ | {"PYTHONPATH": str(PROJECT / "src"), "OMP_WAIT_POLICY": "passive"}
+    environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    environment.pop("OPENBLAS_CORETYPE", None)  # It would name the host's instructions.
     print(f"\n{name}, which must choose the target {processor.target}", flush=True)
     start = time.monotonic()
-    code = subprocess.call(command, cwd=PROJECT, env=os.environ | environment)
+    code = subprocess.call(command, cwd=PROJECT, env=environment)
     print(f"{name}: exit code {code} after {time.monotonic() - start:.0f} s", flush=True)
     return code == 0
 
