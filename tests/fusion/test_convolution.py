@@ -126,6 +126,18 @@ def test_a_block_is_two_kernels_at_any_size_and_reads_new_weights():
     assert runtime.compile_count() == compiled
 
 
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int64, torch.bfloat16])
+def test_an_epilogue_may_end_in_another_dtype(dtype):
+    x, weight = randn(2, 3, 6, 7).abs().round(), randn(4, 3, 3, 3).abs().round()
+    for program, name in (
+        (lambda: (F.conv2d(x, weight) > 16).to(dtype), "conv2d"),
+        (lambda: F.max_pool2d(x, 2).to(dtype), "max_pool2d"),
+    ):
+        (names,) = taken(fused(program, exact=True))
+        assert names[0] == name
+        assert len(names) > 1
+
+
 def test_operands_broadcast_over_pixels_or_over_channels():
     def program(x, weight, gate, mask, column):
         return (F.conv2d(x, weight) * gate.sigmoid()).masked_fill(mask, 2.0) + column

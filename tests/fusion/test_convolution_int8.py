@@ -3,6 +3,7 @@
 import copy
 import io
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -66,6 +67,73 @@ def test_channels_stay_last():
     assert error(result, expected) < 0.02
 
 
+def layers():
+    """A quantised layer that has run, and a plain one with the same values."""
+    layer, plain = quantized()[1], network()[1]
+    plain.load_state_dict(layer.state_dict())
+    layer(randn(1, 33, 5, 5))
+    return layer, plain
+
+
+@pytest.mark.filterwarnings("ignore:a quantised weight was used outside")
+@pytest.mark.parametrize(
+    ("name", "change", "is_int8"),
+    [
+        ("stride", lambda _: 1, True),
+        ("padding", lambda _: [2], True),
+        ("dilation", lambda _: (np.int64(2), 1), True),
+        ("groups", np.int64, True),
+        ("weight", lambda w: nn.Parameter(w.view(64, 33, 1, 9)), True),
+        ("weight", lambda w: nn.Parameter(w[:, :, 1:]), False),
+        ("weight", lambda w: nn.Parameter(w.transpose(2, 3)), False),
+        ("padding_mode", lambda _: "circular", False),
+    ],
+)
+@torch.no_grad()
+def test_a_layer_follows_later_changes_to_its_attributes(name, change, is_int8):
+    (layer, plain), x = layers(), randn(2, 33, 9, 9)
+    for each in (layer, plain):
+        setattr(each, name, change(getattr(each, name)))
+    for each in (layer, braze.fuse(layer)):
+        low, high = (1e-4, 0.02) if is_int8 else (0, 1e-5)
+        assert low <= error(each(x), plain(x)) < high
+
+
+@pytest.mark.filterwarnings("ignore:a quantised weight was used outside")
+@torch.no_grad()
+def test_a_pruned_layer_runs_and_its_state_dict_loads():
+    (layer, plain), x = layers(), randn(2, 33, 9, 9)
+    for each in (layer, plain):
+        each.weight.data, each.bias.data = each.weight.data[:40], each.bias.data[:40]
+    torch.testing.assert_close(layer(x), plain(x))
+    small = braze.quantize(nn.Conv2d(33, 40, 3, 2, 1), convolutions=True)
+    small.load_state_dict(layer.state_dict())
+    assert error(small(x), plain(x)) < 0.02
+
+
+@pytest.mark.parametrize(
+    ("shape", "changes"),
+    [
+        ((1, 32, 5, 5), {}),
+        ((1, 33, 0, 5), {}),
+        ((1, 33, 2, 5), {"padding": 0}),
+        ((1, 33, 5, 5), {"padding": "same"}),
+        ((1, 33, 5, 5), {"bias": nn.Parameter(torch.ones(1))}),
+    ],
+)
+@torch.no_grad()
+def test_errors_are_eager_pytorch_s(shape, changes):
+    (layer, plain), messages = layers(), set()
+    for name, value in changes.items():
+        for each in (layer, plain):
+            setattr(each, name, value)
+    for each in (plain, layer, braze.fuse(layer)):
+        with pytest.raises(RuntimeError) as raised:
+            each(torch.ones(shape))
+        messages.add(str(raised.value))
+    assert len(messages) == 1
+
+
 def pickled(value):
     torch.save(value, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
@@ -97,3 +165,11 @@ def test_gradients_and_writes_use_the_unpacked_weight():
         for each in (layer, plain):
             each.weight[0] += 1
         torch.testing.assert_close(braze.fuse(layer)(x), plain(x))
+
+
+@pytest.mark.filterwarnings("ignore::braze.errors.BrazeWarning", "ignore::DeprecationWarning")
+@torch.no_grad()
+def test_a_trace_records_the_convolution():
+    (layer, plain), x = layers(), randn(2, 33, 9, 9)
+    traced = torch.jit.trace(layer, torch.zeros_like(x))
+    torch.testing.assert_close(traced(x), plain(x))

@@ -1,8 +1,10 @@
 """Convolutions whose weight is in int8."""
 
+import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import handle_torch_function, has_torch_function
 
@@ -19,14 +21,14 @@ from braze.runtime.tracing import is_tracing, is_transforming
 _LEAST_CHANNELS, _LEAST_DEPTH = 32, 128
 _PLUS_BIAS = expr.Let((expr.Input(0), expr.Input(1), expr.Local(0) + expr.Local(1)), expr.Local(2))
 
-Sizes = tuple[int, ...]
+Sizes = int | tuple[int, ...]
 
 
 def quantized_conv(
     input: Tensor,
     weight: PackedTensor,
     bias: Tensor | None,
-    kernel_size: Sizes,
+    kernel_size: tuple[int, ...],
     stride: Sizes,
     padding: Sizes | str,
     dilation: Sizes,
@@ -36,12 +38,19 @@ def quantized_conv(
     if has_torch_function((input, weight, bias)):
         arguments = input, weight, bias, kernel_size, stride, padding, dilation, groups
         return handle_torch_function(quantized_conv, arguments[:3], *arguments)
-    axes = conv.sliding(input.shape[2:], kernel_size, stride, padding, dilation)
-    shape = len(input), len(weight), *(axis.outputs for axis in axes)
+    channels, depth = weight.packed.shape
+    weight_shape = channels, depth // math.prod(kernel_size), *kernel_size
+    axes = conv.convolution_axes(input.shape, weight_shape, stride, padding, dilation, groups)
+    is_bias_valid = bias is None or (bias.shape, bias.dtype) == ((channels,), input.dtype)
+    if axes is None or not is_bias_valid:  # PyTorch names the mistake.
+        convolve: Any = F.conv1d if len(kernel_size) == 1 else F.conv2d
+        values = weight.unpack().view(weight_shape)
+        return convolve(input, values, bias, stride, padding, dilation, groups)  # type: ignore[no-any-return]
+    shape = len(input), channels, *(axis.outputs for axis in axes)
     x, (rows, columns) = input if len(axes) == 2 else input[:, :, None], (Axis(1, 1), *axes)[-2:]
     rest: Any = () if bias is None else (_PLUS_BIAS, [bias.expand(shape[:2])])
     filters: Any = weight.packed
-    result = conv.convolution(x, filters, rows, columns, groups, *rest).view(shape)
+    result = conv.convolution(x, filters, rows, columns, int(groups), *rest).view(shape)
     is_channels_last = input.ndim == 4 and input.stride(1) == 1 < input.stride(3)
     return result.contiguous(memory_format=torch.channels_last) if is_channels_last else result
 
@@ -77,19 +86,27 @@ class QuantizedConv(QuantizedLayer):
         return super().wrap(packed, like).view(like.shape)
 
     def _unpacked(self, packed: ops.PackedWeight) -> Tensor:
-        return packed.unpack().view(self.weight.shape)
+        matrix, shape = packed.unpack(), self.weight.shape
+        return matrix.view(shape) if _is_matrix_of(packed, shape) else matrix
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         layer: Any = self
         packed = self.packed if weight is self._parameters.get("weight") else None
-        if packed is None or not _is_plain_inference(input, weight, bias, len(layer.stride) + 2):
+        if (
+            packed is None
+            or layer.padding_mode != "zeros"
+            or not _is_plain_inference(input, weight, bias)
+            or not (taps := _taps(weight, packed))
+        ):
+            if isinstance(weight, WeightView) and torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
+                weight = weight.clone()  # `jit.trace` cannot record a convolution of a subclass.
             return super()._conv_forward(input, weight, bias)  # type: ignore[misc,no-any-return]
         if self._matrix is None or self._matrix.packed is not packed:
             if not isinstance(packed, PackedFilters):  # It was restored as a linear layer's.
                 packed = PackedFilters.of(packed.quantized(), packed.dtype)
                 layer.weight._shared.replace(packed)
             vars(self)["_matrix"] = PackedTensor(packed, torch.float32)
-        sizes = layer.kernel_size, layer.stride, layer.padding, layer.dilation
+        sizes = taps, layer.stride, layer.padding, layer.dilation
         return quantized_conv(input, layer._matrix, bias, *sizes, layer.groups)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -116,7 +133,18 @@ CONVOLUTIONS: dict[type[nn.Module], type[QuantizedLayer]] = {
 """What each class of convolution becomes."""
 
 
-def _is_plain_inference(x: Tensor, weight: Tensor, bias: Tensor | None, rank: int) -> bool:
+def _is_matrix_of(packed: ops.PackedWeight, shape: torch.Size) -> bool:
+    return packed.shape == (shape[0], shape[1:].numel())
+
+
+def _taps(weight: Tensor, packed: ops.PackedWeight) -> tuple[int, ...]:
+    """The kernel's size, or nothing if `weight` is a part of `packed` or is in another order."""
+    with torch._C.DisableTorchFunction():
+        is_whole = weight.is_contiguous() and _is_matrix_of(packed, weight.shape)
+        return tuple(weight.shape[2:]) if is_whole else ()
+
+
+def _is_plain_inference(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     if is_tracing() or is_transforming() or torch._C._is_any_autocast_enabled():
         return False
     tensors = (each for each in (x, weight, bias) if each is not None)
@@ -124,7 +152,7 @@ def _is_plain_inference(x: Tensor, weight: Tensor, bias: Tensor | None, rank: in
         return False
     with torch._C.DisableTorchFunction():
         return (
-            x.ndim == rank
+            x.ndim == weight.ndim
             and x.is_cpu
             and weight.is_cpu
             and x.dtype == weight.dtype == torch.float32

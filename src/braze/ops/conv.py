@@ -1,6 +1,8 @@
 """Convolution and pooling with an `expr` epilogue. Fusion is the caller, so they are not public."""
 
+import operator
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -94,6 +96,38 @@ def sliding(
     ]
 
 
+def per_axis(given: Any, count: int, least: int) -> list[int] | None:
+    """A size argument of PyTorch's as `count` integers, or None if PyTorch refuses it."""
+    sizes = list(given) if isinstance(given, tuple | list) else [given]
+    sizes *= count if len(sizes) == 1 else 1
+    if len(sizes) != count or any(type(n) is bool or not hasattr(n, "__index__") for n in sizes):
+        return None
+    return list(map(operator.index, sizes)) if min(sizes) >= least else None
+
+
+def convolution_axes(
+    image: Sequence[int],
+    weight: Sequence[int],
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    groups: Any,
+) -> list[Axis] | None:
+    """`sliding` for an input and a weight of these shapes, or None if PyTorch refuses the call."""
+    (channels, depth, *taps), sizes = weight, image[2:]
+    if not per_axis([groups], 1, 1) or depth * groups != image[1] or channels % groups:
+        return None
+    strides, dilations = per_axis(stride, len(taps), 1), per_axis(dilation, len(taps), 1)
+    if not isinstance(padding, str):
+        padding = per_axis(padding, len(taps), 0)
+    elif padding != "valid" and (padding != "same" or strides != [1] * len(taps)):
+        return None
+    if not (strides and dilations and padding and all(sizes)):
+        return None
+    axes = sliding(sizes, taps, strides, padding, dilations)
+    return axes if all(axis.outputs > 0 for axis in axes) else None
+
+
 def is_within_limit(height: int, width: int, rows: Axis, columns: Axis) -> bool:
     """Whether an image with its padding, and one stride more, has at most `MOST_PIXELS`."""
     tall, wide = (
@@ -129,4 +163,5 @@ def _checked_operands(
 
 
 def _run(call: conv_calls.Windowed, shape: tuple[int, int, int], out: Tensor | None) -> Tensor:
-    return dispatch.run(call, [dispatch.Output("out", out, shape, call.x.dtype, shape)])[0]
+    dtype = call.x.dtype if out is None else out.dtype  # An epilogue may compare, or cast.
+    return dispatch.run(call, [dispatch.Output("out", out, shape, dtype, shape)])[0]

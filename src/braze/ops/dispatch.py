@@ -142,7 +142,8 @@ def _warn_of_nan(call: Call, results: Sequence[Tensor]) -> None:
 
 def _check_buffer(buffer: Tensor, output: Output) -> None:
     dtypes = checks.FLOATS if output.dtype.is_floating_point else checks.INDICES
-    checks.tensor(output.name, buffer, dtypes, output.shape)
+    allowed = dtypes if output.dtype in dtypes else (output.dtype,)
+    checks.tensor(output.name, buffer, allowed, output.shape)
     if layout.repeats_elements(buffer):
         raise ArgumentError(f"{output.name} has strides that repeat elements")
 

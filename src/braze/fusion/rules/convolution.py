@@ -16,7 +16,7 @@ from braze.expr import Expr, Input
 from braze.fusion.layout import merged_stride
 from braze.fusion.rules.elementwise import Rule
 from braze.fusion.rules.sketch import Arg, Sketch, Unfusable, require
-from braze.ops.conv import is_within_limit, sliding
+from braze.ops.conv import convolution_axes, is_within_limit, per_axis
 
 Sizes = int | Sequence[int]
 
@@ -24,10 +24,9 @@ _REFUSED = "PyTorch refuses the arguments"
 
 
 def _sizes(given: Sizes, count: int, least: int) -> list[int]:
-    sizes = list(given) if isinstance(given, tuple | list) else [given]
-    sizes *= count if len(sizes) == 1 else 1
-    require(len(sizes) == count and all(type(n) is int and n >= least for n in sizes), _REFUSED)
-    return sizes  # type: ignore[return-value]
+    if (sizes := per_axis(given, count, least)) is None:
+        raise Unfusable(_REFUSED)
+    return sizes
 
 
 def _require_channels_first(x: Arg, rank: int) -> None:
@@ -40,7 +39,6 @@ def _require_channels_first(x: Arg, rank: int) -> None:
 
 
 def _describe(s: Sketch, x: Arg, channels: int, axes: Sequence[Axis]) -> None:
-    require(all(axis.outputs > 0 for axis in axes), _REFUSED)
     s.kind, s.shape = "convolution", (x.shape[0], channels, *(axis.outputs for axis in axes))
     height, width = (1, *x.shape[2:])[-2:]
     rows, columns = (Axis(1, 1), *axes)[-2:]
@@ -63,15 +61,10 @@ def _convolution(
     for each in (input, weight):
         _require_channels_first(each, dims + 2)
     require(merged_stride(weight.layout, range(1, dims + 2)) in (0, 1), "its weight has gaps")
-    channels, depth, *taps = weight.shape
-    require(type(groups) is int and depth * groups == input.shape[1], _REFUSED)
-    require(channels % groups == 0, _REFUSED)
-    strides, dilations = _sizes(stride, dims, 1), _sizes(dilation, dims, 1)
-    if isinstance(padding, str):
-        require(padding == "valid" or (padding == "same" and set(strides) == {1}), _REFUSED)
-    else:
-        padding = _sizes(padding, dims, 0)
-    _describe(s, input, channels, sliding(input.shape[2:], taps, strides, padding, dilations))
+    axes = convolution_axes(input.shape, weight.shape, stride, padding, dilation, groups)
+    if axes is None:
+        raise Unfusable(_REFUSED)
+    _describe(s, input, channels := weight.shape[0], axes)
     s.options |= {"weight": weight.number, "groups": groups}
     if bias is None:
         return Input(input.number)
@@ -114,6 +107,7 @@ def _max_pool(
         outputs = (size + 2 * pad - (count - 1) * spacing - 1 + ceil_mode * (step - 1)) // step + 1
         # Rounding up never adds a window that starts past the image.
         outputs -= ceil_mode and (outputs - 1) * step >= size + pad
+        require(outputs > 0, _REFUSED)
         axes.append(Axis(outputs, count, step, pad, spacing))
     _describe(s, input, input.shape[1], axes)
     return Input(input.number)
