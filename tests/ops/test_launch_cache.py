@@ -117,10 +117,29 @@ def test_gradients_recording_and_settings_still_apply():
 
 def test_threads_share_a_signature():
     cases = [operands(200) for _ in range(40)]
-    with ThreadPoolExecutor(4) as pool:
+    for case in cases[:2]:  # A process's first launch renews the settings.
+        ops.linear(*case)
+    with mock.patch.object(dispatch, "run") as run, ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda case: ops.linear(*case), cases))
+    run.assert_not_called()
     for result, case in zip(results, cases, strict=True):
         close(result, F.linear(*case))
+
+
+def test_only_so_many_signatures_are_kept(checked):
+    with mock.patch.object(launch_cache, "CAPACITY", 2):
+        for rows in (1, 2, 3, 1, 1):
+            ops.linear(*operands(rows))
+    assert checked.call_count == 4
+
+
+def test_no_argument_or_result_is_kept_alive(checked):
+    for _ in range(2):
+        tensors = operands()
+        memory = [weakref.ref(x.untyped_storage()) for x in (*tensors, ops.linear(*tensors))]
+        checked.reset_mock()  # It holds the arguments.
+        del tensors
+        assert [each() for each in memory] == [None] * 4
 
 
 def test_quantised_layers_share_launches_and_are_not_kept_alive(checked):
