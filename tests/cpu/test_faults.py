@@ -87,8 +87,14 @@ def test_with_no_openmp_kernels_run_on_one_thread_and_say_so(monkeypatch):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="PyTorch has loaded its own libomp")
 @pytest.mark.skipif(not ctypes.util.find_library("omp"), reason="needs LLVM's libomp")
-def test_llvms_runtime_runs_a_team_through_both_entry_points_and_after_a_fork():
-    """PyTorch has this runtime on macOS, and on Windows one that lacks GNU's entry point."""
+@pytest.mark.parametrize(("resets", "child_threads"), [("TRUE", "3"), ("FALSE", "1")])
+def test_llvms_runtime_runs_a_team_through_both_entry_points_and_after_a_fork(
+    resets, child_threads
+):
+    """PyTorch has this runtime on macOS, and on Windows one that lacks GNU's entry point.
+
+    Importing scikit-learn sets the variable to FALSE.
+    """
     code = """
         import ctypes, ctypes.util, os, signal, torch
         from braze import ops
@@ -104,17 +110,19 @@ def test_llvms_runtime_runs_a_team_through_both_entry_points_and_after_a_fork():
         x = torch.randn(300, 131)
         expected = ops.rms_norm(x)
         team.team_size = lambda _: 3
-        works = lambda: team_size() == 3 and torch.equal(ops.rms_norm(x), expected)
+        threads = lambda: team_size() if torch.equal(ops.rms_norm(x), expected) else 0
         for kind in (ctypes.CDLL, WithoutGomp):
             openmp._library = lambda: kind(ctypes.util.find_library("omp"))
             openmp.pool.cache_clear()
-            before = works()
+            before = threads()
             if not os.fork():
-                signal.alarm(60)
-                os._exit(not works())
-            print(openmp.pool().body_parameters, before, os.wait()[1], works(), flush=True)
+                signal.alarm(30)
+                os._exit(threads())
+            child = os.waitstatus_to_exitcode(os.wait()[1])
+            print(openmp.pool().body_parameters, before, child, threads(), flush=True)
     """
-    assert python(code) == ["1", "True", "0", "True", "3", "True", "0", "True"]
+    printed = python(code, KMP_INIT_AT_FORK=resets)
+    assert printed == ["1", "3", child_threads, "3", "3", "3", child_threads, "3"]
 
 
 def test_only_an_intact_entry_for_this_target_and_source_is_loaded(tmp_path):

@@ -1,6 +1,7 @@
 """PyTorch's own OpenMP pool. A second pool that spins would stall both for milliseconds."""
 
 import ctypes
+import os
 from functools import cache
 
 import torch
@@ -47,9 +48,16 @@ class Pool:
             self._library.omp_pause_resource_all(_PAUSE_SOFT)
 
     def after_fork_in_child(self) -> None:
+        # LLVM's and Intel's keep their paused workers, and must be reset. scikit-learn stops that.
+        resets = os.environ.get("KMP_INIT_AT_FORK", "1").lower() in ("1", "true", "on", "yes")
         if not hasattr(self._library, "omp_pause_resource_all"):
-            warn_once("this OpenMP cannot survive a fork, so the child's kernels run on one thread")
-            self.usable, self.queries = False, [0, 0]
+            cause = "this OpenMP cannot survive a fork"
+        elif hasattr(self._library, "__kmpc_fork_call") and not resets:
+            cause = "with KMP_INIT_AT_FORK off, this OpenMP cannot survive a fork"
+        else:
+            return
+        self.usable, self.queries, self.body_parameters = False, [0, 0], 1
+        warn_once(f"{cause}, so the child's kernels run on one thread")
 
 
 def _library() -> ctypes.CDLL:
