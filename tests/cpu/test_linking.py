@@ -1,6 +1,7 @@
 """Linking kernels: here, and as macOS would."""
 
 import functools
+import itertools
 import subprocess
 import sys
 from dataclasses import replace
@@ -73,6 +74,7 @@ def test_objects_for_macos_link(monkeypatch, cases):
     monkeypatch.setattr(compiler, "_machine", functools.cache(compiler._machine.__wrapped__))
     machine = compiler._machine(target)
     linker = llvm.create_lljit_compiler(use_jit_link=True)  # It goes by each object's format.
+    numbers = itertools.count()
 
     def link(program):
         code = machine.emit_object(compiler._optimized(program)[0])
@@ -80,7 +82,8 @@ def test_objects_for_macos_link(monkeypatch, cases):
         library = llvm.JITLibraryBuilder().add_object_img(code).export_symbol(entry)
         for function in LIBSYSTEM:
             library.import_symbol(f"_{function}", 1 << 40)
-        assert library.link(linker, f"kernel{len(linked)}")[entry]
+        assert library.link(linker, f"kernel{next(numbers)}")[entry]
+        return ""
 
     def link_only(kernel, *values, **constants):
         if (key := (kernel.name, type(constants.get("scheme")))) not in linked:
