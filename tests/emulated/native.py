@@ -15,7 +15,7 @@ from braze.backends.cpu.launch import KernelFunction
 
 def reduce_kernel(kernel):
     """A kernel travels by name, or else as its function, but never with its loaded code."""
-    if "<locals>" in kernel.function.__qualname__:
+    if "<" in kernel.function.__module__ + kernel.function.__qualname__:  # A script, or a local.
         return KernelFunction, (kernel.function,)
     return getattr, (sys.modules[kernel.function.__module__], kernel.name)
 
