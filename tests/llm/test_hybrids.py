@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from braze import LLM, SamplingParams, runtime
+from braze.backends.cpu.target import current_target
 from braze.errors import ModelError
 from braze.llm import models
 from braze.llm.cache import sizing
@@ -119,7 +120,9 @@ def test_quantised_it_is_close_and_alone_equals_batched_to_the_bit(tmp_path, nam
     with LLM(tmp_path, quantization="int8", device="cpu", enable_prefix_caching=False) as llm:
         compiled = runtime.compile_count()
         # That is what plain int8 rounding of transformers' layers costs the worst of these.
-        assert 1e-7 < mean_kl(oracle_logits(oracle, TOKENS), llm.logits(TOKENS)) < 0.005
+        # Without VNNI, codes have half a bit less, which doubles the squared error.
+        limit = 0.005 * (2 if current_target().dot.narrow else 1)
+        assert 1e-7 < mean_kl(oracle_logits(oracle, TOKENS), llm.logits(TOKENS)) < limit
         assert llm.generate(prompts, params) == [llm.generate(one, params)[0] for one in prompts]
         assert runtime.compile_count() == compiled
         linears = [each for each in oracle.modules() if isinstance(each, torch.nn.Linear)]
