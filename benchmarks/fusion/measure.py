@@ -97,7 +97,11 @@ def largest_error(answers: Sequence[np.ndarray], expected: Sequence[np.ndarray])
 
 
 def cosine(answers: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> float:
-    got, wanted = (np.concatenate(x, axis=None, dtype=np.float64) for x in (answers, expected))
+    """Of values less their mean, since logits share an offset that would hide their errors."""
+    got, wanted = (
+        np.concatenate([each - each.mean() for each in x], axis=None, dtype=np.float64)
+        for x in (answers, expected)
+    )
     return float(got @ wanted / np.linalg.norm(got) / np.linalg.norm(wanted))
 
 
