@@ -193,12 +193,23 @@ def test_a_call_is_known_by_its_data_wherever_that_is(wrap):
 
 def test_calls_that_end_after_a_verdict_do_not_overturn_it():
     contest, report = Contest(is_on_cpu=True), Report()
-    report.fused_ops, report.calls = 1, 10**6
+    report.fused_ops = 1
     for _ in range(3):
         contest.note_fused(1.0, report)
     for _ in range(12):  # As many threads took the eager turn at once.
         contest.note_eager(2.0)
     assert contest.next_turn() == (False, False)
+
+
+def test_kernels_that_save_less_than_the_call_takes_do_not_settle_it():
+    """What capturing costs depends on the processor, and may be more than they save."""
+    contest, report = Contest(is_on_cpu=True), Report()
+    report.fused_ops, report.seconds_saved = 1, 0.3
+    for _ in range(20):
+        is_eager, is_timed = contest.next_turn()
+        if is_timed:
+            contest.note_eager(0.8) if is_eager else contest.note_fused(1.0, report)
+    assert contest.next_turn() == (True, False)
 
 
 def test_a_wrapped_part_steps_aside_inside_a_model_that_has(model_taking):

@@ -35,17 +35,14 @@ class Report:
         """Calls left to PyTorch, by name and reason."""
         self.drains: Counter[str] = Counter()
         """What made the queue run."""
-        self.calls = 0
-        """The PyTorch calls that the block saw."""
         self.seconds_saved = 0.0
         """What the kernels that have been timed took less than PyTorch's."""
         self.warm_up_steps = 0
         """Steps that waited for their kernel, or were timed against PyTorch."""
         self.passed: defaultdict[Function, int] = defaultdict(int)
 
-    def close(self, calls: int) -> None:
+    def close(self) -> None:
         """Name the calls that went straight through, which were only counted at the time."""
-        self.calls = calls
         for function, count in self.passed.items():
             if function in ROWS:
                 self.unfused[name_of(function), "its tensors are small"] += count

@@ -14,9 +14,6 @@ from braze.runtime.tracing import is_tracing
 
 # The first calls plan, and then time each kernel.
 _WARM_UP_CALLS = 2
-# More than capturing a PyTorch call costs. Kernels that save this much need no contest.
-_CAPTURE_SECONDS = 10e-6
-_NEGLIGIBLE_SHARE = 0.01
 # Rounds end early if one side leads by this factor.
 _FEWEST_ROUNDS, _MOST_ROUNDS, _CLEAR_LEAD = 2, 5, 1.25
 # A verdict stands for some calls, and for twice as many each time that it is confirmed.
@@ -48,12 +45,12 @@ class Contest:
 
     def note_fused(self, seconds: float, report: Report) -> None:
         self._warm_up_calls -= 1
-        overhead = report.calls * _CAPTURE_SECONDS - seconds * _NEGLIGIBLE_SHARE
         if report.warm_up_steps or self._calls_left > 0:
             return
         if not report.fused_ops:
             self._decide(is_eager_faster=True)
-        elif not self._is_on_cpu or (self._warm_up_calls < 0 and report.seconds_saved > overhead):
+        # Unfused, the call would take at least as long as its kernels saved.
+        elif not self._is_on_cpu or (self._warm_up_calls < 0 and report.seconds_saved > seconds):
             self._decide(is_eager_faster=False)
         elif self._warm_up_calls < 0:
             self._fused.append(seconds)

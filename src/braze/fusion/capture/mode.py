@@ -35,14 +35,14 @@ class Capture(TorchFunctionMode):
     @contextmanager
     def using(self, stream: Stream) -> Iterator[None]:
         """Queue on `stream` within a block. However that ends, nothing is left pending."""
-        before, calls = self.stream, self._calls
+        before = self.stream
         self._set_stream(stream)
         try:
             yield
         finally:
             latest = self.stream
             self._set_stream(before)
-            stream.report.close(self._calls - calls)
+            stream.report.close()
             try:
                 if latest is not stream:  # The blocks of generators and tasks can end out of order.
                     latest.drain("a block ended")
