@@ -1,7 +1,17 @@
 """One use of each rule, on two tensors of any dtype."""
 
+import platform
+
 import torch
 import torch.nn.functional as F
+
+IS_ARM = platform.machine() in ("aarch64", "arm64")
+
+
+def cut_at_zero(result):
+    """On Arm, PyTorch gives -0.0 either sign here, by its place in the tensor."""
+    return result + 0 if IS_ARM else result
+
 
 EXACT = {
     "add": lambda x, y: x + y,
@@ -36,10 +46,10 @@ EXACT = {
     "min": lambda x, y: torch.min(x, y) + 0,
     "clamp": lambda x, y: x.clamp(-0.1234567, 2),
     "clamp crossed": lambda x, y: x.clamp(3, 1),
-    "clamp zero": lambda x, y: x.clamp(min=0),
+    "clamp zero": lambda x, y: cut_at_zero(x.clamp(min=0)),
     "clamp tensor": lambda x, y: x.clamp_max(y) + 0,
-    "relu": lambda x, y: x.relu(),
-    "relu6": lambda x, y: F.relu6(x),
+    "relu": lambda x, y: cut_at_zero(x.relu()),
+    "relu6": lambda x, y: cut_at_zero(F.relu6(x)),
     "hardtanh": lambda x, y: F.hardtanh(x, -0.3, 0.7),
     "leaky_relu": lambda x, y: F.leaky_relu(x, 0.1234567),
     "eq": lambda x, y: x == y,
@@ -72,7 +82,8 @@ CLOSE = {
         for name in ("silu", "elu", "softplus", "mish", "hardsigmoid", "hardswish")
     },
     "gelu": lambda x, y: F.gelu(x.clamp(max=1e4)),
-    "gelu tanh": lambda x, y: F.gelu(x, approximate="tanh"),
+    # On Arm, PyTorch's vector loop overflows above this, though its scalar loop does not.
+    "gelu tanh": lambda x, y: F.gelu(x.clamp(max=1e38) if IS_ARM else x, approximate="tanh"),
     "pow 0.5": lambda x, y: x**0.5,
     "pow -0.5": lambda x, y: x**-0.5,
     "pow -2": lambda x, y: x**-2.0,
