@@ -181,6 +181,24 @@ def test_a_verdict_holds_for_one_size_and_is_tried_again(model_taking):
     assert all(model.seen[-20:])
 
 
+@pytest.mark.parametrize("is_faster", [False, True])
+def test_where_fusion_lost_somewhat_smaller_calls_do_not_try_it(model_taking, is_faster):
+    model, x = model_taking(0.5e-4 if is_faster else 2e-4), new_input()
+    fast = braze.fuse(model)
+    for rows in (*[len(x)] * 20, 300, 200, 150, 9):
+        fast(x[:rows])
+    assert model.seen[20:] == [is_faster] * 3 + [True]
+
+
+def test_a_size_with_a_verdict_of_its_own_keeps_it(model_taking):
+    model, x = model_taking(0.5e-4), new_input()
+    fast = braze.fuse(model)
+    for rows, model.fused_seconds in [(200, 0.5e-4)] * 20 + [(len(x), 2e-4)] * 20:
+        fast(x[:rows])
+    fast(x[:200])
+    assert model.seen[-2:] == [False, True]
+
+
 @pytest.mark.parametrize(
     "wrap",
     [lambda x: [[x]], lambda x: [{"text": "a", "ids": x}], lambda x: [nn.Parameter(x[:1, :1]), x]],

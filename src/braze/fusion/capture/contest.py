@@ -12,12 +12,14 @@ from braze.fusion import internals
 from braze.fusion.report import Report
 from braze.runtime.tracing import is_tracing
 
-# The first calls plan, and then time each kernel.
+# A callable's first calls plan, and then time each kernel.
 _WARM_UP_CALLS = 2
 # Rounds end early if one side leads by this factor.
 _FEWEST_ROUNDS, _MOST_ROUNDS, _CLEAR_LEAD = 2, 5, 1.25
 # A verdict stands for some calls, and for twice as many each time that it is confirmed.
 _SHORTEST_TERM, _LONGEST_TERM = 256, 1 << 14
+# Sizes are told apart in steps of this part of an octave.
+_STEPS_PER_OCTAVE = 4
 # How far into lists and dicts the first tensor is looked for.
 _MOST_DEPTH, _MOST_ITEMS = 2, 8
 
@@ -28,13 +30,21 @@ class Contest:
     Threads may share one. A call that ends after the verdict does not count.
     """
 
-    def __init__(self, is_on_cpu: bool) -> None:
+    def __init__(self, is_on_cpu: bool, warm_up_calls: int = _WARM_UP_CALLS) -> None:
         self._is_on_cpu = is_on_cpu  # Elsewhere, work goes on after the call has returned.
         self._fused: list[float] = []
         self._eager: list[float] = []
-        self._warm_up_calls = _WARM_UP_CALLS
+        self._warm_up_calls = warm_up_calls
         self._term = self._calls_left = 0
         self._is_eager_faster = False
+
+    @property
+    def is_new(self) -> bool:
+        return not self._term
+
+    @property
+    def steps_aside(self) -> bool:
+        return self._is_eager_faster and self._calls_left > 0
 
     def next_turn(self) -> tuple[bool, bool]:
         """Whether the next call runs eagerly, and whether its time is wanted."""
@@ -82,8 +92,15 @@ class Contests(dict[object, Contest]):
             return None
         with internals.without_overrides():
             is_on_cpu, size, dtype = first.is_cpu, first.numel(), first.dtype
-        key = int(4 * math.log2(size or 1)), dtype, is_on_cpu, torch.is_grad_enabled(), obstacle
-        return self.get(key) or self.setdefault(key, Contest(is_on_cpu))
+        step = int(_STEPS_PER_OCTAVE * math.log2(size or 1))
+        kind = dtype, is_on_cpu, torch.is_grad_enabled(), obstacle
+        if (own := self.get((step, kind))) is None:
+            own = self.setdefault((step, kind), Contest(is_on_cpu, 0 if self else _WARM_UP_CALLS))
+        if own.is_new:  # Fusion gains less on a smaller call, so where it lost, this one would too.
+            for larger in range(step + 1, step + 2 * _STEPS_PER_OCTAVE + 1):
+                if (other := self.get((larger, kind))) is not None and other.steps_aside:
+                    return other
+        return own
 
 
 def _first_tensor(values: Sequence[Any], depth: int) -> Tensor | None:
