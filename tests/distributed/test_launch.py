@@ -35,10 +35,11 @@ def interrupted(ranks):
 def test_local_ranks_answer_survive_ctrl_c_and_name_a_killed_one(model, expected, monkeypatch):
     llm = LLM(model, **EXACT, tensor_parallel_size=2)
     with llm, leaving_nothing(os.getpid()) as ranks:
+        name = "net_connections" if psutil.version_info >= (6,) else "connections"
         listeners = [
             connection.laddr.ip
             for process in (psutil.Process(), *ranks)
-            for connection in process.net_connections()
+            for connection in getattr(process, name)()
             if connection.status == psutil.CONN_LISTEN
         ]
         assert listeners

@@ -26,9 +26,8 @@ def flatten_matrix(matrix: Tensor | PackedWeight) -> tuple[list[Tensor], str]:
     """The tensors of `matrix`, and its layout, which is the same in every process."""
     if isinstance(matrix, Tensor):
         return [matrix], _PLAIN
-    # Dynamo guards on what it sees read, and it does not look inside `_layout_of`.
-    _ = matrix.out_features, matrix.in_features, matrix.format.name, matrix.gated, matrix.dtype
-    return _tensors_of(matrix), _layout_of(matrix)
+    id(matrix)  # Dynamo guards on what it sees read, and it does not look inside `_layout_of`.
+    return _tensors_of(matrix), matrix.untraced(_layout_of)
 
 
 def unflatten_matrix(tensors: Sequence[Tensor], layout: str) -> Any:
@@ -60,7 +59,8 @@ def unflatten_matrix(tensors: Sequence[Tensor], layout: str) -> Any:
 
 def _tensors_of(holder: PackedWeight | QuantizedMatrix) -> list[Tensor]:
     tensors = []
-    for value in vars(holder).values():
+    for field in fields(holder):  # In PyTorch 2.11, Dynamo cannot trace `vars`.
+        value = getattr(holder, field.name)
         if isinstance(value, Tensor):
             tensors.append(value)
         elif isinstance(value, QuantizedMatrix):
@@ -88,7 +88,3 @@ def _layout_of(weight: PackedWeight) -> str:
     if layout not in _templates:
         _templates[layout] = _with(weight, (x.to("meta") for x in tensors))
     return layout
-
-
-# What `torch.compiler.assume_constant_result` does, without its second of imports.
-_layout_of._dynamo_marked_constant = True  # type: ignore[attr-defined]

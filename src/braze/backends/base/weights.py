@@ -1,8 +1,9 @@
 """Weights packed ahead of time, and the form in which they are stored."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 
@@ -84,6 +85,13 @@ class PackedWeight(ABC):
             self.quantized().tensors() if self.format.is_quantized else {"values": self.unpack()}
         )
         return self._stored(PORTABLE, {name: part.contiguous() for name, part in parts.items()})
+
+    def untraced(self, describe: Callable[[Self], str]) -> str:
+        """`describe(self)`, as a constant. PyTorch 2.11 passes a weight only to its own method."""
+        return describe(self)
+
+    # What `torch.compiler.assume_constant_result` does, without its second of imports.
+    untraced._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
     def _stored(self, layout: object, tensors: dict[str, torch.Tensor]) -> StoredWeight:
         description = {

@@ -73,11 +73,12 @@ class ModelConfig(BaseModel):
     intermediate_size: PositiveInt
     num_hidden_layers: PositiveInt
     num_attention_heads: PositiveInt
+    # Pydantic may ask for these defaults although a field above has failed, which it then reports.
     num_key_value_heads: PositiveInt = Field(
-        default_factory=lambda known: known["num_attention_heads"]
+        default_factory=lambda x: x.get("num_attention_heads", 1)
     )
     head_dim: PositiveInt = Field(
-        default_factory=lambda known: known["hidden_size"] // known["num_attention_heads"]
+        default_factory=lambda x: x.get("hidden_size", 1) // x.get("num_attention_heads", 1)
     )
     max_position_embeddings: PositiveInt
     hidden_act: Activation = "silu"
