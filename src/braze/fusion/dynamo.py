@@ -9,6 +9,7 @@ import torch
 from braze.errors import ArgumentError
 from braze.fusion.capture.blocks import COMPILE_SECONDS, block, call_faster_way
 from braze.fusion.capture.contest import Contests
+from braze.fusion.capture.script import ScriptedGraph
 
 # Replays always reduce overhead. The modes that ask for a long first call compile all at once.
 _COMPILE_SECONDS = {
@@ -28,10 +29,10 @@ def backend(
         raise ArgumentError(f"mode is {mode!r}; it must be one of {', '.join(_COMPILE_SECONDS)}")
     if options:
         raise ArgumentError(f"the braze backend takes no options, but got {', '.join(options)}")
-    contests = Contests()
+    contests, scripted = Contests(), ScriptedGraph(graph)
     fusing = partial(block, is_traced=True, compile_seconds=_COMPILE_SECONDS[mode])
 
     def run(*inputs: Any) -> Any:
-        return call_faster_way(graph.forward, inputs, {}, "a compiled graph", contests, fusing)
+        return call_faster_way(scripted, inputs, {}, "a compiled graph", contests, fusing)
 
     return run

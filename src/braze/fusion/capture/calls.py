@@ -116,25 +116,30 @@ def _layout(shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype) -> 
     return place, place.extent if place.numel else 0
 
 
-def _input(tensor: Tensor, device: torch.device) -> Input:
-    """Raise `Unfusable` unless reading the tensor later gives the same values as now."""
+def dense_layout(tensor: Tensor, device: torch.device) -> tuple[Layout, int]:
+    """The layout and its extent. Raises `Unfusable` unless a kernel can read the tensor."""
     kind = type(tensor)
     if kind is not nn.Parameter and kind is not Tensor and kind is not PackedTensor:
         raise Unfusable("a tensor is of a subclass")
     if tensor.device != device:
         raise Unfusable("its tensors are on different devices")
-    if tensor.requires_grad and torch.is_grad_enabled():
-        warn_once("code that needs gradients runs unfused; use torch.inference_mode() to fuse it")
-        raise Unfusable("it needs gradients")
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_neg():
         raise Unfusable(_NOT_DENSE)
     place, extent = _layout(tensor.shape, tensor.stride(), tensor.dtype)
-    if kind is PackedTensor:
-        return Input(tensor, place)
-    storage = tensor.untyped_storage()
-    if not extent or tensor.data_ptr() + extent > storage.data_ptr() + storage.nbytes():
-        raise Unfusable(_NOT_DENSE)
-    if not is_shared(tensor, storage):
+    if kind is not PackedTensor:
+        storage = tensor.untyped_storage()
+        if not extent or tensor.data_ptr() + extent > storage.data_ptr() + storage.nbytes():
+            raise Unfusable(_NOT_DENSE)
+    return place, extent
+
+
+def _input(tensor: Tensor, device: torch.device) -> Input:
+    """Raise `Unfusable` unless reading the tensor later gives the same values as now."""
+    place, extent = dense_layout(tensor, device)
+    if tensor.requires_grad and torch.is_grad_enabled():
+        warn_once("code that needs gradients runs unfused; use torch.inference_mode() to fuse it")
+        raise Unfusable("it needs gradients")
+    if type(tensor) is PackedTensor or not is_shared(tensor, tensor.untyped_storage()):
         return Input(tensor, place)
     is_copyable = extent <= _MAX_COPIED_BYTES and tensor.is_contiguous()
     require(is_copyable, "its memory is shared, as by NumPy")

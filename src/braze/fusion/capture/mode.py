@@ -25,7 +25,7 @@ class Capture(TorchFunctionMode):
     """Runs on every PyTorch call in a block, so its common paths are kept short."""
 
     def __init__(self, stream: Stream, sample: Callable[[], None]) -> None:
-        self._sample, self._calls = sample, 0
+        self._sample, self.calls = sample, 0
         self._set_stream(stream)
 
     def _set_stream(self, stream: Stream) -> None:
@@ -56,9 +56,9 @@ class Capture(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        if not self._calls % _SAMPLE_INTERVAL:
+        if not self.calls % _SAMPLE_INTERVAL:
             self._sample()
-        self._calls += 1
+        self.calls += 1
         row, least = ROWS.get(func), self._min_elements
         if row is None:
             is_wanted = Pending in types
@@ -170,6 +170,13 @@ def suspended(name: str, reason: str) -> Iterator[None]:
         return
     capture.stream.drain(name)
     capture.stream.report.unfused[name, reason] += 1
+    with without_mode(capture):
+        yield
+
+
+@contextmanager
+def without_mode(capture: Capture) -> Iterator[None]:
+    """Only for the innermost mode, when its queue is empty."""
     internals.pop_mode()
     active.capture = None
     try:
