@@ -9,7 +9,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import fx, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
 
 import braze
 from braze import settings
@@ -87,6 +89,13 @@ def autocast_inside(x, y):
     return product.float() * 2
 
 
+def new_memory(x, y):
+    sums = x.cumsum(0)
+    before = sums * 2
+    sums.set_(y)
+    return before + sums
+
+
 def long_chain(x, y):
     for _ in range(150):
         x = x.tanh() + y
@@ -104,6 +113,7 @@ PROGRAMS = {
     "in place": in_place,
     "views across a drain": views_across_a_drain,
     "autocast": autocast_inside,
+    "new memory": new_memory,
     "long": long_chain,
 }
 
@@ -125,6 +135,15 @@ def test_inputs_that_shared_memory_need_not_later(counts):
     check(counts, lambda x, y: x * 2 - y, shared + pairs(11, 11))
 
 
+def test_an_input_is_read_before_its_data_is_replaced(counts):
+    def program(x, y):
+        before = x * 2
+        x.data = y
+        return before + x
+
+    check(counts, program, pairs(11, 11, 11, 11))
+
+
 def test_integers_are_in_the_key(counts):
     calls = [(randn(11, 37, seed=seed), n) for seed, n in enumerate([2, 2, 2, 3, 3, 3, 2])]
     check(counts, lambda x, n: x * (n + 1) - n, calls, dynamic=True)
@@ -137,13 +156,46 @@ def test_a_float_that_changes_is_not_kept(counts):
 
 @pytest.mark.parametrize(
     "program",
-    [lambda x, y: x * y.sum().item() + 1, lambda x, y: x[y > 0] * 2 + 1],
-    ids=["number", "shape"],
+    [
+        lambda x, y: x * y.sum().item() + 1,
+        lambda x, y: x[y > 0] * 2 + 1,
+        lambda x, y: x * checkpoint(lambda z: z.nonzero(), y > 0, use_reentrant=False).size(0),
+    ],
+    ids=["number", "shape", "shape in a subgraph"],
 )
 def test_what_a_script_could_not_repeat_is_captured_each_time(counts, program):
     options = {"capture_scalar_outputs": True, "capture_dynamic_output_shape_ops": True}
     with torch._dynamo.config.patch(options):
         check(counts, program, pairs(11, 11, 11, 11), is_scripted=False)
+
+
+def test_python_that_is_allowed_in_a_graph_runs_each_time():
+    scales = []
+    scaled = torch.compiler.allow_in_graph(lambda x: x * len(scales))
+    compiled = torch.compile(lambda x, y: scaled(x) + y, backend="braze", fullgraph=True)
+    for x, y in pairs(11, 11, 11, 11):
+        scales.append(None)
+        assert torch.equal(compiled(x, y), x * len(scales) + y)
+
+
+def test_a_subgraph_that_passes_a_tensor_on_still_draws(counts):
+    def program(x, y):
+        same, _ = checkpoint(lambda z: (z, torch.rand(3)), x * y, use_reentrant=False)
+        return same + 1, torch.rand(3)
+
+    check(counts, program, pairs(11, 11, 11, 11))
+
+
+def test_a_broadcast_result_may_change_its_strides(counts):
+    def program(x, y):
+        heads = x.view(1, 11, 4, 8).transpose(1, 2)
+        return F.scaled_dot_product_attention(heads, heads, heads, y).expand(3, -1, -1, -1) * 2
+
+    compiled = torch.compile(program, backend="braze")
+    for seed, kernel in enumerate([SDPBackend.FLASH_ATTENTION] * 3 + [SDPBackend.MATH]):
+        x, y = randn(11, 32, seed=seed), randn(11, 11, seed=seed)
+        with sdpa_kernel(kernel):
+            torch.testing.assert_close(compiled(x, y), program(x, y))
 
 
 def test_pytorch_may_change_the_strides_of_a_result(counts):

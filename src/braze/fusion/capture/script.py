@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
@@ -24,6 +25,7 @@ from braze.fusion.capture.stream import Stream
 from braze.fusion.layout import Layout
 from braze.fusion.rules.recipes import freeze
 from braze.fusion.rules.sketch import Unfusable
+from braze.fusion.rules.table import READ_ONLY, ROWS
 from braze.fusion.run.client import Client
 from braze.fusion.run.queue import Queue
 from braze.nn import PackedTensor
@@ -37,6 +39,8 @@ _MOST_KEYS = 256
 _SIZE_METHODS = ("size", "dim", "numel", "stride")
 _ARITHMETIC = {*filter(callable, (*vars(operator).values(), *vars(math).values()))}
 _ARITHMETIC |= {torch.sym_float, torch.sym_int, torch.sym_max, torch.sym_min, torch.sym_sum}
+# These do nothing that the mode does not see. Others may run any Python, or swap memory as `set_`.
+_KNOWN = {*ROWS, *READ_ONLY, *_ARITHMETIC, F.dropout, getattr}
 
 
 class _Call(NamedTuple):
@@ -95,8 +99,11 @@ class ScriptedGraph:
         self._inputs = [each for each in nodes if each.op == "placeholder"]
         calls = [_call_of(each, graph) for each in nodes if each.op != "placeholder"]
         self._whole, self._output = _with_last_uses(calls), nodes[-1]
-        # Dynamo marks the nodes whose sizes or numbers depend on a tensor's elements.
-        self._is_static = not any(each.meta.get("unbacked_bindings") for each in nodes)
+        # Dynamo marks the nodes whose sizes or numbers depend on a tensor's elements, but not those
+        # that call a subgraph with such a node.
+        graphs = [each.graph for each in graph.modules() if isinstance(each, GraphModule)]
+        marks = (node.meta.get("unbacked_bindings") for each in graphs for node in each.nodes)
+        self._is_static = not any(marks)
         self._scripts: dict[Hashable, _Script | None] = {}
         self._seen: set[Hashable] = set()
 
@@ -163,20 +170,24 @@ class _Recorder(Stream):
         with self._capture.using(self):
             for call, spent in whole:
                 assert isinstance(call, _Call)
-                if call.node.op == "output":
-                    self.drain("the graph ended")
                 self._follow(call)
                 _forget(self._values, spent)
         return _with_last_uses(self._steps) if self._is_faithful else None
 
     def _follow(self, call: _Call) -> None:
         node, self._arguments = call.node, call.reads
+        function = getattr(Tensor, str(node.target), 0) if node.op == "call_method" else node.target
+        is_known = function in _KNOWN
+        # A script looks a queue's inputs up as it drains. The graph's output also drains here.
+        if not is_known and node.op != "get_attr":
+            self.drain(node.name)
         calls, pushes = self._capture.calls, self._pushes
         call.run(self._values, self)
         value = self._values[node]
         parts = value if isinstance(value, tuple | list) else [value]
         if self._pushes > pushes or Pending in map(type, parts):
-            self._is_faithful &= self._capture.calls <= calls + 1  # Or PyTorch did some of it.
+            # With more calls, PyTorch did some of it.
+            self._is_faithful &= is_known and self._capture.calls <= calls + 1
             return
         if _is_size(node, value) or (node.target in _ARITHMETIC and self._fixed >= {*call.reads}):
             self._fixed.add(node)
@@ -239,9 +250,14 @@ def _source(values: Values, node: Node, expected: Layout) -> Any:
         return tensor.packed
     if node.op == "placeholder" or layout.layout_of(tensor) == expected:
         return tensor
-    if (tensor.shape, tensor.dtype) != (expected.shape, expected.dtype):
-        raise StateError(f"the graph's {node.name} changed its shape or dtype between like calls")
-    return layout.allocate(expected, _CPU).copy_(tensor)
+    is_alike = (tensor.shape, tensor.dtype) == (expected.shape, expected.dtype)
+    steps = zip(expected.shape, expected.strides, tensor.stride(), strict=True)
+    if not is_alike or any(size > 1 and step and not old for size, old, step in steps):
+        raise StateError(f"the graph's {node.name} changed its size or dtype between like calls")
+    copy = layout.allocate(expected, _CPU)
+    once = tuple(slice(None if step else 1) for step in expected.strides)  # It may be broadcast.
+    copy[once] = tensor[once]
+    return copy
 
 
 def _call_of(node: Node, graph: GraphModule) -> _Call:
