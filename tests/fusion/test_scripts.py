@@ -149,9 +149,15 @@ def test_integers_are_in_the_key(counts):
     check(counts, lambda x, n: x * (n + 1) - n, calls, dynamic=True)
 
 
-def test_a_float_that_changes_is_not_kept(counts):
-    calls = [(randn(11, 37), scale) for scale in (0.5, 0.5, 0.5, 0.5, 1.5, 2.5)]
-    check(counts, lambda x, scale: x * scale + 1, calls, is_scripted=False, dynamic=True)
+def test_floats_are_in_the_key(counts):
+    calls = [(randn(11, 37), scale) for scale in (0.5, 0.5, 0.5, 1.5, 2.5, 1.5, 1.5, 0.5)]
+    check(counts, lambda x, scale: x * (scale * 2) + scale, calls, dynamic=True)
+
+
+def test_an_input_that_is_written_and_then_read_as_a_number(counts):
+    calls = [(randn(11, 37), torch.tensor(float(n))) for n in (1, 1, 1, 2)]
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        check(counts, lambda x, n: [n.add_(x[0, 0]), x * n.item() + 1], calls, is_scripted=False)
 
 
 @pytest.mark.parametrize(

@@ -104,12 +104,15 @@ class ScriptedGraph:
         graphs = [each.graph for each in graph.modules() if isinstance(each, GraphModule)]
         marks = (node.meta.get("unbacked_bindings") for each in graphs for node in each.nodes)
         self._is_static = not any(marks)
+        floats = {each.args[0] for each in nodes if _is_float_argument(each)}
+        self._floats = [at for at, each in enumerate(self._inputs) if each in floats]
         self._scripts: dict[Hashable, _Script | None] = {}
         self._seen: set[Hashable] = set()
 
     def __call__(self, *inputs: Any) -> Any:
         capture = active.capture
-        if capture is None or not self._is_static or (key := _key_of(inputs, capture)) is None:
+        key = _key_of(inputs, self._floats, capture) if capture and self._is_static else None
+        if capture is None or key is None:
             return self._graph.forward(*inputs)
         values = dict(zip(self._inputs, inputs, strict=True))
         if script := self._scripts.get(key):
@@ -127,7 +130,7 @@ class ScriptedGraph:
         return values[self._output]
 
 
-def _key_of(inputs: Sequence[Any], capture: Capture) -> Hashable | None:
+def _key_of(inputs: Sequence[Any], floats: Sequence[int], capture: Capture) -> Hashable | None:
     """All that capturing depends on, or None for a call that must be captured."""
     if capture.stream.builders or internals.modes() != [capture]:
         return None
@@ -137,7 +140,7 @@ def _key_of(inputs: Sequence[Any], capture: Capture) -> Hashable | None:
     words: list[Hashable] = [settings.current(), *modes]
     try:
         with internals.without_overrides():
-            for each in inputs:
+            for each in (*inputs, *[inputs[at].item() for at in floats]):
                 if isinstance(each, Tensor):
                     words += type(each), each.requires_grad, dense_layout(each, _CPU)[0]
                 else:
@@ -189,7 +192,8 @@ class _Recorder(Stream):
             # With more calls, PyTorch did some of it.
             self._is_faithful &= is_known and self._capture.calls <= calls + 1
             return
-        if _is_size(node, value) or (node.target in _ARITHMETIC and self._fixed >= {*call.reads}):
+        is_derived = node.target in _ARITHMETIC and self._fixed >= {*call.reads}
+        if is_derived or _is_size(node, value) or _is_float_argument(node):
             self._fixed.add(node)
             self._steps.append(_Constant(node, value))
         else:
@@ -241,6 +245,12 @@ class _Recorder(Stream):
 def _is_size(node: Node, value: Any) -> bool:
     is_method = node.op == "call_method" and node.target in _SIZE_METHODS
     return is_method or (node.target is getattr and isinstance(value, torch.Size))
+
+
+def _is_float_argument(node: Node) -> bool:
+    """Dynamo passes a float that may change as a tensor, which the graph then reads."""
+    is_item = node.op == "call_method" and node.target == "item"
+    return is_item and node.all_input_nodes[0].op == "placeholder"
 
 
 def _source(values: Values, node: Node, expected: Layout) -> Any:
