@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import math
 import operator
 import weakref
 
@@ -109,7 +110,7 @@ PROGRAMS = {
     "split": lambda x, y: torch.cat([each * 2 for each in (x + y).split(20, 1)][::-1], 1),
     "several results": lambda x, y: (*torch.var_mean(x + y, -1), (x - y).T, x),
     "unused": lambda x, y: [x * 3, y + 1][1],
-    "sizes": lambda x, y: (z := x + y).reshape(z.size(0) * 37) / z.shape[0],
+    "sizes": lambda x, y: (z := x + y).reshape((*z.shape[:1], 37, 1)) / math.sqrt(z.size(0) * 2),
     "in place": in_place,
     "views across a drain": views_across_a_drain,
     "autocast": autocast_inside,

@@ -39,6 +39,7 @@ _MOST_KEYS = 256
 _SIZE_METHODS = ("size", "dim", "numel", "stride")
 _ARITHMETIC = {*filter(callable, (*vars(operator).values(), *vars(math).values()))}
 _ARITHMETIC |= {torch.sym_float, torch.sym_int, torch.sym_max, torch.sym_min, torch.sym_sum}
+_ARITHMETIC |= {torch.sym_sqrt, torch.Size}
 # These do nothing that the mode does not see. Others may run any Python, or swap memory as `set_`.
 _KNOWN = {*ROWS, *READ_ONLY, *_ARITHMETIC, F.dropout, getattr}
 
