@@ -33,6 +33,9 @@ def compare(calls: dict[str, Callable[[], object]], rounds: int) -> dict[str, fl
 
 
 def speed(names: list[str], rounds: int) -> str:
+    from torch._inductor import config
+
+    config.compile_threads = 1  # Or its pool's threads stay, and fusion guards against them.
     rows, ratios = [], []
     for name in names:
         chain, arguments = getattr(fusion_chains, name), chain_arguments(name)
