@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 
 from braze.errors import warn_once
 from braze.fusion.capture.pending import Pending, Promise
@@ -80,7 +80,7 @@ class Calls:
                 words += kind, len(value)
                 self._flatten(value, stream, words, operands)
             else:
-                words.append(freeze(value, _refuse))
+                words.append(freeze(value, refuse_tensor))
 
     def _describe(
         self,
@@ -106,7 +106,7 @@ class Calls:
 calls_for = lru_cache(maxsize=16)(Calls)
 
 
-def _refuse(_tensor: Tensor) -> Arg:
+def refuse_tensor(_tensor: Tensor) -> Arg:
     raise Unfusable("it is not a plain view")
 
 
@@ -116,8 +116,8 @@ def _layout(shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype) -> 
     return place, place.extent if place.numel else 0
 
 
-def dense_layout(tensor: Tensor, device: torch.device) -> tuple[Layout, int]:
-    """The layout and its extent. Raises `Unfusable` unless a kernel can read the tensor."""
+def dense_layout(tensor: Tensor, device: torch.device) -> tuple[Layout, int, UntypedStorage | None]:
+    """The layout, its extent and any storage. Raises `Unfusable` unless a kernel can read it."""
     kind = type(tensor)
     if kind is not nn.Parameter and kind is not Tensor and kind is not PackedTensor:
         raise Unfusable("a tensor is of a subclass")
@@ -126,20 +126,21 @@ def dense_layout(tensor: Tensor, device: torch.device) -> tuple[Layout, int]:
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_neg():
         raise Unfusable(_NOT_DENSE)
     place, extent = _layout(tensor.shape, tensor.stride(), tensor.dtype)
-    if kind is not PackedTensor:
-        storage = tensor.untyped_storage()
-        if not extent or tensor.data_ptr() + extent > storage.data_ptr() + storage.nbytes():
-            raise Unfusable(_NOT_DENSE)
-    return place, extent
+    if kind is PackedTensor:
+        return place, extent, None
+    storage = tensor.untyped_storage()
+    if not extent or tensor.data_ptr() + extent > storage.data_ptr() + storage.nbytes():
+        raise Unfusable(_NOT_DENSE)
+    return place, extent, storage
 
 
 def _input(tensor: Tensor, device: torch.device) -> Input:
     """Raise `Unfusable` unless reading the tensor later gives the same values as now."""
-    place, extent = dense_layout(tensor, device)
+    place, extent, storage = dense_layout(tensor, device)
     if tensor.requires_grad and torch.is_grad_enabled():
         warn_once("code that needs gradients runs unfused; use torch.inference_mode() to fuse it")
         raise Unfusable("it needs gradients")
-    if type(tensor) is PackedTensor or not is_shared(tensor, tensor.untyped_storage()):
+    if storage is None or not is_shared(tensor, storage):
         return Input(tensor, place)
     is_copyable = extent <= _MAX_COPIED_BYTES and tensor.is_contiguous()
     require(is_copyable, "its memory is shared, as by NumPy")

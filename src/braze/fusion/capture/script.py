@@ -18,7 +18,7 @@ from torch.fx import GraphModule, Node
 from braze import settings
 from braze.errors import StateError
 from braze.fusion import internals, layout
-from braze.fusion.capture.calls import Input, dense_layout
+from braze.fusion.capture.calls import Input, dense_layout, refuse_tensor
 from braze.fusion.capture.mode import Capture, active, without_mode
 from braze.fusion.capture.pending import Pending, Promise
 from braze.fusion.capture.stream import Stream
@@ -145,14 +145,10 @@ def _key_of(inputs: Sequence[Any], floats: Sequence[int], capture: Capture) -> H
                 if isinstance(each, Tensor):
                     words += type(each), each.requires_grad, dense_layout(each, _CPU)[0]
                 else:
-                    words.append(freeze(each, _refuse))
+                    words.append(freeze(each, refuse_tensor))
     except Unfusable:
         return None
     return tuple(words)
-
-
-def _refuse(_tensor: Tensor) -> Any:
-    raise Unfusable("a tensor is in a container")
 
 
 class _Recorder(Stream):
