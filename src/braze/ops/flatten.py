@@ -57,10 +57,14 @@ def unflatten_matrix(tensors: Sequence[Tensor], layout: str) -> Any:
     return replace(_with(template, parts), device=tensors[0].device)
 
 
+def _fields_of(holder: PackedWeight | QuantizedMatrix) -> dict[str, Any]:
+    """As `vars`, which Dynamo cannot trace in PyTorch 2.11."""
+    return {each.name: getattr(holder, each.name) for each in fields(holder)}
+
+
 def _tensors_of(holder: PackedWeight | QuantizedMatrix) -> list[Tensor]:
     tensors = []
-    for field in fields(holder):  # In PyTorch 2.11, Dynamo cannot trace `vars`.
-        value = getattr(holder, field.name)
+    for value in _fields_of(holder).values():
         if isinstance(value, Tensor):
             tensors.append(value)
         elif isinstance(value, QuantizedMatrix):
@@ -71,7 +75,7 @@ def _tensors_of(holder: PackedWeight | QuantizedMatrix) -> list[Tensor]:
 def _with(holder: Any, tensors: Iterator[Tensor]) -> Any:
     parts = {
         name: next(tensors) if isinstance(value, Tensor) else _with(value, tensors)
-        for name, value in vars(holder).items()
+        for name, value in _fields_of(holder).items()
         if isinstance(value, Tensor | QuantizedMatrix)
     }
     return replace(holder, **parts)
@@ -79,7 +83,7 @@ def _with(holder: Any, tensors: Iterator[Tensor]) -> Any:
 
 def _layout_of(weight: PackedWeight) -> str:
     tensors = _tensors_of(weight)
-    values = [getattr(weight, x.name) for x in fields(weight) if x.name not in _NOT_LAYOUT]
+    values = [value for name, value in _fields_of(weight).items() if name not in _NOT_LAYOUT]
     facts = [value for value in values if not isinstance(value, Tensor | QuantizedMatrix)]
     facts += [type(weight).__name__, *(x.dtype for x in tensors)]
     digest = hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
